@@ -1,0 +1,48 @@
+"""The record that every environment returns, and the base of all records."""
+
+import dataclasses
+from typing import Any, Self, TypeAlias, dataclass_transform
+
+import jax
+
+PyTree: TypeAlias = Any
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Record:
+    """A frozen dataclass, built by keyword, whose fields are the children of a JAX pytree."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+class TimeStep(Record):
+    """What one environment reports after `reset` or `step`.
+
+    Attributes:
+        observation: The state that the step led to, as a member of `observation_space`.
+        reward: The step's plain, undiscounted total.
+        duration: The time that the step took: any finite number >= 0.
+        terminated: The episode is over and nothing more can be earned.
+        truncated: The episode was cut short, so the value of `observation` still counts.
+        action_mask: The choices allowed next (True is allowed), in the action space's tree.
+        reward_parts: [K] payments that make up `reward`, where a step has several. The learner
+            counts sum(gamma ** offset * part).
+        reward_offsets: [K] time from the decision to each payment.
+        reward_spans: [K] time over which each payment is spread evenly, starting at its offset.
+            None means that each is paid at once.
+    """
+
+    observation: PyTree
+    reward: Any = 0.0
+    duration: Any = 1.0
+    terminated: Any = False
+    truncated: Any = False
+    action_mask: PyTree = None
+    reward_parts: Any = None
+    reward_offsets: Any = None
+    reward_spans: Any = None
