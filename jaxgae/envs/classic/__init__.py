@@ -1,0 +1,1 @@
+"""Gymnasium's standard small tasks, in JAX."""

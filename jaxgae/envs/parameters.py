@@ -1,0 +1,93 @@
+"""The base of the built-in environments: keyword parameters, checked once, as pytree leaves."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+from flax import struct
+
+_RULES: dict[str, Callable[[np.ndarray], Any]] = {
+    "finite": lambda value: True,
+    "positive": lambda value: value > 0,
+    "non-negative": lambda value: value >= 0,
+    "probabilities that sum to 1": lambda value: (value >= 0) & np.isclose(value.sum(-1), 1).all(),
+}
+
+
+def static(*, default: Any) -> Any:
+    """Declare a parameter that sets shapes, spaces or control flow, and so is not a leaf."""
+    return struct.field(pytree_node=False, default=default)
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(static,))
+class Parameterised(struct.PyTreeNode):
+    """A pytree node whose `__post_init__` runs when a user builds it, but not when JAX does.
+
+    JAX rebuilds nodes around tracers, stacked arrays and placeholders such as `in_axes`, which
+    no check could accept. Flax's own registration would send those through the constructor.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
+        fields = dataclasses.fields(cls)
+        leaves = [field.name for field in fields if field.metadata.get("pytree_node", True)]
+        statics = [field.name for field in fields if field.name not in leaves]
+
+        def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+            return children, tuple(getattr(node, name) for name in statics)
+
+        def unflatten(static_values: tuple[Any, ...], children: Iterable[Any]) -> Any:
+            node = object.__new__(cls)
+            vars(node).update(zip(statics + leaves, (*static_values, *children), strict=True))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some parameters changed."""
+        return dataclasses.replace(self, **changes)
+
+    def _store(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_numbers(self, rule: str, *names: str, shape: tuple[int | None, ...] = ()) -> None:
+        """Make each parameter one float leaf that obeys `rule`. None in `shape` is any length."""
+        for name in names:
+            given = getattr(self, name)
+            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+            try:
+                value: Any = jax.numpy.asarray(given, float) if traced else np.array(given, float)
+            except (TypeError, ValueError):
+                raise ValueError(f"{name} must be {_describe(shape)}, got {given!r}") from None
+            if not _fits(value.shape, shape):
+                raise ValueError(f"{name} must be {_describe(shape)}, got {given!r}")
+            if not traced and not np.all(np.isfinite(value) & _RULES[rule](value)):
+                raise ValueError(f"{name} must be {rule}, got {given!r}")
+            self._store(name, value if traced or shape else float(value))
+
+    def _check_count(self, name: str, *, optional: bool = False) -> None:
+        value = getattr(self, name)
+        if not (is_count(value) or (optional and value is None)):
+            raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+
+    def _check_flag(self, name: str) -> None:
+        if not isinstance(value := getattr(self, name), bool | np.bool_):
+            raise ValueError(f"{name} must be true or false, got {value!r}")
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
+
+
+def _fits(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+    return len(actual) == len(wanted) and all(
+        length > 0 and want in (None, length) for length, want in zip(actual, wanted, strict=True)
+    )
+
+
+def _describe(shape: tuple[int | None, ...]) -> str:
+    lengths = ", ".join("n" if length is None else str(length) for length in shape)
+    return f"numbers of shape [{lengths}]" if shape else "a number"
