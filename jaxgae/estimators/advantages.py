@@ -1,0 +1,154 @@
+"""Generalised advantage estimation for decisions that take time, and its one-step residuals."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxgae.estimators.checks import Numbers, as_discount, as_factor
+from jaxgae.estimators.decay import Factor, RewardAt
+from jaxgae.estimators.dispatch import estimate
+from jaxgae.estimators.recurrence import Method, Terms, solve_backward
+from jaxgae.estimators.steps import LamPer, Options, Steps, nan_where_invalid, residuals, traces
+
+
+class Estimates(NamedTuple):
+    """Advantages for the policy and targets for the critic, each shaped like the rewards."""
+
+    advantages: jax.Array
+    targets: jax.Array
+
+
+def gae(
+    rewards: Numbers,
+    values: Numbers,
+    next_values: Numbers,
+    *,
+    durations: Numbers | None = None,
+    terminated: Numbers | None = None,
+    truncated: Numbers | None = None,
+    gamma: ArrayLike | None = None,
+    discount_rate: ArrayLike | None = None,
+    lam: ArrayLike,
+    lam_per: LamPer = "time",
+    reward_at: RewardAt = "start",
+    time_axis: int = 0,
+    method: Method = "auto",
+    stop_gradient: bool = True,
+) -> Estimates:
+    """Return generalised advantage estimates and value targets, discounted by elapsed time.
+
+    Row t is one decision, which earned r and took dt:
+
+        g   = gamma ** dt
+        d_t = w * r + (0 if terminated else g * V') - V
+        c   = g * lam ** dt, or g * lam per decision
+        A_t = d_t + (0 if terminated or truncated else c * A_{t+1})
+
+    Args:
+        rewards: [T, ...] each step's undiscounted total, r.
+        values: [T, ...] V, the value of the state where the decision was taken.
+        next_values: [T, ...] V', the value of the state that the step really led to. Where an
+            episode was truncated, that is its final state and not the next episode's first.
+        durations: [T, ...] or a scalar, finite and >= 0. None means 1.
+        terminated: [T, ...] bool or 0/1: nothing can be earned after this step.
+        truncated: [T, ...] bool or 0/1: the episode was cut short after this step. Termination
+            wins where both are set.
+        gamma: The discount per unit of time, in [0, 1].
+        discount_rate: -ln(gamma), in [0, inf]. Give either this or `gamma`.
+        lam: The trace decay, in [0, 1].
+        lam_per: Whether `lam` applies once per unit of "time" or once per "decision".
+        reward_at: When r is paid: at the step's "start" (w = 1), at its "end" (w = g) or "spread"
+            evenly through it (w = (1 - g) / (discount_rate * dt)).
+        time_axis: The axis of length T, in the arguments and in the results.
+        method: "scan" is sequential, "associative" has depth log T, and "auto" chooses.
+        stop_gradient: Make the results constants for differentiation.
+
+    Returns:
+        `advantages` A and `targets` A + V, each [T, ...], in float32 or wider.
+
+    Raises:
+        ValueError: Shapes differ, an option is unknown or a concrete value is out of range.
+            A traced value that is out of range gives NaN instead.
+    """
+    return estimate(
+        gae_of_steps,
+        (as_discount(gamma, discount_rate), as_factor("lam", lam)),
+        Options(lam_per, reward_at, method, time_axis, stop_gradient),
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        durations=durations,
+        terminated=terminated,
+        truncated=truncated,
+    )
+
+
+def td_errors(
+    rewards: Numbers,
+    values: Numbers,
+    next_values: Numbers,
+    *,
+    durations: Numbers | None = None,
+    terminated: Numbers | None = None,
+    truncated: Numbers | None = None,
+    gamma: ArrayLike | None = None,
+    discount_rate: ArrayLike | None = None,
+    reward_at: RewardAt = "start",
+    time_axis: int = 0,
+    method: Method = "auto",
+    stop_gradient: bool = True,
+) -> jax.Array:
+    """Return the [T, ...] one-step residuals w * r + (0 if terminated else gamma ** dt * V') - V.
+
+    The arguments are those of `gae`. No row looks at another, so `truncated` and `method` change
+    nothing; they are accepted so that one set of keywords serves every estimator.
+    """
+    return estimate(
+        _td_errors_of_steps,
+        (as_discount(gamma, discount_rate),),
+        Options("time", reward_at, method, time_axis, stop_gradient),
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        durations=durations,
+        terminated=terminated,
+        truncated=truncated,
+    )
+
+
+def gae_from_rates(
+    rewards: jax.Array,
+    values: jax.Array,
+    next_values: jax.Array,
+    durations: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
+    *,
+    discount_rate: ArrayLike,
+    trace_rate: ArrayLike,
+    lam_per: LamPer,
+) -> Estimates:
+    """Return `gae` for a learner, which holds -ln(gamma) and -ln(lam) and has checked them.
+
+    Time is on axis 0, the flags are boolean and the rewards are already weighted. Gradients are
+    not stopped. A bad duration gives NaN.
+    """
+    steps = Steps(rewards, values, next_values, jnp.asarray(durations), terminated, truncated)
+    return gae_of_steps(steps, Options(lam_per), Factor(discount_rate), Factor(trace_rate))
+
+
+def gae_of_steps(steps: Steps, options: Options, gamma: Factor, lam: Factor) -> Estimates:
+    """Return `gae` for arguments that are already checked, with time on axis 0."""
+
+    def terms_of(rows: Steps) -> Terms:
+        errors = nan_where_invalid(residuals(rows, gamma, options.reward_at), rows, gamma, lam)
+        return errors, traces(rows, gamma, lam, options.lam_per)
+
+    advantages = solve_backward(terms_of, steps, options.method)
+    return Estimates(advantages, advantages + steps.values)
+
+
+def _td_errors_of_steps(steps: Steps, options: Options, gamma: Factor) -> jax.Array:
+    return nan_where_invalid(residuals(steps, gamma, options.reward_at), steps, gamma)
