@@ -1,0 +1,179 @@
+"""Policy evaluation and Howard's policy iteration, in its form for any number of closed classes."""
+
+import dataclasses
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxgae.exact.chains import Worth, average_worth, discounted_worth
+from jaxgae.exact.steps import Steps, expected_steps
+from jaxgae.exact.tables import SUM_TOLERANCE, Tables, as_floats
+
+# Relative differences below these are rounding error.
+_SAME_VALUE = 1e-11
+_SAME_RATE = 1e-9
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Solution:
+    """A policy and what it earns.
+
+    Attributes:
+        policy: [S] actions, or [S, A] probabilities where `evaluate` was given those.
+        values: [S] expected discounted returns; under the average objective, relative values
+            that are 0 in state 0.
+        reward_rate: Long-run reward per unit of time; None under the discounted objective.
+    """
+
+    policy: np.ndarray
+    values: np.ndarray
+    reward_rate: float | None
+
+
+def solve(
+    tables: Tables,
+    *,
+    objective: str = "discounted",
+    gamma: float | None = None,
+    discount_rate: float | None = None,
+) -> Solution:
+    """Find a policy that is optimal from every state.
+
+    Args:
+        tables: The problem.
+        objective: "discounted", which takes one of `gamma` and `discount_rate`, or "average".
+        gamma: The discount over one unit of time, in [0, 1).
+        discount_rate: -ln(gamma).
+
+    Raises:
+        ValueError: The best reward rate depends on the starting state, or it pays to loop for
+            ever in no time.
+    """
+    rate = _discount_rate(objective, gamma, discount_rate)
+    steps = expected_steps(tables, rate)
+    policy = _policy_that_takes_time(steps, tables.allowed)
+    worth = None
+    tried = set()
+    # Only rounding error can lead back to an earlier policy, and then the two are as good.
+    while (fingerprint := hash(policy.tobytes())) not in tried:
+        tried.add(fingerprint)
+        worth = _worth(steps.under(np.eye(tables.num_actions)[policy]), rate, worth)
+        scored, policy = policy, _improve(policy, worth, steps, tables.allowed)
+    assert worth is not None
+    return _solution(scored, worth, rate)
+
+
+def evaluate(
+    tables: Tables,
+    policy: ArrayLike,
+    *,
+    objective: str = "discounted",
+    gamma: float | None = None,
+    discount_rate: float | None = None,
+) -> Solution:
+    """Score `policy`, given as [S] actions or [S, A] probabilities. Keywords are as in `solve`.
+
+    Raises:
+        ValueError: The reward rate depends on the starting state, or the policy loops for ever
+            in no time.
+    """
+    rate = _discount_rate(objective, gamma, discount_rate)
+    chain = expected_steps(tables, rate).under(_action_probabilities(policy, tables))
+    return _solution(np.array(policy), _worth(chain, rate), rate)
+
+
+def _worth(chain: Steps, discount_rate: float, guess: Worth | None = None) -> Worth:
+    guess = guess or Worth(*np.zeros((2, len(chain.rewards))))
+    return discounted_worth(chain, guess) if discount_rate else average_worth(chain, guess)
+
+
+def _improve(policy: np.ndarray, worth: Worth, steps: Steps, allowed: np.ndarray) -> np.ndarray:
+    """Head for a class with a higher rate if any state can; otherwise for a higher value."""
+    states = np.arange(len(policy))
+    rates = (steps.probabilities @ worth.rates).reshape(allowed.shape)
+    best_rates = _near_best(rates, allowed, _SAME_RATE * np.abs(worth.rates).max())
+    if not (keep := best_rates[policy, states]).all():
+        return np.where(keep, policy, best_rates.argmax(0))
+
+    scores = (steps.rewards + steps.weights @ worth.values).reshape(allowed.shape)
+    scores -= worth.rates * steps.durations.reshape(allowed.shape)
+    scale = np.abs(worth.values).max() + np.abs(
+        steps.rewards.reshape(allowed.shape)[policy, states]
+    )
+    best = _near_best(scores, best_rates, _SAME_VALUE * scale)
+    return np.where(best[policy, states], policy, best.argmax(0))
+
+
+def _near_best(scores: np.ndarray, among: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    scores = np.where(among, scores, -np.inf)
+    return scores >= scores.max(0) - slack
+
+
+def _policy_that_takes_time(steps: Steps, allowed: np.ndarray) -> np.ndarray:
+    """Return a start with no loop of instant steps, if there is one: such loops have no value."""
+    policy = allowed.argmax(0)
+    settled = np.zeros(len(policy), bool)
+    while True:
+        leads_on = (steps.durations > 0) | (steps.probabilities @ settled > 0)
+        usable = leads_on.reshape(allowed.shape) & ~settled
+        if not usable.any():
+            return policy
+        policy = np.where(usable.any(0), usable.argmax(0), policy)
+        settled |= usable.any(0)
+
+
+def _solution(policy: np.ndarray, worth: Worth, discount_rate: float) -> Solution:
+    values, rates = worth
+    if discount_rate:
+        return Solution(policy=policy, values=values, reward_rate=None)
+    if not np.allclose(rates, rates[0], rtol=_SAME_RATE, atol=1e-14):
+        raise ValueError(
+            f"the reward rate depends on the starting state: {rates.min():.6g} from state "
+            f"{rates.argmin()}, {rates.max():.6g} from state {rates.argmax()}. The policy is "
+            "multichain: connect its closed classes, or use the discounted objective"
+        )
+    return Solution(policy=policy, values=values - values[0], reward_rate=float(rates[0]))
+
+
+def _discount_rate(objective: str, gamma: float | None, discount_rate: float | None) -> float:
+    """Return -ln(gamma), which is 0 for the average objective and only for it."""
+    if objective not in ("discounted", "average"):
+        raise ValueError(f"objective must be 'discounted' or 'average', got {objective!r}")
+    if objective == "average":
+        if gamma is not None or discount_rate is not None:
+            raise ValueError("objective='average' takes neither gamma nor discount_rate")
+        return 0.0
+    hint = "for no discounting use objective='average'"
+    if gamma is not None and discount_rate is None:
+        if not 0 <= gamma < 1:
+            raise ValueError(f"gamma must be in [0, 1), got {gamma}; {hint}")
+        return -math.log(gamma) if gamma else math.inf
+    if discount_rate is not None and gamma is None:
+        if not discount_rate > 0:
+            raise ValueError(f"discount_rate must be positive, got {discount_rate}; {hint}")
+        return float(discount_rate)
+    raise ValueError(f"give exactly one of gamma and discount_rate; {hint}")
+
+
+def _action_probabilities(policy: ArrayLike, tables: Tables) -> np.ndarray:
+    given = as_floats("policy", policy)
+    shape = (tables.num_states, tables.num_actions)
+    if given.shape == shape[:1]:
+        chances = (given[:, None] == np.arange(tables.num_actions)).astype(float)
+        wanted = f"actions from 0 to {tables.num_actions - 1}"
+    elif given.shape == shape:
+        chances, wanted = given, "probabilities that sum to 1"
+    else:
+        raise ValueError(
+            f"policy must be [state] = {shape[:1]} actions or [state, action] = {shape} "
+            f"probabilities, got shape {given.shape}"
+        )
+    valid = (chances >= 0).all(1) & (np.abs(chances.sum(1) - 1) <= SUM_TOLERANCE)
+    if not valid.all():
+        state = valid.argmin()
+        raise ValueError(f"policy must hold {wanted}, got {given[state]} in state {state}")
+    if (forbidden := np.argwhere((chances > 0) & ~tables.allowed.T)).size:
+        state, action = forbidden[0]
+        raise ValueError(f"policy takes action {action} in state {state}, where it is not allowed")
+    return chances / chances.sum(1, keepdims=True)

@@ -1,0 +1,61 @@
+"""What one step is expected to bring, under a given discount rate."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxgae.exact.tables import Tables, per_move
+
+
+class Steps(NamedTuple):
+    """One row for each choice, numbered action * S + state; or, under a policy, for each state."""
+
+    probabilities: sparse.csr_array  # [row, next state]
+    weights: sparse.csr_array  # the probabilities times the expected discounts
+    rewards: np.ndarray  # discounted to the moment of the decision
+    durations: np.ndarray
+
+    def under(self, policy: np.ndarray) -> "Steps":
+        """Mix the rows of each state by the [S, A] probabilities of `policy`."""
+        states, actions = np.nonzero(policy)
+        rows = actions * len(policy) + states
+        mix = sparse.csr_array(
+            (policy[states, actions], (states, rows)), shape=(len(policy), policy.size)
+        )
+        return Steps(*(mix @ table for table in self))
+
+
+def expected_steps(tables: Tables, discount_rate: float) -> Steps:
+    probabilities = sparse.vstack(tables.transitions, format="csr")
+    durations = per_move(tables, "durations", tables.durations)
+    discounts, reward_weights = _discounts(tables, durations, discount_rate)
+
+    def weighted(entries: np.ndarray) -> sparse.csr_array:
+        matrix = probabilities.copy()
+        matrix.data *= entries
+        return matrix
+
+    return Steps(
+        probabilities=probabilities,
+        weights=weighted(discounts),
+        rewards=weighted(reward_weights * per_move(tables, "rewards", tables.rewards)).sum(1),
+        durations=weighted(durations).sum(1),
+    )
+
+
+def _discounts(tables: Tables, durations: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return, for each move, the expected discount and the weight of the reward."""
+    ones = np.ones_like(durations)
+    decay = np.multiply(rate, durations, out=np.zeros_like(durations), where=durations > 0)
+    # No discounting and total discounting are the same under every law.
+    if tables.duration_law == "fixed" or rate in (0, np.inf):
+        discounts, lost = np.exp(-decay), -np.expm1(-decay)
+    elif callable(tables.duration_law):
+        given = tables.duration_law(rate)
+        discounts = per_move(tables, "the result of duration_law", given, low=0, high=1)
+        lost = 1 - discounts
+    else:
+        discounts, lost = 1 / (1 + decay), decay / (1 + decay)
+    spread = np.divide(lost, decay, out=ones.copy(), where=decay > 0)
+    return discounts, {"start": ones, "end": discounts, "spread": spread}[tables.reward_at]

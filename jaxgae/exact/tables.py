@@ -1,0 +1,146 @@
+"""The description of a finite semi-Markov decision problem, and its checks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+# Loose enough for probabilities that were computed in float32.
+SUM_TOLERANCE = 1e-5
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Tables:
+    """A semi-Markov decision problem with A actions and S states.
+
+    Attributes:
+        transitions: [A, S, S] probabilities by action, state and next state, or a list of A
+            sparse [S, S] matrices. It is stored as the latter.
+        rewards: A step's expected plain total: one number, [A, S] or [A, S, S].
+        durations: A step's expected duration: one number, [A, S] or [A, S, S].
+        reward_at: "start", "end", or "spread" for a steady rate of reward / expected duration.
+        duration_law: How durations vary about their means, which only discounting needs:
+            "fixed", "exponential", or a function from a discount rate to the table of
+            E[exp(-rate * duration)].
+        allowed: [A, S], True where an action may be taken. The other tables' entries for a
+            forbidden action are ignored.
+    """
+
+    transitions: Any
+    rewards: Any
+    durations: Any = 1.0
+    reward_at: str = "start"
+    duration_law: str | Callable[[float], ArrayLike] = "fixed"
+    allowed: Any = None
+
+    def __post_init__(self) -> None:
+        if self.reward_at not in ("start", "end", "spread"):
+            raise ValueError(
+                f"reward_at must be 'start', 'end' or 'spread', got {self.reward_at!r}"
+            )
+        if not callable(law := self.duration_law) and str(law) not in ("fixed", "exponential"):
+            raise ValueError(
+                f"duration_law must be 'fixed', 'exponential' or a function, got {law!r}"
+            )
+        matrices = _square_matrices(self.transitions)
+        allowed = _checked_mask(self.allowed, (len(matrices), matrices[0].shape[0]))
+        vars(self).update(
+            allowed=allowed,
+            transitions=tuple(_stochastic(m, allowed[a], a) for a, m in enumerate(matrices)),
+            rewards=as_floats("rewards", self.rewards),
+            durations=as_floats("durations", self.durations),
+        )
+        per_move(self, "rewards", self.rewards)
+        per_move(self, "durations", self.durations, low=0)
+
+    @property
+    def num_actions(self) -> int:
+        return self.allowed.shape[0]
+
+    @property
+    def num_states(self) -> int:
+        return self.allowed.shape[1]
+
+    def per_step(self) -> "Tables":
+        """Return the problem as a learner that ignores durations sees it: each step lasts 1."""
+        return dataclasses.replace(self, durations=1.0, reward_at="start", duration_law="fixed")
+
+
+def per_move(
+    tables: Tables, name: str, table: ArrayLike, low: float = -np.inf, high: float = np.inf
+) -> np.ndarray:
+    """Check `table` and read it at each possible move, in the order `transitions` stores them."""
+    table = as_floats(name, table)
+    shape = (tables.num_actions, tables.num_states, tables.num_states)
+    if table.shape not in ((), shape[:2], shape):
+        raise ValueError(
+            f"{name} must be one number, [action, state] = {shape[:2]} or "
+            f"[action, state, next state] = {shape}, got shape {table.shape}"
+        )
+    full = np.broadcast_to(table[..., None] if table.ndim == 2 else table, shape)
+    entries = []
+    for action, matrix in enumerate(tables.transitions):
+        states, next_states = matrix.tocoo().coords
+        found = full[action, states, next_states]
+        bad = np.flatnonzero(~(np.isfinite(found) & (low <= found) & (found <= high)))
+        if bad.size:
+            bounds = "" if low == -np.inf else f" and in [{low}, {high}]"
+            raise ValueError(
+                f"{name} must be finite{bounds}, got {found[bad[0]]} "
+                f"for action {action} in state {states[bad[0]]}"
+            )
+        entries.append(found)
+    return np.concatenate(entries)
+
+
+def as_floats(name: str, table: Any) -> np.ndarray:
+    try:
+        return np.array(table, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def _square_matrices(transitions: Any) -> list[sparse.csr_array]:
+    wanted = "transitions must be [action, state, next state], or a list of sparse square matrices"
+    if sparse.issparse(transitions) or not np.iterable(transitions):
+        raise ValueError(f"{wanted}, got one {type(transitions).__name__}")
+    matrices = [m if sparse.issparse(m) else as_floats("transitions", m) for m in transitions]
+    shapes = sorted({matrix.shape for matrix in matrices})
+    if len(shapes) != 1 or len(shapes[0]) != 2 or not shapes[0][0] == shapes[0][1] > 0:
+        raise ValueError(f"{wanted}, got {len(matrices)} entries with shapes {shapes}")
+    return [sparse.csr_array(matrix, dtype=np.float64, copy=True) for matrix in matrices]
+
+
+def _checked_mask(allowed: Any, shape: tuple[int, int]) -> np.ndarray:
+    mask = np.ones(shape) if allowed is None else as_floats("allowed", allowed)
+    if mask.shape != shape:
+        raise ValueError(f"allowed must be [action, state] = {shape}, got shape {mask.shape}")
+    if not np.isin(mask, (0, 1)).all():
+        raise ValueError("allowed must hold only True and False")
+    if not mask.any(0).all():
+        raise ValueError(f"allowed leaves no action in state {mask.any(0).argmin()}")
+    return mask.astype(bool)
+
+
+def _stochastic(matrix: sparse.csr_array, allowed: np.ndarray, action: int) -> sparse.csr_array:
+    """Empty the forbidden rows, check the others, and make them sum to 1 to full precision."""
+    matrix.sum_duplicates()
+    states = matrix.tocoo().row
+    matrix.data[~allowed[states]] = 0
+    if (bad := np.flatnonzero(~(matrix.data >= 0))).size:
+        raise ValueError(
+            f"transitions must be probabilities, got {matrix.data[bad[0]]} "
+            f"for action {action} in state {states[bad[0]]}"
+        )
+    totals = np.where(allowed, matrix.sum(1), 1)
+    if (bad := np.flatnonzero(np.abs(totals - 1) > SUM_TOLERANCE)).size:
+        raise ValueError(
+            f"transitions must sum to 1 over next states, got {totals[bad[0]]:.6g} "
+            f"for action {action} in state {bad[0]}"
+        )
+    matrix.data /= totals[states]
+    matrix.eliminate_zeros()
+    return matrix
