@@ -21,7 +21,7 @@ def static(*, default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
 
 
-@dataclass_transform(kw_only_default=True, field_specifiers=(static,))
+@dataclass_transform(kw_only_default=True, field_specifiers=(static, dataclasses.field))
 class Parameterised(struct.PyTreeNode):
     """A pytree node whose `__post_init__` runs when a user builds it, but not when JAX does.
 

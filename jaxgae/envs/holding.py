@@ -1,0 +1,174 @@
+"""Wrappers that hold an action for several steps, so that decisions take unequal time."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space, spaces
+
+from jaxgae.envs.parameters import Parameterised, is_count, static
+from jaxgae.envs.protocol import Env
+from jaxgae.envs.sampling import categorical
+from jaxgae.envs.time_limit import with_time_limit
+from jaxgae.records import PyTree, TimeStep
+
+
+class _Hold(Parameterised):
+    env: Env = dataclasses.field(kw_only=False)
+    ticks: Sequence[int] = static(default=(1, 2, 4, 8, 16))
+    decision_cost: float = 0.0
+
+    # Never consulted for a step's reward: its parts say when each payment falls.
+    reward_at: ClassVar[str] = "start"
+
+    def __post_init__(self) -> None:
+        if hasattr(self.env, "num_members"):
+            raise ValueError("env must have a single agent: a team's actions cannot be held")
+        ticks = tuple(self.ticks) if np.iterable(self.ticks) else ()
+        if not ticks or not all(map(is_count, ticks)):
+            raise ValueError(
+                f"ticks must be a list of whole numbers of at least 1, got {self.ticks!r}"
+            )
+        self._store("ticks", tuple(map(int, ticks)))
+        self._check_numbers("non-negative", "decision_cost")
+
+    @property
+    def observation_space(self) -> Space:
+        return self.env.observation_space
+
+    def _reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        state, first = with_time_limit(self.env).reset(key)
+        return state, TimeStep(observation=first.observation, action_mask=first.action_mask)
+
+    def _hold(
+        self, key: jax.Array, state: PyTree, action: PyTree, choice: jax.Array
+    ) -> tuple[PyTree, TimeStep]:
+        """Repeat `action` for `ticks[choice]` steps."""
+        env = with_time_limit(self.env)
+        count, keys = jnp.asarray(self.ticks)[choice], jax.random.split(key, max(self.ticks))
+
+        def step(key: jax.Array, state: PyTree) -> tuple[PyTree, TimeStep]:
+            state, timestep = env.step(key, state, action)
+            return state, _itemised(timestep, getattr(env, "reward_at", "start"))
+
+        def tick(carry: Any, inputs: Any) -> tuple[Any, TimeStep]:
+            (state, last), (index, key) = carry, inputs
+            ended = last.terminated | last.truncated
+            allowed = _allows(env.action_space, last.action_mask, action)
+            live = (index == 0) | ((index < count) & ~ended & allowed)
+            # Without the clone, JAX's key reuse check wrongly rejects a vmapped scan over keys.
+            stepped = step(jax.random.clone(key), state)
+            # Select, never multiply: a step past the end of an episode may be all NaN.
+            carry = jax.tree.map(lambda new, old: jnp.where(live, new, old), stepped, carry)
+            return carry, jax.tree.map(lambda new: jnp.where(live, new, 0), _payments(stepped[1]))
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, key, state)[1])
+        (state, last), paid = jax.lax.scan(tick, (state, blank), (jnp.arange(len(keys)), keys))
+
+        def after(first: Any, rest: jax.Array) -> jax.Array:
+            return jnp.append(jnp.asarray(first, rest.dtype), rest)
+
+        starts = after(0, jnp.cumsum(paid.duration)[:-1])
+        return state, last.replace(
+            reward=paid.reward.sum() - self.decision_cost,
+            duration=paid.duration.sum(),
+            reward_parts=after(-self.decision_cost, paid.reward_parts),
+            reward_offsets=after(0, starts[:, None] + paid.reward_offsets),
+            reward_spans=None if paid.reward_spans is None else after(0, paid.reward_spans),
+        )
+
+
+class ChosenHold(_Hold):
+    """The agent chooses how long to hold each action: `{"action": ..., "hold": index}`.
+
+    A hold stops early when the episode ends or the mask forbids the action.
+
+    Attributes:
+        env: Any JAX environment. Its `max_episode_steps` counts its own steps, not decisions.
+        ticks: The lengths to choose from, in steps of `env`.
+        decision_cost: Paid at each decision.
+    """
+
+    @property
+    def action_space(self) -> spaces.Dict:
+        return spaces.Dict(action=self.env.action_space, hold=spaces.Discrete(len(self.ticks)))
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        return _with_any_hold_allowed(*self._reset(key))
+
+    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        return _with_any_hold_allowed(*self._hold(key, state, action["action"], action["hold"]))
+
+
+class RandomHold(_Hold):
+    """Each action is held for a random length, which the agent does not see beforehand.
+
+    A hold stops early when the episode ends or the mask forbids the action.
+
+    Attributes:
+        env: Any JAX environment. Its `max_episode_steps` counts its own steps, not decisions.
+        ticks: The equally likely lengths, in steps of `env`. One entry is a fixed interval.
+        decision_cost: Paid at each decision.
+    """
+
+    @property
+    def action_space(self) -> Space:
+        return self.env.action_space
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        return self._reset(key)
+
+    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+        length_key, key = jax.random.split(key)
+        choice = categorical(jax.random.uniform(length_key), np.ones(len(self.ticks)))
+        return self._hold(key, state, action, choice)
+
+
+def _itemised(timestep: TimeStep, reward_at: str) -> TimeStep:
+    """Return the same step with arrays for its numbers, and its reward listed as parts."""
+    reward, duration = jnp.asarray(timestep.reward, float), jnp.asarray(timestep.duration, float)
+    if timestep.reward_parts is not None:
+        parts, offsets = timestep.reward_parts, timestep.reward_offsets
+        spans = timestep.reward_spans
+    elif reward_at in ("start", "end", "spread"):
+        parts, offsets = [reward], [duration if reward_at == "end" else 0]
+        spans = [duration] if reward_at == "spread" else None
+    else:
+        raise ValueError(f"reward_at must be 'start', 'end' or 'spread', got {reward_at!r}")
+    return timestep.replace(
+        reward=reward,
+        duration=duration,
+        terminated=jnp.asarray(timestep.terminated, bool),
+        truncated=jnp.asarray(timestep.truncated, bool),
+        reward_parts=jnp.asarray(parts, float),
+        reward_offsets=jnp.asarray(offsets, float),
+        reward_spans=None if spans is None else jnp.asarray(spans, float),
+    )
+
+
+def _payments(timestep: TimeStep) -> TimeStep:
+    return timestep.replace(observation=None, terminated=None, truncated=None, action_mask=None)
+
+
+def _allows(space: Space, mask: PyTree, action: PyTree) -> jax.Array:
+    """Say whether every masked Discrete part of `action` is allowed."""
+    if mask is not None and isinstance(space, spaces.Discrete):
+        return jnp.asarray(mask, bool)[action - int(space.start)]
+    allowed = jnp.bool_(True)
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        for name, part in mask.items():
+            allowed &= _allows(space[name], part, action[name])
+    elif isinstance(space, spaces.Tuple) and isinstance(mask, Sequence):
+        for index, part in enumerate(mask):
+            allowed &= _allows(space[index], part, action[index])
+    return allowed
+
+
+def _with_any_hold_allowed(state: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
+    mask = timestep.action_mask
+    return state, timestep.replace(
+        action_mask=None if mask is None else {"action": mask, "hold": None}
+    )
