@@ -7,8 +7,13 @@ from jaxgae.envs.protocol import Env
 
 BUILT_IN: dict[str, Callable[..., Env]] = {
     "Acrobot": envs.Acrobot,
+    "Admission": envs.Admission,
     "CartPole": envs.CartPole,
+    "CrissCross": envs.CrissCross,
     "FrozenLake": envs.FrozenLake,
     "JobSelection": envs.JobSelection,
+    "Maintenance": envs.Maintenance,
     "Pendulum": envs.Pendulum,
+    "Replacement": envs.Replacement,
+    "TwoState": envs.TwoState,
 }

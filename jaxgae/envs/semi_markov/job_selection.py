@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import spaces
 
 from jaxgae.envs.parameters import Parameterised
 from jaxgae.envs.sampling import categorical, exponential
+from jaxgae.exact import Tables
 from jaxgae.records import TimeStep
 
 
@@ -61,3 +63,18 @@ class JobSelection(Parameterised):
             reward=jnp.where(accepted, jnp.asarray(self.pay)[state], 0.0),
             duration=work + exponential(for_wait, self.offer_rate),
         )
+
+    def tables(self) -> Tables:
+        """Return the problem for the exact solver. A state is a type of offer."""
+        accepted = np.array([[0.0], [1.0]])
+        work, offer_rate = accepted * np.asarray(self.work_times), float(self.offer_rate)
+        return Tables(
+            transitions=np.tile(np.asarray(self.probabilities), (*work.shape, 1)),
+            rewards=accepted * np.asarray(self.pay),
+            durations=work + 1 / offer_rate,
+            duration_law=lambda rate: np.exp(-rate * work) * offer_rate / (offer_rate + rate),
+        )
+
+    def table_observations(self) -> np.ndarray:
+        """Return the observation of each state of `tables`, in order."""
+        return np.arange(len(self.probabilities), dtype=np.int32)
