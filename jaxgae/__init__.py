@@ -1,0 +1,61 @@
+"""Reinforcement learning in JAX for decisions that take time."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgae.errors import ConfigError, TrainingError
+from jaxgae.estimators import (
+    discounted_cumsum,
+    discounted_returns,
+    gae,
+    join_episodes,
+    lambda_returns,
+    shift_values,
+    td_errors,
+    vtrace,
+)
+from jaxgae.records import TimeStep
+
+if TYPE_CHECKING:
+    from jaxgae import envs, exact
+    from jaxgae.api import evaluate, load_policy, make_algorithm, train
+    from jaxgae.config import Config
+    from jaxgae.envs import Env
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Env",
+    "TimeStep",
+    "TrainingError",
+    "discounted_cumsum",
+    "discounted_returns",
+    "envs",
+    "evaluate",
+    "exact",
+    "gae",
+    "join_episodes",
+    "lambda_returns",
+    "load_policy",
+    "make_algorithm",
+    "shift_values",
+    "td_errors",
+    "train",
+    "vtrace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The trainer loads on first use, so that the estimators need nothing but JAX.
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxgae' has no attribute {name!r}")
+    if name in ("envs", "exact"):
+        return importlib.import_module(f"jaxgae.{name}")
+    home = {"Config": "config", "Env": "envs"}.get(name, "api")
+    return getattr(importlib.import_module(f"jaxgae.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

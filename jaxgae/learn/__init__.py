@@ -1,0 +1,1 @@
+"""Rollout, advantages, loss and update: pure functions of explicit state."""

@@ -1,0 +1,1 @@
+"""From raw observations to a policy and a value."""

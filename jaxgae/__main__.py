@@ -1,0 +1,3 @@
+from jaxgae.cli import app
+
+app(prog_name="jaxgae")

@@ -1,0 +1,142 @@
+"""From a file, a dict and overrides to a Config, or to one message that says what is wrong."""
+
+import difflib
+import os
+import re
+import tomllib
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel, ValidationError
+
+from jaxgae.config.schema import DISCOUNT_KEYS, Config
+from jaxgae.errors import ConfigError
+
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+MAX_CONFIG_BYTES = 1 << 20
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the shipped configs inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    if isinstance(source, Config):
+        data = source.model_dump(exclude_unset=True)
+    elif isinstance(source, Mapping):
+        data = _plain(source)
+    elif isinstance(source, str | os.PathLike):
+        data = _read(_locate(source))
+    else:
+        raise ConfigError(f"config must be a path, a dict or a Config, not {type(source).__name__}")
+    for override in overrides:
+        _apply(data, override)
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Return a hint at the known word that is most like `word`, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    match = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" (did you mean {by_lower_case[match[0]]}?)" if match else ""
+
+
+def all_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of every key."""
+    for name, field in model.model_fields.items():
+        kind = next(iter(typing.get_args(field.annotation)), field.annotation)
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from all_keys(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _plain(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _plain(value) if isinstance(value, Mapping) else value for key, value in data.items()
+    }
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = {file.stem: file for file in _SHIPPED.glob("*.toml")}
+    if (name := str(source).removesuffix(".toml")) in shipped:
+        return shipped[name]
+    raise ConfigError(
+        f"{source} is not a config file{nearest(path.stem, shipped)}; "
+        f"the shipped configs are {', '.join(sorted(shipped))}"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise ConfigError(f"{path} is YAML, but configs are TOML: `key = value` under `[section]`")
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than a config may be (1 MiB)")
+        text = content.decode("utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}{_syntax_hint(text)}") from None
+
+
+def _syntax_hint(text: str) -> str:
+    if comma := re.search(r"^[^#\n=]*=\s*-?\d+,\d+", text, re.MULTILINE):
+        return f". `{comma[0].strip()}` has a comma in a number: write 0.99 and 500_000"
+    if re.search(r"^\s*\w+:(\s|$)", text, re.MULTILINE):
+        return ". It looks like YAML: write `key = value` under `[section]`"
+    return ""
+
+
+def _apply(data: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise ConfigError(f"an override has the form KEY=VALUE, as in time.lam=0.9: got {override}")
+    *sections, name = key.split(".")
+    for section in sections:
+        if data.get(section) is None:
+            data[section] = {}
+        data = data[section]
+        if not isinstance(data, dict):
+            raise ConfigError(f"cannot set {key}: {section} is a value, not a section")
+    if sections == ["time"] and name in DISCOUNT_KEYS:
+        for other in DISCOUNT_KEYS:
+            data.pop(other, None)
+    data[name] = _parse_value(text)
+
+
+def _parse_value(text: str) -> Any:
+    # Python's spellings too: as text, "False" would reach an environment as a true value.
+    words = {"null": None, "None": None, "True": True, "False": False}
+    try:
+        return words[text] if text in words else tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text
+
+
+def _explain(error: Any) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        keys = list(all_keys())
+        moved = [known for known in keys if known.split(".")[-1] == error["loc"][-1]]
+        sections = {known.rpartition(".")[0] for known in keys}
+        hint = f" (did you mean {moved[0]}?)" if moved else nearest(key, [*keys, *sections])
+        return f"unknown key {key}{hint}"
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    message = message.replace("a valid tuple", "a list, such as [64, 64]")
+    if not isinstance(error["input"], dict):
+        message += f", but is {error['input']!r}"
+    return f"{key}: {message}" if key else message

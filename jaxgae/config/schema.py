@@ -1,0 +1,177 @@
+"""Every config key, with its type, range and default. docs/config.md explains them."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+
+DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life")
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool | str):
+        comma = isinstance(value, str) and "," in value
+        raise ValueError("expected a number" + (" with a decimal point, not a comma" * comma))
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Whole, Field(ge=1)]
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+Schedule = Literal["constant", "linear", "cosine"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Hold(Section):
+    ticks: Annotated[tuple[Count, ...], Field(min_length=1)]
+    chosen_by: Literal["agent", "chance"] = "agent"
+    decision_cost: NonNegative = 0.0
+
+
+class EnvSection(Section):
+    id: str | None = None
+    num_envs: Count = 4
+    kwargs: dict[str, Any] = {}
+    max_episode_steps: Annotated[Count, Field(lt=2**31)] | None = None
+    reward_at: Literal["start", "end", "spread"] | None = None
+    hold: Hold | None = None
+
+
+class Time(Section):
+    gamma: Fraction | None = None
+    discount_rate: NonNegative | None = None
+    half_life: Positive | None = None
+    lam: Fraction = 0.95
+    lam_per: Literal["time", "decision"] = "time"
+    objective: Literal["discounted", "average"] = "discounted"
+    use_durations: StrictBool = True
+    center_rewards: StrictBool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_discount(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = [key for key in DISCOUNT_KEYS if data.get(key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} both set the discount: keep one")
+        return data if given else {**data, "gamma": 0.99}
+
+    @property
+    def beta(self) -> float:
+        """The discount rate that the learner uses, -ln(gamma), however it was given."""
+        if self.objective == "average":
+            return 0.0
+        if self.gamma is not None:
+            return abs(math.log(self.gamma)) if self.gamma else math.inf
+        return math.log(2) / self.half_life if self.half_life else self.discount_rate or 0.0
+
+
+class Learner(Section):
+    rollout_steps: Count = 128
+    epochs: Count = 4
+    minibatches: Count = 4
+    sequence_length: Count | None = None
+    learning_rate: NonNegative = 2.5e-4
+    learning_rate_schedule: Schedule = "linear"
+    clip: Positive = 0.2
+    clip_schedule: Schedule = "constant"
+    value_clip: Positive | None = None
+    value_weight: NonNegative = 0.5
+    entropy_weight: NonNegative = 0.01
+    entropy_schedule: Schedule = "constant"
+    max_gradient_norm: Positive = 0.5
+    target_kl: Positive | None = None
+    critic_target: Literal["lambda", "return"] = "lambda"
+    normalize_advantages: StrictBool = True
+    normalize_observations: StrictBool = True
+    scale_rewards: StrictBool = True
+
+
+class Network(Section):
+    hidden: tuple[Count, ...] = (64, 64)
+    activation: Literal["tanh", "relu", "silu"] = "tanh"
+    shared: StrictBool = False
+    channels: tuple[Count, ...] = (16, 32, 32)
+    memory: Literal["none", "gru", "lstm"] = "none"
+    memory_size: Count = 64
+    previous: tuple[Literal["action", "reward", "duration"], ...] = ()
+    squash: StrictBool = False
+    initial_std: Positive = 1.0
+
+
+class Eval(Section):
+    episodes: Count = 128
+    max_steps: Count = 10_000
+
+
+class Config(Section):
+    """The settings of a run. Build one from nested dicts, or read a file with `Config.load`."""
+
+    algorithm: Literal["ppo", "a2c"] = "ppo"
+    total_steps: Count = 500_000
+    seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
+    num_seeds: Count = 1
+    log_every: Count | None = None
+    env: EnvSection = EnvSection()
+    time: Time = Time()
+    learner: Learner = Learner()
+    network: Network = Network()
+    eval: Eval = Eval()
+
+    @classmethod
+    def load(cls, source: Any, *overrides: str) -> "Config":
+        """Read a TOML path, a shipped config's name, a dict or a Config, then `"key=value"`s."""
+        from jaxgae.config.loading import load_config
+
+        return load_config(source, overrides)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a2c_defaults(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("algorithm") == "a2c":
+            learner = data.get("learner", {})
+            if isinstance(learner, dict):
+                defaults = {"epochs": 1, "minibatches": 1, "rollout_steps": 16}
+                return {**data, "learner": {**defaults, "learning_rate": 1e-3, **learner}}
+        return data
+
+    @model_validator(mode="after")
+    def _batch_divides(self) -> Self:
+        learner, length = self.learner, self.sequence_length
+        if self.algorithm == "a2c" and (learner.epochs, learner.minibatches) != (1, 1):
+            raise ValueError(
+                "a2c takes one step a rollout: learner.epochs and minibatches must be 1"
+            )
+        if learner.rollout_steps % length:
+            raise ValueError(
+                f"learner.sequence_length ({length}) must divide "
+                f"learner.rollout_steps ({learner.rollout_steps})"
+            )
+        sequences = self.env.num_envs * learner.rollout_steps // length
+        if sequences % learner.minibatches:
+            unit = "rows" if length == 1 else f"sequences of {length} steps"
+            raise ValueError(
+                f"learner.minibatches ({learner.minibatches}) must divide the {sequences} {unit} "
+                f"in env.num_envs x learner.rollout_steps "
+                f"({self.env.num_envs} x {learner.rollout_steps})"
+            )
+        if self.iterations >= 2**31:
+            raise ValueError("total_steps needs 2**31 iterations or more: raise env.num_envs")
+        return self
+
+    @property
+    def sequence_length(self) -> int:
+        if self.network.memory == "none":
+            return 1
+        return self.learner.sequence_length or self.learner.rollout_steps
+
+    @property
+    def iterations(self) -> int:
+        return -(-self.total_steps // (self.env.num_envs * self.learner.rollout_steps))

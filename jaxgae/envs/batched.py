@@ -1,0 +1,136 @@
+"""A batch of JAX environments with time limits and automatic resets."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from gymnasium import Space
+
+from jaxgae import spaces
+from jaxgae.envs.protocol import Env
+from jaxgae.envs.time_limit import TimeLimit, with_time_limit
+from jaxgae.errors import ConfigError
+from jaxgae.records import PyTree, Record, TimeStep
+
+# Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
+_LARGEST_BULK_RESET_BYTES = 512
+
+
+class Outcome(Record):
+    """One step of B environments.
+
+    `timestep` describes the step, with the final observation where an episode ended. `observation`
+    and `action_mask` are what the next decision sees: there, the start of a new episode.
+    """
+
+    timestep: TimeStep
+    observation: PyTree
+    action_mask: PyTree
+
+
+class Environments(Protocol):
+    """What a rollout needs from a batch of environments."""
+
+    observation_space: Space
+    action_space: Space
+    num_envs: int
+    reward_at: str
+    max_episode_steps: int | None
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]: ...
+
+    def noise(self, key: jax.Array, steps: int) -> PyTree:
+        """Draw the randomness for some steps, with a leading time axis."""
+        ...
+
+    def step(self, state: PyTree, action: PyTree, noise: PyTree) -> tuple[PyTree, Outcome]: ...
+
+    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        """Drive a function that calls `step`, with the meaning of `jax.lax.scan`."""
+        ...
+
+
+class BatchedEnv:
+    """`num_envs` copies of one JAX environment under `vmap`."""
+
+    def __init__(self, env: Env, num_envs: int, reward_at: str | None = None) -> None:
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self.num_envs = num_envs
+        self.reward_at = reward_at or str(getattr(env, "reward_at", "start"))
+        self._env = with_time_limit(env)
+        self.max_episode_steps = self._env.steps if isinstance(self._env, TimeLimit) else None
+        start = jax.tree.leaves(jax.eval_shape(self._reset_one, jax.random.key(0)))
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in start)
+        self._bulk_resets = size <= _LARGEST_BULK_RESET_BYTES
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
+
+    def noise(self, key: jax.Array, steps: int) -> PyTree:
+        step_key, reset_key = jax.random.split(key)
+        step_keys = jax.random.split(step_key, (steps, self.num_envs))
+        resets = jax.random.split(reset_key, steps)
+        return step_keys, jax.vmap(self.reset)(resets) if self._bulk_resets else resets
+
+    def step(self, state: PyTree, action: PyTree, noise: PyTree) -> tuple[PyTree, Outcome]:
+        keys, resets = noise
+        resets = resets if self._bulk_resets else self.reset(resets)
+        return jax.vmap(self._step_one)(keys, state, action, *resets)
+
+    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        return jax.lax.scan(step, carry, inputs)
+
+    def _reset_one(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+        state, timestep = self._env.reset(key)
+        # A weakly typed leaf, such as a Python 0.0, would change type and force a second trace.
+        return jax.tree.map(_strongly_typed, state), self._as_arrays(timestep)
+
+    def _step_one(
+        self, key: jax.Array, state: PyTree, action: PyTree, fresh: PyTree, start: TimeStep
+    ) -> tuple[PyTree, Outcome]:
+        state, timestep = self._env.step(key, state, action)
+        timestep = self._as_arrays(timestep)
+        if jax.tree.structure(timestep.action_mask) != jax.tree.structure(start.action_mask):
+            raise ConfigError("reset and step must both give an action_mask, or neither")
+        done = timestep.terminated | timestep.truncated
+        state, observation, action_mask = jax.tree.map(
+            lambda new, old: jnp.where(done, new, old),
+            (fresh, start.observation, start.action_mask),
+            (state, timestep.observation, timestep.action_mask),
+        )
+        return state, Outcome(timestep=timestep, observation=observation, action_mask=action_mask)
+
+    def _as_arrays(self, timestep: TimeStep) -> TimeStep:
+        if not isinstance(timestep, TimeStep):
+            raise ConfigError(f"reset and step must return (state, TimeStep), not {timestep!r}")
+
+        def leaf_array(leaf: Any, value: Any) -> jax.Array:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return _checked("observation", value, leaf.shape, dtype)
+
+        return timestep.replace(
+            observation=spaces.map_leaves(leaf_array, self.observation_space, timestep.observation),
+            reward=_checked("reward", timestep.reward, (), jnp.float32),
+            duration=_checked("duration", timestep.duration, (), jnp.float32),
+            terminated=_checked("terminated", timestep.terminated, (), bool),
+            truncated=_checked("truncated", timestep.truncated, (), bool),
+            action_mask=jax.tree.map(
+                lambda mask: jnp.asarray(mask, bool),
+                timestep.action_mask,
+                is_leaf=lambda mask: isinstance(mask, list),
+            ),
+        )
+
+
+def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    array = jnp.asarray(value).astype(dtype)
+    if array.shape != shape:
+        raise ConfigError(f"the environment's {name} has shape {array.shape} instead of {shape}")
+    return array
+
+
+def _strongly_typed(leaf: Any) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(leaf.dtype) if leaf.weak_type else leaf

@@ -1,0 +1,109 @@
+"""PPO and A2C: rollout, time-aware advantages, update."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgae.envs.batched import Environments
+from jaxgae.learn import metrics as report
+from jaxgae.learn.advantages import Advantages, RewardState
+from jaxgae.learn.faults import first_fault
+from jaxgae.learn.metrics import Metrics
+from jaxgae.learn.rollout import Rollout, RolloutState, Rows
+from jaxgae.learn.settings import Hyperparameters, Settings
+from jaxgae.learn.trajectory import Transform
+from jaxgae.learn.update import initial_optimizer_state, make_batch, update
+from jaxgae.learn.values import critic_values
+from jaxgae.networks.agent import Agent, Weights
+from jaxgae.networks.observations import update_statistics
+from jaxgae.records import Record
+
+
+class TrainState(Record):
+    """Everything that the next iteration depends on."""
+
+    weights: Weights
+    optimizer: optax.OptState
+    hyperparameters: Hyperparameters
+    rollout: RolloutState
+    rewards: RewardState
+    episodes: Metrics
+    iteration: jax.Array
+    key: jax.Array
+
+
+class Algorithm:
+    """`init(key) -> state` and `step(state) -> (state, metrics)`: pure, so jit, scan or vmap them."""
+
+    def __init__(
+        self,
+        envs: Environments,
+        agent: Agent,
+        settings: Settings,
+        hyperparameters: Hyperparameters,
+        transform: Transform | None = None,
+    ) -> None:
+        self.envs, self.agent, self.settings = envs, agent, settings
+        self.hyperparameters = hyperparameters
+        self._rollout = Rollout(envs, agent, settings.rollout_steps, "sample")
+        self._advantages = Advantages(settings, envs.reward_at, transform)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        """The number of environment steps that one `step` takes."""
+        return self.settings.rollout_steps * self.envs.num_envs
+
+    def init(self, key: jax.Array) -> TrainState:
+        """Return the state before any learning."""
+        weights_key, env_key, key = jax.random.split(key, 3)
+        weights = self.agent.init(weights_key)
+        hyper = jax.tree.map(jnp.float32, self.hyperparameters)
+        return TrainState(
+            weights=weights,
+            optimizer=initial_optimizer_state(weights.params, hyper),
+            hyperparameters=hyper,
+            rollout=self._rollout.start(env_key),
+            rewards=self._advantages.init(self.envs.num_envs),
+            episodes=report.initial_totals(self.envs.num_envs),
+            iteration=jnp.int32(0),
+            key=key,
+        )
+
+    def step(self, state: TrainState) -> tuple[TrainState, Metrics]:
+        """Collect one rollout and learn from it."""
+        rollout_key, update_key, key = jax.random.split(state.key, 3)
+        rollout, rows = self._rollout(state.weights, state.rollout, rollout_key)
+        return self._learn(state.replace(rollout=rollout, key=key), rows, update_key)
+
+    def _learn(self, state: TrainState, rows: Rows, key: jax.Array) -> tuple[TrainState, Metrics]:
+        agent, settings, weights = self.agent, self.settings, state.weights
+        hyper = state.hyperparameters.scheduled(settings, state.iteration)
+
+        values = critic_values(agent, weights, rows, state.rollout.context)
+        actions = agent.actions.to_action(rows.sample)
+        rewards, targets = self._advantages(state.rewards, hyper, rows, actions, *values)
+
+        batch = make_batch(rows, targets, settings)
+        params, optimizer, losses = update(
+            agent, settings, hyper, weights, state.optimizer, batch, key
+        )
+        # Only now may the statistics move: the update had to see what the rollout saw.
+        statistics = update_statistics(
+            agent.observation_space, weights.statistics, rows.context.observation
+        )
+
+        episodes, progress = report.episode_metrics(state.episodes, rows)
+        state = state.replace(
+            weights=Weights(params=params, statistics=statistics),
+            optimizer=optimizer,
+            rewards=rewards,
+            episodes=episodes,
+            iteration=state.iteration + 1,
+        )
+        return state, {
+            **progress,
+            **losses,
+            "explained_variance": report.explained_variance(targets),
+            "learning_rate": hyper.learning_rate,
+            "fault": first_fault(agent, rows, may_terminate=not settings.center_rewards),
+        }

@@ -1,0 +1,40 @@
+"""Finding bad data inside a compiled program, where nothing can be raised."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.learn.rollout import Rows
+from jaxgae.networks.agent import Agent
+from jaxgae.records import PyTree
+
+FAULTS = (
+    "an observation that is not finite",
+    "an action mask that allows nothing",
+    "a reward that is not finite",
+    "a duration that is negative or not finite",
+    "a termination, but centring and the average objective are sound only for tasks that never "
+    'terminate: use time.objective = "discounted" and time.center_rewards = false',
+)
+
+
+def first_fault(agent: Agent, rows: Rows, may_terminate: bool = True) -> jax.Array:
+    """Return (index into FAULTS, step, environment) of the earliest bad row, or (-1, 0, 0)."""
+    timestep, shape = rows.timestep, rows.log_prob.shape
+    allowed = agent.actions.branches.allowed(rows.context.action_mask, shape)
+    found = (
+        _not_finite(rows.context.observation, shape),
+        ~allowed.any(-1).all(-1),
+        _not_finite((timestep.reward, timestep.reward_parts), shape),
+        _not_finite((timestep.duration, timestep.reward_offsets), shape) | (timestep.duration < 0),
+        timestep.terminated & (not may_terminate),
+    )
+    kinds = jnp.select([jnp.broadcast_to(bad, shape) for bad in found], list(range(len(found))), -1)
+    step, env = jnp.unravel_index((kinds >= 0).argmax(), shape)
+    return jnp.stack([kinds[step, env], step, env]).astype(jnp.int32)
+
+
+def _not_finite(tree: PyTree, shape: tuple[int, ...]) -> jax.Array:
+    bad = jnp.zeros(shape, bool)
+    for leaf in jax.tree.leaves(tree):
+        bad |= ~jnp.isfinite(leaf).reshape(*shape, -1).all(-1)
+    return bad

@@ -1,0 +1,38 @@
+"""What an iteration reports about its rollout. Rewards and times here are always the real ones."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.learn.advantages import Targets
+from jaxgae.learn.rewards import running_totals
+from jaxgae.learn.rollout import Rows
+
+Metrics = dict[str, jax.Array]
+
+EPISODE_METRICS = ("return", "episode_steps", "episode_time")
+
+
+def initial_totals(num_envs: int) -> Metrics:
+    return {name: jnp.zeros(num_envs, jnp.float32) for name in EPISODE_METRICS}
+
+
+def episode_metrics(totals: Metrics, rows: Rows) -> tuple[Metrics, Metrics]:
+    """Carry each episode's totals on, and average those that ended (NaN where none did)."""
+    rewards, durations = rows.timestep.reward, rows.timestep.duration
+    amounts = dict(zip(EPISODE_METRICS, (rewards, jnp.ones_like(rewards), durations), strict=True))
+    totals, so_far = running_totals(totals, amounts, rows.done)
+    metrics = {name: values.mean(where=rows.done) for name, values in so_far.items()}
+    return totals, {
+        **metrics,
+        "episodes": rows.done.sum(dtype=jnp.int32),
+        "reward": rewards.mean(),
+        "duration": durations.mean(),
+        "reward_rate": rewards.sum() / durations.sum(),
+    }
+
+
+def explained_variance(targets: Targets) -> jax.Array:
+    """Return 1 - Var(target - V) / Var(target), or NaN where the targets are all equal."""
+    variance = targets.value_target.var()
+    unexplained = (targets.value_target - targets.value).var()
+    return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

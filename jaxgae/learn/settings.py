@@ -1,0 +1,63 @@
+"""What shapes the compiled program, and the scalars that are traced through it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.records import Record
+
+SCHEDULES = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + jnp.cos(jnp.pi * progress)) / 2,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Static choices: changing one compiles another program."""
+
+    algorithm: str
+    rollout_steps: int
+    sequence_length: int
+    epochs: int
+    minibatches: int
+    lam_per: str
+    use_durations: bool
+    center_rewards: bool
+    scale_rewards: bool
+    normalize_advantages: bool
+    critic_target: str
+    learning_rate_schedule: str
+    clip_schedule: str
+    entropy_schedule: str
+
+
+class Hyperparameters(Record):
+    """Scalar leaves of the state. The optional ones are None when off, and then cost nothing.
+
+    `discount_rate` is -ln(gamma) and `trace_rate` is -ln(lam): float32 holds those precisely, and
+    does not hold a gamma near 1. Schedules reach their end after `iterations`.
+    """
+
+    discount_rate: Any
+    trace_rate: Any
+    learning_rate: Any
+    clip: Any
+    value_weight: Any
+    entropy_weight: Any
+    max_gradient_norm: Any
+    iterations: Any
+    value_clip: Any = None
+    target_kl: Any = None
+
+    def scheduled(self, settings: Settings, iteration: jax.Array) -> "Hyperparameters":
+        """Return the values in force at an iteration."""
+        progress = jnp.minimum(iteration.astype(jnp.float32) / self.iterations, 1)
+        return self.replace(
+            learning_rate=self.learning_rate * SCHEDULES[settings.learning_rate_schedule](progress),
+            clip=self.clip * SCHEDULES[settings.clip_schedule](progress),
+            entropy_weight=self.entropy_weight * SCHEDULES[settings.entropy_schedule](progress),
+        )

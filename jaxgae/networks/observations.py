@@ -1,0 +1,84 @@
+"""Turning raw observations into network inputs, with running statistics for Box leaves."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from jaxgae import spaces
+from jaxgae.records import PyTree, Record
+
+_CLIP = 10.0
+
+
+class Moments(Record):
+    """The mean and variance of all rows so far, merged one equally large batch at a time."""
+
+    mean: jax.Array
+    variance: jax.Array
+    # Rows would overflow int32 and stall float32; batches do neither.
+    batches: jax.Array
+
+    def update(self, rows: jax.Array) -> "Moments":
+        rows = rows.reshape(-1, *self.mean.shape).astype(jnp.float32)
+        # Measured from the first row, a constant feature has exactly no variance.
+        offsets = rows - rows[0]
+        shift = rows[0] + offsets.mean(0) - self.mean
+        share = 1 / (self.batches + 1).astype(jnp.float32)
+        variance = (1 - share) * (self.variance + share * shift**2) + share * offsets.var(0)
+        return Moments(mean=self.mean + share * shift, variance=variance, batches=self.batches + 1)
+
+    def normalize(self, rows: jax.Array) -> jax.Array:
+        return jnp.clip((rows - self.mean) * jax.lax.rsqrt(self.variance + 1e-8), -_CLIP, _CLIP)
+
+
+def is_image(leaf: Space) -> bool:
+    return isinstance(leaf, Box) and leaf.dtype == np.uint8 and len(leaf.shape) == 3
+
+
+def initial_statistics(space: Space) -> PyTree:
+    """Return Moments for every Box leaf that is not an image, and None for the others."""
+
+    def start(leaf: Any) -> Moments | None:
+        if not isinstance(leaf, Box) or is_image(leaf):
+            return None
+        zeros = jnp.zeros(leaf.shape, jnp.float32)
+        return Moments(mean=zeros, variance=zeros + 1, batches=jnp.int32(0))
+
+    return spaces.map_leaves(start, space)
+
+
+def update_statistics(space: Space, statistics: PyTree, observations: PyTree) -> PyTree:
+    if statistics is None:
+        return None
+    return spaces.map_leaves(
+        lambda _, moments, rows: moments and moments.update(rows), space, statistics, observations
+    )
+
+
+def encode(space: Space, statistics: PyTree, observations: PyTree) -> PyTree:
+    """Encode a batch of observations as float32, keeping the space's tree.
+
+    Images become [N, height, width, channels] in [0, 1], other boxes are normalised and keep their
+    shape, and discrete leaves become one-hot vectors [N, F]. All batch axes merge into N.
+    """
+
+    def encode_leaf(leaf: Any, moments: Moments | None, rows: jax.Array) -> jax.Array:
+        rows = rows.reshape(-1, *leaf.shape)
+        if not isinstance(leaf, Box):
+            sizes, starts = spaces.categories(leaf)
+            entries = np.repeat(np.arange(len(sizes)), sizes)
+            values = np.concatenate([np.arange(size) for size in sizes]) + starts[entries]
+            rows = rows.reshape(len(rows), -1)
+            return ((rows if len(sizes) == 1 else rows[:, entries]) == values).astype(jnp.float32)
+        rows = rows.astype(jnp.float32)
+        if is_image(leaf):
+            channels_first = leaf.shape[0] < min(leaf.shape[1:])
+            rows = rows / max(int(leaf.high.max()), 1)
+            return jnp.moveaxis(rows, 1, -1) if channels_first else rows
+        return rows if moments is None else moments.normalize(rows)
+
+    return spaces.map_leaves(encode_leaf, space, statistics, observations)

@@ -1,0 +1,72 @@
+"""Turning what a compiled chunk reported into errors and warnings."""
+
+import math
+
+import numpy as np
+
+from jaxgae.errors import TrainingError
+from jaxgae.learn.faults import FAULTS
+
+# In the order in which an iteration computes them.
+_MUST_BE_FINITE = ("value_loss", "policy_loss", "entropy", "gradient_norm", "parameter_norm")
+
+
+def raise_fault(fault: np.ndarray, steps_before: int, place: str) -> None:
+    """Raise if `first_fault` found a bad row. Each environment had taken `steps_before` steps."""
+    kind, step, env = fault.tolist()
+    if kind >= 0:
+        raise TrainingError(
+            f"{place}, environment {env} at its step {steps_before + step + 1} gave {FAULTS[kind]}"
+        )
+
+
+def check_chunk(
+    metrics: dict[str, np.ndarray], seed: int, done: int, shape: tuple[int, int]
+) -> None:
+    """Raise at the first bad iteration of one seed, after `done` rollouts of this [T, B] shape."""
+    finite = np.isfinite([metrics[name] for name in _MUST_BE_FINITE])
+    bad = (metrics["fault"][:, 0] >= 0) | ~finite.all(0)
+    if not bad.any():
+        return
+    index = int(bad.argmax())
+    raise_fault(metrics["fault"][index], (done + index) * shape[0], f"with seed {seed}")
+    raise TrainingError(
+        f"with seed {seed}, {_MUST_BE_FINITE[finite[:, index].argmin()]} stopped being finite at "
+        f"step {(done + index + 1) * math.prod(shape)}: check the size of rewards and observations, "
+        "or lower learner.learning_rate"
+    )
+
+
+def time_unit_warnings(
+    duration: float, discount_rate: float, trace_rate: float | None
+) -> list[str]:
+    """Explain settings that the mean duration makes degenerate.
+
+    `trace_rate` is None unless lambda is per time. An infinite rate is a deliberate 0.
+    """
+    if duration == 0:
+        return [
+            "no decision has taken any time, so nothing is discounted. Check the environment's "
+            "durations, or set time.use_durations = false"
+        ]
+    warnings = []
+    typical = f"the mean decision lasts {duration:.3g} units of time"
+    remedy = f"Try time.half_life = {70 * duration:.3g} (70 decisions), or change the unit of time"
+    per_decision = discount_rate * duration
+    if 3 < per_decision < math.inf:
+        warnings.append(
+            f"{typical}, so gamma ** dt is {math.exp(-per_decision):.2g} and the agent hardly "
+            f"sees past one decision. {remedy}"
+        )
+    elif 0 < per_decision < 1e-5:
+        warnings.append(
+            f"{typical}, so the discount's horizon is {1 / per_decision:.2g} decisions, more "
+            f"than a critic can learn. {remedy}"
+        )
+    if trace_rate is not None and 1 < trace_rate * duration < math.inf:
+        warnings.append(
+            f"{typical}, so lam ** dt is {math.exp(-trace_rate * duration):.2g} and the trace is "
+            f'under one decision long. Set time.lam_per = "decision", or time.lam = '
+            f"{round(0.95 ** (1 / duration), 4 + max(0, int(math.log10(duration))))}"
+        )
+    return warnings

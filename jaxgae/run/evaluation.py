@@ -1,0 +1,138 @@
+"""Scoring a policy on fresh episodes, through the same rollout as training."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jaxgae.distributions import Exploration
+from jaxgae.envs.batched import Environments
+from jaxgae.learn.faults import first_fault
+from jaxgae.learn.rollout import Rollout, RolloutState
+from jaxgae.networks.agent import Agent, Weights
+from jaxgae.records import PyTree
+from jaxgae.run.diagnostics import raise_fault
+
+_BLOCK_STEPS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """Plain totals [episodes]. Where `ended` is False, the episode was cut at `max_steps`."""
+
+    returns: np.ndarray
+    steps: np.ndarray
+    times: np.ndarray
+    ended: np.ndarray
+
+    @property
+    def mean_return(self) -> float | None:
+        """None where no episode ends. Cut episodes count, or the mean would favour short ones."""
+        return float(self.returns.mean()) if self.ended.any() else None
+
+    @property
+    def return_se(self) -> float | None:
+        return _standard_error(self.returns) if self.ended.any() else None
+
+    @property
+    def reward_rate(self) -> float | None:
+        """sum(r) / sum(dt), or None if no time passed."""
+        return float(self.returns.sum() / self.times.sum()) if self.times.any() else None
+
+    @property
+    def reward_rate_se(self) -> float | None:
+        """The standard error of that ratio, by the delta method over independent episodes."""
+        if (rate := self.reward_rate) is None:
+            return None
+        return _standard_error((self.returns - rate * self.times) / self.times.mean())
+
+    def summary(self) -> dict[str, float | None]:
+        return {
+            "return": self.mean_return,
+            "return_se": self.return_se,
+            "reward_rate": self.reward_rate,
+            "reward_rate_se": self.reward_rate_se,
+            "episodes": int(self.ended.sum()),
+            "cut_episodes": int((~self.ended).sum()),
+            "decisions": int(self.steps.sum()),
+        }
+
+
+def _standard_error(samples: np.ndarray) -> float | None:
+    return float(samples.std(ddof=1) / math.sqrt(samples.size)) if samples.size > 1 else None
+
+
+class Evaluator:
+    """Takes the same number of episodes from every environment, so short ones get no extra say."""
+
+    def __init__(
+        self,
+        envs: Environments,
+        agent: Agent,
+        episodes: int,
+        max_steps: int,
+        exploration: Exploration = "greedy",
+    ) -> None:
+        self._shape = envs.num_envs, math.ceil(episodes / envs.num_envs)
+        self._max_steps = max(max_steps, envs.max_episode_steps or 0)
+        rollout = Rollout(envs, agent, _BLOCK_STEPS, exploration)
+
+        def block(weights: Weights, state: RolloutState, key: jax.Array) -> PyTree:
+            rollout_key, key = jax.random.split(key)
+            state, rows = rollout(weights, state, rollout_key)
+            timestep = rows.timestep
+            return (
+                state,
+                key,
+                (timestep.reward, timestep.duration, rows.done, first_fault(agent, rows)),
+            )
+
+        self._start, self._block = jax.jit(rollout.start), jax.jit(block)
+
+    def __call__(self, weights: Weights, key: jax.Array) -> Evaluation:
+        start_key, key = jax.random.split(key)
+        state = self._start(start_key)
+        tally = _Tally(*self._shape, self._max_steps)
+        steps = 0
+        while not tally.finished:
+            state, key, block = self._block(weights, state, key)
+            rewards, durations, done, fault = jax.device_get(block)
+            raise_fault(fault, steps, "in evaluation")
+            tally.add(rewards, durations, done)
+            steps += _BLOCK_STEPS
+        return tally.result()
+
+
+class _Tally:
+    """Totals in float64 for the first `quota` episodes of each environment."""
+
+    def __init__(self, num_envs: int, quota: int, max_steps: int) -> None:
+        self._quota, self._max_steps = quota, max_steps
+        self._totals = np.zeros((4, num_envs * quota))
+        self._episode = np.zeros(num_envs, int)
+        self._age = np.zeros(num_envs, int)
+
+    @property
+    def finished(self) -> bool:
+        return bool((self._episode >= self._quota).all())
+
+    def add(self, rewards: np.ndarray, durations: np.ndarray, done: np.ndarray) -> None:
+        episode = self._episode + done.cumsum(0) - done
+        row = np.arange(1, len(done) + 1)[:, None]
+        last_end = np.maximum.accumulate(np.where(done, row, -self._age), axis=0)
+        age = row - np.vstack([-self._age, last_end[:-1]])
+        # An environment cannot be reset early, so it retires with the first episode that is cut.
+        cut = (age >= self._max_steps) & ~done
+        counted = (episode < self._quota) & (cut.cumsum(0) - cut == 0)
+        slots = (np.arange(done.shape[1]) * self._quota + episode)[counted]
+        for totals, amounts in zip(
+            self._totals, (rewards, np.ones(done.shape), durations, done), strict=True
+        ):
+            totals += np.bincount(slots, amounts[counted], len(totals))
+        self._episode = np.where(cut.any(0), self._quota, episode[-1] + done[-1])
+        self._age = len(done) - last_end[-1]
+
+    def result(self) -> Evaluation:
+        returns, steps, times, ended = self._totals[:, self._totals[1] > 0]
+        return Evaluation(returns, steps.astype(int), times, ended > 0)

@@ -1,0 +1,26 @@
+"""Condensing a chunk of iterations into one log row."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxgae.learn.metrics import EPISODE_METRICS
+
+Row = dict[str, Any]
+
+
+def summarize(metrics: dict[str, np.ndarray]) -> Row:
+    """Average one seed's metrics [iterations]: by episode, by time or by iteration, as each asks."""
+    row = {}
+    for name, values in metrics.items():
+        if name == "fault":
+            continue
+        weights = np.isfinite(values).astype(float)
+        if name in EPISODE_METRICS:
+            weights *= metrics["episodes"]
+        total = weights.sum()
+        row[name] = float(np.where(weights > 0, values, 0) @ weights / total) if total else math.nan
+    row["episodes"] = int(metrics["episodes"].sum())
+    row["reward_rate"] = row["reward"] / row["duration"] if row["duration"] else math.nan
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}

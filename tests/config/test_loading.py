@@ -1,0 +1,85 @@
+import math
+from pathlib import Path
+
+import pytest
+
+import jaxgae
+from jaxgae import Config, ConfigError
+
+SHIPPED = sorted(Path(__file__).parents[2].glob("configs/*.toml"))
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+def test_shipped_configs_load_by_path_and_by_name(path):
+    assert Config.load(path) == Config.load(path.stem)
+    assert Config.load(path).env.id
+
+
+def test_files_as_people_save_them(tmp_path):
+    path = tmp_path / "größe 1.toml"
+    path.write_bytes("\ufefftotal_steps = 1e6\r\n[time]\r\nlam = 1 # λ\r\n".encode())
+    config = Config.load(path)
+    assert (config.total_steps, config.time.lam) == (1_000_000, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", b"seed: 1", "is YAML"),
+        ("a.toml", b"env:\n  id: CartPole", "looks like YAML"),
+        ("a.toml", b"[time]\ngamma = 0,99", "`gamma = 0,99` has a comma"),
+        ("a.toml", "seed = 1".encode("utf-16"), "not UTF-8"),
+        ("a.toml", b"#" * (2**20 + 1), "1 MiB"),
+        ("a.toml", b"[time]\ngamma = 0.9\nhalf_life = 3", "gamma and half_life both"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        Config.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("time.gama=0.9", r"unknown key time.gama \(did you mean time.gamma\?\)"),
+        ("num_envs=8", r"did you mean env.num_envs\?"),
+        ("lerner.epochs=8", r"did you mean learner\?"),
+        ("time.gamma=1.5", "time.gamma: should be less than or equal to 1, but is 1.5"),
+        ("time.gamma=0,9", "decimal point"),
+        ("time.lam=nan", "time.lam: should be a finite number"),
+        ("env.num_envs=true", "env.num_envs: expected a number"),
+        ("env.num_envs=2.5", "env.num_envs: should be a valid integer"),
+        ("time.lam_per=step", "'time' or 'decision'"),
+        ("network.hidden=64", "a list"),
+        ("learner.minibatches=7", r"minibatches \(7\) must divide the 512 rows"),
+        ("time.lam", "KEY=VALUE"),
+        ("env.id.name=1", "id is a value"),
+        ("env.id=Cartpole-v1", r"did you mean CartPole\?"),
+        ("env.id=null", "env.id is required"),
+        ("env.id=python:absent_module:make", "cannot import absent_module"),
+        ("env.id=python:tests.toys:Bandi", r"did you mean Bandit\?"),
+        ("env.kwargs.speed=2", "env.kwargs: .*speed"),
+    ],
+)
+def test_a_bad_setting_is_explained(override, message):
+    with pytest.raises(ConfigError, match=message):
+        jaxgae.make_algorithm(Config.load("cartpole", override))
+
+
+def test_the_three_ways_to_give_a_discount_agree_and_an_override_replaces_the_others():
+    base = {"time": {"half_life": 1}}
+    ways = ("time.gamma=0.25", f"time.discount_rate={math.log(4)}", "time.half_life=0.5")
+    assert [Config.load(base, way).time.beta for way in ways] == pytest.approx([math.log(4)] * 3)
+    assert base == {"time": {"half_life": 1}}
+
+
+def test_a_config_survives_loading_and_dumping():
+    config = Config.load("cartpole", "time.half_life=3", "algorithm=a2c", "env.hold.ticks=[1,2]")
+    assert Config.load(config) == Config.load(config.model_dump()) == config
+
+
+def test_gamma_near_one_keeps_its_precision():
+    algorithm = jaxgae.make_algorithm(Config.load("cartpole", "time.gamma=0.999999"))
+    assert math.exp(-1e6 * algorithm.hyperparameters.discount_rate) == pytest.approx(0.367879)

@@ -1,0 +1,104 @@
+"""Tiny environments with known answers, and settings that learn them quickly."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+import jaxgae
+from jaxgae import TimeStep
+
+
+def settings(*overrides):
+    small = {
+        "total_steps": 10_240,
+        "learner": {"rollout_steps": 64, "epochs": 10, "learning_rate": 3e-3},
+        "network": {"hidden": [32]},
+        "eval": {"episodes": 16, "max_steps": 100},
+    }
+    return jaxgae.Config.load(small, *overrides)
+
+
+@dataclasses.dataclass
+class Bandit:
+    """One state. Action i pays `rewards[i]` and lasts `durations[i]`."""
+
+    rewards: tuple = (1.0,)
+    durations: tuple = (1.0,)
+    max_episode_steps: int | None = None
+    terminates: bool = False
+    reward_at: str = "start"
+    observation: float = 1800.0
+    observation_space = spaces.Box(-np.inf, np.inf, (1,))
+
+    @property
+    def action_space(self):
+        return spaces.Discrete(len(self.rewards))
+
+    def reset(self, key):
+        return (), TimeStep(observation=jnp.full(1, self.observation))
+
+    def step(self, key, state, action):
+        return (), TimeStep(
+            observation=jnp.full(1, self.observation),
+            reward=jnp.array(self.rewards)[action],
+            duration=jnp.array(self.durations)[action],
+            terminated=self.terminates,
+        )
+
+
+@dataclasses.dataclass
+class Counter:
+    """Observes its step count n, pays n and lasts n / 2. It is truncated after three steps."""
+
+    observation_space = spaces.Box(0, 3, (1,))
+    action_space = spaces.Discrete(2)
+    max_episode_steps = 3
+
+    def reset(self, key):
+        return 0, TimeStep(observation=jnp.zeros(1))
+
+    def step(self, key, state, action):
+        count = state + 1
+        return count, TimeStep(observation=jnp.full(1, count), reward=count, duration=count / 2)
+
+
+class Everything:
+    """Every kind of space, with random masks, durations and endings."""
+
+    observation_space = spaces.Dict(
+        {
+            "image": spaces.Box(0, 255, (9, 9, 1), np.uint8),
+            "side/input": spaces.Tuple(
+                (spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(2))
+            ),
+            "vector": spaces.Box(-np.inf, np.inf, (2,)),
+        }
+    )
+    action_space = spaces.Dict(
+        {"branches": spaces.MultiDiscrete([2, 3]), "force": spaces.Box(-2, 4, (2,))}
+    )
+    max_episode_steps = 5
+
+    def reset(self, key):
+        return self.step(key, (), None)
+
+    def step(self, key, state, action):
+        draws = jax.random.uniform(key, (8,))
+        bits = (draws < 0.5).astype(int)
+        return (), TimeStep(
+            observation={
+                "image": jnp.full((9, 9, 1), 255 * draws[0]),
+                "side/input": (bits[1] - 1, bits[2:4], bits[4:6]),
+                "vector": 100 + draws[:2],
+            },
+            reward=draws[5],
+            duration=2 * draws[6],
+            terminated=draws[7] < 0.1,
+            action_mask={
+                "branches": (jnp.ones(2, bool), jnp.array([bits[0], 1, bits[1]], bool)),
+                "force": None,
+            },
+        )
