@@ -47,8 +47,8 @@ def estimate(
     dtype = _float_type(
         array.dtype
         for name, array in arrays.items()
-        # A bare Python number has no precision of its own.
-        if type(inputs[name]) is not float
+        # A bare Python number, traced or not, has no precision of its own.
+        if type(inputs[name]) is not float and not getattr(array, "weak_type", False)
     )
     for name, array in arrays.items():
         # Left to JAX, 64-bit integers such as nanoseconds would wrap around to 32 bits.

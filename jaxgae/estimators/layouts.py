@@ -47,6 +47,8 @@ class JoinedEpisodes:
 
     def split(self, result: Numbers) -> list[np.ndarray]:
         """Cut a [sum(lengths), ...] array into one NumPy array per episode."""
+        if isinstance(result, tuple):
+            raise ValueError("result must be one array: split advantages and targets separately")
         rows = _host_array("result", result)
         if rows.shape[:1] != (sum(self.lengths),):
             raise ValueError(f"result must have {sum(self.lengths)} rows, got shape {rows.shape}")

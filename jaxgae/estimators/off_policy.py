@@ -97,6 +97,7 @@ def _vtrace_of_steps(
 def _ratios(steps: Steps, log_level: jax.Array) -> jax.Array:
     """Return min(level, ratio), clipping first so that a huge ratio cannot overflow."""
     assert steps.log_ratios is not None
-    is_nan = jnp.isnan(steps.log_ratios)
-    ratios = jnp.exp(jnp.minimum(jnp.where(is_nan, 0, steps.log_ratios), log_level))
-    return jnp.where(is_nan, jnp.nan, ratios)
+    # `nan_where_invalid` marks these rows. Their traces must stay finite: NaN * 0 would undo the
+    # cut at the end of the episode when the associative method multiplies traces together.
+    log_ratios = jnp.where(jnp.isnan(steps.log_ratios), 0, steps.log_ratios)
+    return jnp.exp(jnp.minimum(log_ratios, log_level))

@@ -13,7 +13,7 @@ Rows = TypeVar("Rows")
 
 # From this many columns on, a CPU is faster making each row's terms inside the loop, which saves
 # writing two whole arrays and reading them back.
-WIDE_BATCH = 256
+WIDE_BATCH = 64
 
 
 @jax.custom_jvp
@@ -40,7 +40,7 @@ def solve_backward(terms_of: Callable[[Rows], Terms], rows: Rows, method: Method
         terms_of: Maps `rows` to (increments, traces), element by element, so that it can be given
             one row or all of them. Nothing passes a trace of 0, not even NaN.
         rows: A pytree of [T, ...] arrays of one shape, and of scalars that every row shares.
-        method: "auto" is "scan", the faster on a CPU at nearly every shape.
+        method: "auto" is "scan", which a CPU runs several times faster.
     """
     increments, traces = jnp.broadcast_arrays(*terms_of(rows))
     if increments.size == 0:

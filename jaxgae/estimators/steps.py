@@ -54,8 +54,10 @@ def traces(steps: Steps, gamma: Factor, lam: Factor, lam_per: LamPer) -> jax.Arr
 
 
 def nan_where_invalid(estimates: jax.Array, steps: Steps, *factors: Factor) -> jax.Array:
-    """Put NaN on rows with a bad duration, and on every row if a factor is out of range."""
+    """Put NaN on rows with a bad duration or ratio, and on all if a factor is out of range."""
     valid = _has_valid_duration(steps)
+    if steps.log_ratios is not None:
+        valid &= ~jnp.isnan(steps.log_ratios)
     for factor in factors:
         valid &= jnp.greater_equal(factor.rate, 0)
     return jnp.where(valid, estimates, jnp.nan)
