@@ -91,8 +91,8 @@ def _factorise(matrix: sparse.csr_array, target: np.ndarray, guess: np.ndarray) 
 
 def _iterate(matrix: sparse.csr_array, target: np.ndarray, guess: np.ndarray) -> np.ndarray:
     # BiCGSTAB can break down or drift from the true residual; a restart usually cures either.
-    for _ in range(5):
-        guess, _ = linalg.bicgstab(matrix, target, guess, rtol=_RESIDUAL, maxiter=2000)
+    for _ in range(3):
+        guess, _ = linalg.bicgstab(matrix, target, guess, rtol=_RESIDUAL, maxiter=5000)
         scale = np.linalg.norm(target) + np.linalg.norm(guess)
         if not np.isfinite(scale):
             break
