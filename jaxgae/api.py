@@ -61,7 +61,8 @@ def train(
         config.eval.max_steps,
     )
     seeds = range(config.seed, config.seed + config.num_seeds)
-    run = Run(Runner(algorithm, _chunk(config)), seeds, config.iterations, folder)
+    runner = Runner(algorithm, seeds, _chunk(config), jax.local_devices()[: config.max_devices])
+    run = Run(runner, config.iterations, folder)
     if folder:
         folder.create(_resolved(config))
     run.train(callbacks, progress)
@@ -75,7 +76,7 @@ def make_algorithm(
     network: nn.Module | None = None,
     transform: Transform | None = None,
 ) -> Algorithm:
-    """Return the functional core: pure `init(key) -> state` and `step(state) -> (state, metrics)`."""
+    """Return the pure core: `init(key) -> state` and `step(state) -> (state, metrics)`."""
     config = load_config(config)
     envs = make_envs(config.env, env, config.env.num_envs)
     return build_algorithm(config, envs, network, transform)

@@ -2,16 +2,20 @@
 
 import contextlib
 import datetime
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import typer
 
 import jaxgae
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_MOST_CPU_DEVICES = 8
 
 Overrides = Annotated[
     list[str] | None,
@@ -22,6 +26,7 @@ Overrides = Annotated[
 @app.callback()
 def main() -> None:
     """Reinforcement learning in JAX for decisions that take time."""
+    _use_every_core()
 
 
 @app.command()
@@ -40,6 +45,16 @@ def train(
         result = jaxgae.train(settings, out=out, progress=True)
     _print_summary(result.summary)
     typer.echo(f"run folder: {out}")
+
+
+def _use_every_core() -> None:
+    """Give JAX a CPU device for each core: XLA's own threads gain little on small networks."""
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get(
+        "XLA_FLAGS", ""
+    ):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # A container may see far more cores than it may use, and devices wait for each other.
+        jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
 
 
 @contextlib.contextmanager

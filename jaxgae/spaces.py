@@ -50,8 +50,7 @@ def leaves(space: Space, *trees: PyTree) -> list[tuple[Any, ...]]:
 def categories(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
     """Return the number of choices and the first choice of each entry, both flat."""
     if isinstance(space, MultiBinary):
-        sizes = np.full(space.shape, 2).ravel()
-        return sizes, np.zeros_like(sizes)
+        return np.full(space.shape, 2).ravel(), np.zeros(space.shape, int).ravel()
     sizes = space.n if isinstance(space, Discrete) else space.nvec
     return np.ravel(sizes).astype(int), np.ravel(space.start).astype(int)
 

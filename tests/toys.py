@@ -14,6 +14,7 @@ from jaxgae import TimeStep
 def settings(*overrides):
     small = {
         "total_steps": 10_240,
+        "max_devices": 1,
         "learner": {"rollout_steps": 64, "epochs": 10, "learning_rate": 3e-3},
         "network": {"hidden": [32]},
         "eval": {"episodes": 16, "max_steps": 100},

@@ -22,7 +22,7 @@ def make_envs(section: EnvSection, env: Any, num_envs: int) -> Environments:
     """Batch `env`, or where that is None the environment that `section.id` names."""
     if env is None:
         env = _call(_factory(section.id), section.kwargs)
-    elif isinstance(env, type) or not hasattr(env, "step") and callable(env):
+    elif isinstance(env, type) or (not hasattr(env, "step") and callable(env)):
         env = _call(env, section.kwargs)
     if missing := [name for name in _ENV_ATTRIBUTES if not hasattr(env, name)]:
         raise ConfigError(f"{type(env).__name__} is not an environment: it lacks {missing}")

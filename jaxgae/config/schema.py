@@ -119,6 +119,7 @@ class Config(Section):
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     num_seeds: Count = 1
     log_every: Count | None = None
+    max_devices: Count | None = None
     env: EnvSection = EnvSection()
     time: Time = Time()
     learner: Learner = Learner()

@@ -1,5 +1,8 @@
 """The discrete part of an action: K independent categorical branches, padded to one width."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,14 +50,27 @@ class Branches:
     def log_probs(self, logits: jax.Array, mask: PyTree) -> jax.Array:
         """Normalise logits [..., K, width] over the allowed choices."""
         allowed = self.allowed(mask, logits.shape[:-2])
-        return jax.nn.log_softmax(jnp.where(allowed, logits, FORBIDDEN))
+        logits = jnp.where(allowed, logits, FORBIDDEN)
+        logits -= jax.lax.stop_gradient(_max(logits))[..., None]
+        return logits - jnp.log(_sum(jnp.exp(logits)))[..., None]
 
     def log_prob(self, log_probs: jax.Array, choices: jax.Array) -> jax.Array:
         chosen = choices[..., None] == jnp.arange(self.shape[1])
-        return jnp.where(chosen, log_probs, 0).sum((-2, -1))
+        return _sum(_sum(jnp.where(chosen, log_probs, 0)))
 
     def entropy(self, log_probs: jax.Array) -> jax.Array:
-        return -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
+        return -_sum(_sum(jnp.exp(log_probs) * log_probs))
+
+
+def _over_last_axis(reduce: Callable, combine: Callable, array: jax.Array) -> jax.Array:
+    """XLA's CPU reductions are slow along a short axis, so spell those out."""
+    if array.shape[-1] > 4:
+        return reduce(array, axis=-1)
+    return functools.reduce(combine, jnp.unstack(array, axis=-1))
+
+
+_sum = functools.partial(_over_last_axis, jnp.sum, jnp.add)
+_max = functools.partial(_over_last_axis, jnp.max, jnp.maximum)
 
 
 def _sizes(leaf: Space) -> list[int]:

@@ -82,7 +82,7 @@ class Intervals:
     def _log_stretch(self, raw: jax.Array) -> jax.Array:
         # log(1 - tanh(z) ** 2), in a form that stays finite where tanh saturates.
         slope = 2 * (float(np.log(2)) - raw - jax.nn.softplus(-2 * raw))
-        return self._log_radius + jnp.where(self._squashed, slope, 0)
+        return jnp.where(self._squashed, slope, 0) + self._log_radius
 
     def _total(self, entries: jax.Array) -> jax.Array:
         return jnp.where(self._free, entries, 0).sum(-1)

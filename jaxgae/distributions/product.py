@@ -39,7 +39,8 @@ class Actions:
 
     def noise(self, key: jax.Array, batch: tuple[int, ...]) -> Sample:
         """Draw all the randomness that `select` needs for a batch of decisions."""
-        gumbel_key, normal_key = jax.random.split(key)
+        hybrid = self.num_logits and self.intervals.size
+        gumbel_key, normal_key = jax.random.split(key) if hybrid else (key, jax.random.clone(key))
         return self._sample(
             jax.random.gumbel(gumbel_key, (*batch, *self.branches.shape), jnp.float32),
             jax.random.normal(normal_key, (*batch, self.intervals.size), jnp.float32),

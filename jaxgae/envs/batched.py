@@ -1,7 +1,7 @@
 """A batch of JAX environments with time limits and automatic resets."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxgae import spaces
 from jaxgae.envs.protocol import Env
 from jaxgae.envs.time_limit import TimeLimit, with_time_limit
 from jaxgae.errors import ConfigError
+from jaxgae.estimators.decay import RewardAt
 from jaxgae.records import PyTree, Record, TimeStep
 
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
@@ -35,13 +36,13 @@ class Environments(Protocol):
     observation_space: Space
     action_space: Space
     num_envs: int
-    reward_at: str
+    reward_at: RewardAt
     max_episode_steps: int | None
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]: ...
 
-    def noise(self, key: jax.Array, steps: int) -> PyTree:
-        """Draw the randomness for some steps, with a leading time axis."""
+    def noise(self, step_keys: jax.Array, reset_keys: jax.Array) -> PyTree:
+        """Turn keys [T] into all the randomness that one environment needs for T steps."""
         ...
 
     def step(self, state: PyTree, action: PyTree, noise: PyTree) -> tuple[PyTree, Outcome]: ...
@@ -54,11 +55,11 @@ class Environments(Protocol):
 class BatchedEnv:
     """`num_envs` copies of one JAX environment under `vmap`."""
 
-    def __init__(self, env: Env, num_envs: int, reward_at: str | None = None) -> None:
+    def __init__(self, env: Env, num_envs: int, reward_at: RewardAt | None = None) -> None:
         self.observation_space = env.observation_space
         self.action_space = env.action_space
         self.num_envs = num_envs
-        self.reward_at = reward_at or str(getattr(env, "reward_at", "start"))
+        self.reward_at = reward_timing(env, reward_at)
         self._env = with_time_limit(env)
         self.max_episode_steps = self._env.steps if isinstance(self._env, TimeLimit) else None
         start = jax.tree.leaves(jax.eval_shape(self._reset_one, jax.random.key(0)))
@@ -68,15 +69,12 @@ class BatchedEnv:
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
 
-    def noise(self, key: jax.Array, steps: int) -> PyTree:
-        step_key, reset_key = jax.random.split(key)
-        step_keys = jax.random.split(step_key, (steps, self.num_envs))
-        resets = jax.random.split(reset_key, steps)
-        return step_keys, jax.vmap(self.reset)(resets) if self._bulk_resets else resets
+    def noise(self, step_keys: jax.Array, reset_keys: jax.Array) -> PyTree:
+        return step_keys, jax.vmap(self._reset_one)(reset_keys) if self._bulk_resets else reset_keys
 
     def step(self, state: PyTree, action: PyTree, noise: PyTree) -> tuple[PyTree, Outcome]:
         keys, resets = noise
-        resets = resets if self._bulk_resets else self.reset(resets)
+        resets = resets if self._bulk_resets else jax.vmap(self._reset_one)(resets)
         return jax.vmap(self._step_one)(keys, state, action, *resets)
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
@@ -92,7 +90,7 @@ class BatchedEnv:
     ) -> tuple[PyTree, Outcome]:
         state, timestep = self._env.step(key, state, action)
         timestep = self._as_arrays(timestep)
-        if jax.tree.structure(timestep.action_mask) != jax.tree.structure(start.action_mask):
+        if (timestep.action_mask is None) != (start.action_mask is None):
             raise ConfigError("reset and step must both give an action_mask, or neither")
         done = timestep.terminated | timestep.truncated
         state, observation, action_mask = jax.tree.map(
@@ -122,6 +120,13 @@ class BatchedEnv:
                 is_leaf=lambda mask: isinstance(mask, list),
             ),
         )
+
+
+def reward_timing(env: Any, override: RewardAt | None) -> RewardAt:
+    timing: Any = override or getattr(env, "reward_at", "start")
+    if timing not in get_args(RewardAt):
+        raise ConfigError(f"reward_at must be one of {get_args(RewardAt)}, not {timing!r}")
+    return timing
 
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:

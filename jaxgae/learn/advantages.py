@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxgae.errors import ConfigError
 from jaxgae.estimators.advantages import gae_from_rates
-from jaxgae.estimators.decay import decay, discounted_span
+from jaxgae.estimators.decay import RewardAt, decay, discounted_span
 from jaxgae.learn.rewards import ReturnScale, RewardRate, ValueUnits, present_value
 from jaxgae.learn.rollout import Rows
 from jaxgae.learn.settings import Hyperparameters, Settings
@@ -38,7 +38,7 @@ class Targets(Record):
 @dataclasses.dataclass(frozen=True)
 class Advantages:
     settings: Settings
-    reward_at: str
+    reward_at: RewardAt
     transform: Transform | None = None
 
     def init(self, num_envs: int) -> RewardState:

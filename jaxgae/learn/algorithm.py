@@ -33,7 +33,7 @@ class TrainState(Record):
 
 
 class Algorithm:
-    """`init(key) -> state` and `step(state) -> (state, metrics)`: pure, so jit, scan or vmap them."""
+    """`init(key) -> state` and `step(state) -> (state, metrics)`: pure, to jit, scan or vmap."""
 
     def __init__(
         self,

@@ -1,8 +1,11 @@
 """Finding bad data inside a compiled program, where nothing can be raised."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
+from jaxgae import across
 from jaxgae.learn.rollout import Rows
 from jaxgae.networks.agent import Agent
 from jaxgae.records import PyTree
@@ -18,7 +21,7 @@ FAULTS = (
 
 
 def first_fault(agent: Agent, rows: Rows, may_terminate: bool = True) -> jax.Array:
-    """Return (index into FAULTS, step, environment) of the earliest bad row, or (-1, 0, 0)."""
+    """Return (index into FAULTS, step, environment) of the earliest bad row, or -1s."""
     timestep, shape = rows.timestep, rows.log_prob.shape
     allowed = agent.actions.branches.allowed(rows.context.action_mask, shape)
     found = (
@@ -28,9 +31,16 @@ def first_fault(agent: Agent, rows: Rows, may_terminate: bool = True) -> jax.Arr
         _not_finite((timestep.duration, timestep.reward_offsets), shape) | (timestep.duration < 0),
         timestep.terminated & (not may_terminate),
     )
-    kinds = jnp.select([jnp.broadcast_to(bad, shape) for bad in found], list(range(len(found))), -1)
-    step, env = jnp.unravel_index((kinds >= 0).argmax(), shape)
-    return jnp.stack([kinds[step, env], step, env]).astype(jnp.int32)
+    # One number orders the faults by step, then environment, then kind.
+    extent = shape[0], shape[1] * across.devices(), len(FAULTS)
+    place = (jnp.arange(shape[0])[:, None] * extent[1] + across.numbering(shape[1])) * extent[2]
+    none = math.prod(extent)
+    codes = jnp.full(shape, none)
+    for kind, bad in reversed(list(enumerate(found))):
+        codes = jnp.where(bad, place + kind, codes)
+    code = across.least(codes.min())
+    step, env, kind = jnp.unravel_index(code, extent)
+    return jnp.where(code < none, jnp.stack([kind, step, env]), -1).astype(jnp.int32)
 
 
 def _not_finite(tree: PyTree, shape: tuple[int, ...]) -> jax.Array:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxgae import across
 from jaxgae.learn.advantages import Targets
 from jaxgae.learn.rewards import running_totals
 from jaxgae.learn.rollout import Rows
@@ -21,18 +22,20 @@ def episode_metrics(totals: Metrics, rows: Rows) -> tuple[Metrics, Metrics]:
     rewards, durations = rows.timestep.reward, rows.timestep.duration
     amounts = dict(zip(EPISODE_METRICS, (rewards, jnp.ones_like(rewards), durations), strict=True))
     totals, so_far = running_totals(totals, amounts, rows.done)
-    metrics = {name: values.mean(where=rows.done) for name, values in so_far.items()}
+    sums = {name: values.sum(where=rows.done) for name, values in so_far.items()}
+    sums, episodes = across.total((sums, rows.done.sum(dtype=jnp.int32)))
+    reward, duration = across.average((rewards.mean(), durations.mean()))
     return totals, {
-        **metrics,
-        "episodes": rows.done.sum(dtype=jnp.int32),
-        "reward": rewards.mean(),
-        "duration": durations.mean(),
-        "reward_rate": rewards.sum() / durations.sum(),
+        **{name: value / episodes for name, value in sums.items()},
+        "episodes": episodes,
+        "reward": reward,
+        "duration": duration,
+        "reward_rate": reward / duration,
     }
 
 
 def explained_variance(targets: Targets) -> jax.Array:
     """Return 1 - Var(target - V) / Var(target), or NaN where the targets are all equal."""
-    variance = targets.value_target.var()
-    unexplained = (targets.value_target - targets.value).var()
+    _, variance = across.moments(targets.value_target.ravel())
+    _, unexplained = across.moments((targets.value_target - targets.value).ravel())
     return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgae.estimators.decay import decay, reward_weight
+from jaxgae import across
+from jaxgae.estimators.decay import RewardAt, decay, reward_weight
 from jaxgae.learn.trajectory import Trajectory
 from jaxgae.records import PyTree, Record
 
@@ -22,9 +23,10 @@ class RewardRate(Record):
         return jnp.where(self.duration > 0, self.reward / self.duration, 0)
 
     def update(self, rewards: jax.Array, durations: jax.Array) -> "RewardRate":
+        reward, duration = across.average((rewards.mean(), durations.mean()))
         return RewardRate(
-            reward=_RATE_MEMORY * self.reward + rewards.mean(),
-            duration=_RATE_MEMORY * self.duration + durations.mean(),
+            reward=_RATE_MEMORY * self.reward + reward,
+            duration=_RATE_MEMORY * self.duration + duration,
         )
 
 
@@ -45,7 +47,7 @@ class ReturnScale(Record):
     def update(self, rewards: jax.Array, discounts: jax.Array, done: jax.Array) -> "ReturnScale":
         running, returns = running_totals(self.running, rewards, done, discounts)
         batches = self.batches + 1
-        change = (jnp.mean(returns**2) - self.mean_square) / batches.astype(jnp.float32)
+        change = (across.average(jnp.mean(returns**2)) - self.mean_square) / batches
         return ReturnScale(running=running, mean_square=self.mean_square + change, batches=batches)
 
 
@@ -73,7 +75,9 @@ def running_totals(
     return jax.lax.scan(add, start, (amounts, done, discounts))
 
 
-def present_value(trajectory: Trajectory, discount_rate: jax.Array, reward_at: str) -> jax.Array:
+def present_value(
+    trajectory: Trajectory, discount_rate: jax.Array, reward_at: RewardAt
+) -> jax.Array:
     """Return w * r: the worth of each step's payments at the moment of its decision."""
     weight = reward_weight(discount_rate, trajectory.duration, reward_at)
     parts = trajectory.reward_parts

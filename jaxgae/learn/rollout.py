@@ -4,6 +4,7 @@ import functools
 
 import jax
 
+from jaxgae import across
 from jaxgae.distributions import Exploration, Sample
 from jaxgae.envs.batched import Environments
 from jaxgae.networks.agent import Agent, Context, Weights
@@ -45,10 +46,16 @@ class Rollout:
     def __call__(
         self, weights: Weights, state: RolloutState, key: jax.Array
     ) -> tuple[RolloutState, Rows]:
-        # Random numbers are far cheaper in bulk than one step at a time.
-        action_key, env_key = jax.random.split(key)
-        action_noise = self._agent.actions.noise(action_key, (self._steps, self._envs.num_envs))
-        noise = action_noise, self._envs.noise(env_key, self._steps)
+        # Random numbers are far cheaper in bulk than one step at a time. Each environment has its
+        # own stream, which is the same on whichever device it runs.
+        steps = self._steps
+
+        def draw(env: jax.Array) -> tuple[Sample, PyTree]:
+            keys = jax.random.split(jax.random.fold_in(key, env), 1 + 2 * steps)
+            env_noise = self._envs.noise(keys[1 : 1 + steps], keys[1 + steps :])
+            return self._agent.actions.noise(keys[0], (steps,)), env_noise
+
+        noise = jax.vmap(draw, out_axes=1)(across.numbering(len(state.context.first)))
         return self._envs.scan(functools.partial(self._step, weights), state, noise)
 
     def _step(

@@ -1,7 +1,7 @@
 """What shapes the compiled program, and the scalars that are traced through it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class Settings:
     sequence_length: int
     epochs: int
     minibatches: int
-    lam_per: str
+    lam_per: Literal["time", "decision"]
     use_durations: bool
     center_rewards: bool
     scale_rewards: bool

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from jaxgae import across
 from jaxgae.learn.advantages import Targets
 from jaxgae.learn.loss import SURROGATES, Batch, loss
 from jaxgae.learn.metrics import Metrics
 from jaxgae.learn.rollout import Rows
 from jaxgae.learn.settings import Hyperparameters, Settings
-from jaxgae.learn.shuffle import deal
+from jaxgae.learn.shuffle import minibatch_indices
 from jaxgae.networks.agent import Agent, Weights
 from jaxgae.records import PyTree
 
@@ -50,7 +51,7 @@ def update(
             )
 
         gradients, metrics = jax.grad(minibatch_loss, has_aux=True)(unravel(params))
-        gradient = ravel_pytree(gradients)[0]
+        gradient, metrics = across.average((ravel_pytree(gradients)[0], metrics))
         change, stepped_state = optimizer.update(gradient, optimizer_state)
         stepped, goes_on = (params + change, stepped_state), active
         if hyper.target_kl is not None:
@@ -59,13 +60,11 @@ def update(
         metrics["gradient_norm"] = jnp.linalg.norm(gradient)
         return (*stepped, goes_on), (metrics, active)
 
-    size = batch.log_prob.shape[1] // settings.minibatches
-    epoch_keys = jax.random.split(key, settings.epochs)
-    indices = jax.vmap(lambda key: deal(key, settings.minibatches, size))(epoch_keys)
+    per_env = settings.rollout_steps // settings.sequence_length
+    num_envs = batch.log_prob.shape[1] // per_env
+    indices = minibatch_indices(key, per_env, num_envs, settings.epochs, settings.minibatches)
     start = params, optimizer_state, jnp.ones_like(params[0], bool)
-    (params, optimizer_state, _), (metrics, counted) = jax.lax.scan(
-        gradient_step, start, indices.reshape(-1, size)
-    )
+    (params, optimizer_state, _), (metrics, counted) = jax.lax.scan(gradient_step, start, indices)
     metrics = {name: values.mean(where=counted) for name, values in metrics.items()}
     return unravel(params), optimizer_state, {**metrics, "parameter_norm": jnp.linalg.norm(params)}
 
@@ -80,10 +79,9 @@ def make_batch(rows: Rows, targets: Targets, settings: Settings) -> Batch:
 
     advantage = targets.advantage
     # Over the whole rollout, so that even a minibatch of one row keeps its signal.
-    if settings.normalize_advantages and advantage.size > 1:
-        targets = targets.replace(
-            advantage=(advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        )
+    if settings.normalize_advantages and advantage.size * across.devices() > 1:
+        mean, variance = across.moments(advantage.ravel())
+        targets = targets.replace(advantage=(advantage - mean) / (jnp.sqrt(variance) + 1e-8))
     batch = Batch(context=rows.context, sample=rows.sample, log_prob=rows.log_prob, targets=targets)
     batch = jax.tree.map(cut, batch)
     return _with_memory(batch, jax.tree.map(lambda x: x[0], batch.context.memory))

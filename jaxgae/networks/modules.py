@@ -37,7 +37,14 @@ class Architecture:
 
 
 def _dense(width: int, gain: float, name: str) -> nn.Dense:
-    return nn.Dense(width, kernel_init=nn.initializers.orthogonal(gain), name=name)
+    product = _column_by_column if width <= 2 else None
+    initializer = nn.initializers.orthogonal(gain)
+    return nn.Dense(width, kernel_init=initializer, dot_general=product, name=name)
+
+
+def _column_by_column(rows: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
+    """On a CPU, the gradient of a product with two columns costs as much as one with 64."""
+    return jnp.stack([rows @ column for column in kernel.T], axis=-1)
 
 
 class Torso(nn.Module):

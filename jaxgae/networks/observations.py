@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from jaxgae import spaces
+from jaxgae import across, spaces
 from jaxgae.records import PyTree, Record
 
 _CLIP = 10.0
@@ -23,12 +23,9 @@ class Moments(Record):
     batches: jax.Array
 
     def update(self, rows: jax.Array) -> "Moments":
-        rows = rows.reshape(-1, *self.mean.shape).astype(jnp.float32)
-        # Measured from the first row, a constant feature has exactly no variance.
-        offsets = rows - rows[0]
-        shift = rows[0] + offsets.mean(0) - self.mean
-        share = 1 / (self.batches + 1).astype(jnp.float32)
-        variance = (1 - share) * (self.variance + share * shift**2) + share * offsets.var(0)
+        mean, variance = across.moments(rows.reshape(-1, *self.mean.shape).astype(jnp.float32))
+        shift, share = mean - self.mean, 1 / (self.batches + 1).astype(jnp.float32)
+        variance = (1 - share) * (self.variance + share * shift**2) + share * variance
         return Moments(mean=self.mean + share * shift, variance=variance, batches=self.batches + 1)
 
     def normalize(self, rows: jax.Array) -> jax.Array:

@@ -77,7 +77,7 @@ def load_policy(folder: RunFolder, seed_index: int, network: nn.Module | None) -
         raise ConfigError(
             f"seed_index is {seed_index}, but the run has {description['num_seeds']} seed(s)"
         )
-    architecture = {
+    architecture: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in description["architecture"].items()
     }
@@ -104,7 +104,8 @@ def unflatten(arrays: Arrays, prefix: str, template: PyTree) -> PyTree:
         unused.discard(name)
         if name not in arrays:
             raise ConfigError(f"the checkpoint does not fit this agent: it lacks {name}")
-        array = jax.random.wrap_key_data(arrays[name]) if _is_key(leaf) else arrays[name]
+        array: Any = arrays[name]
+        array = jax.random.wrap_key_data(array) if _is_key(leaf) else array
         if array.shape != leaf.shape:
             raise ConfigError(
                 f"the checkpoint does not fit this agent: {name} has shape {array.shape} "
@@ -138,4 +139,5 @@ def _is_key(leaf: Any) -> bool:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # A second of start-up that runs without a folder never need.
 
-    return ocp.PyTreeCheckpointer()
+    # The OCDBT layout finds its parts by a glob, and loses them in a folder with [ in its name.
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))

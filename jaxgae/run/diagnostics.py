@@ -32,8 +32,8 @@ def check_chunk(
     raise_fault(metrics["fault"][index], (done + index) * shape[0], f"with seed {seed}")
     raise TrainingError(
         f"with seed {seed}, {_MUST_BE_FINITE[finite[:, index].argmin()]} stopped being finite at "
-        f"step {(done + index + 1) * math.prod(shape)}: check the size of rewards and observations, "
-        "or lower learner.learning_rate"
+        f"step {(done + index + 1) * math.prod(shape)}: check the size of rewards and "
+        "observations, or lower learner.learning_rate"
     )
 
 

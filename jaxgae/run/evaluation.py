@@ -12,6 +12,7 @@ from jaxgae.learn.faults import first_fault
 from jaxgae.learn.rollout import Rollout, RolloutState
 from jaxgae.networks.agent import Agent, Weights
 from jaxgae.records import PyTree
+from jaxgae.run.compiling import effort
 from jaxgae.run.diagnostics import raise_fault
 
 _BLOCK_STEPS = 100
@@ -88,11 +89,15 @@ class Evaluator:
                 (timestep.reward, timestep.duration, rows.done, first_fault(agent, rows)),
             )
 
-        self._start, self._block = jax.jit(rollout.start), jax.jit(block)
+        def start(key: jax.Array) -> tuple[RolloutState, jax.Array]:
+            start_key, key = jax.random.split(key)
+            return rollout.start(start_key), key
+
+        self._start = jax.jit(start, compiler_options=effort(0))
+        self._block = jax.jit(block, compiler_options=effort(1))
 
     def __call__(self, weights: Weights, key: jax.Array) -> Evaluation:
-        start_key, key = jax.random.split(key)
-        state = self._start(start_key)
+        state, key = self._start(key)
         tally = _Tally(*self._shape, self._max_steps)
         steps = 0
         while not tally.finished:

@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 
 def summarize(metrics: dict[str, np.ndarray]) -> Row:
-    """Average one seed's metrics [iterations]: by episode, by time or by iteration, as each asks."""
+    """Average one seed's metrics [iterations]: totals by episode, and the rate by time."""
     row = {}
     for name, values in metrics.items():
         if name == "fault":

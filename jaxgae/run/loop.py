@@ -51,17 +51,14 @@ Callback = Callable[[Report], bool | None]
 class Run:
     """One training run of several seeds."""
 
-    def __init__(
-        self, runner: Runner, seeds: Sequence[int], iterations: int, folder: RunFolder | None
-    ) -> None:
+    def __init__(self, runner: Runner, iterations: int, folder: RunFolder | None) -> None:
         self._runner, self._algorithm = runner, runner.algorithm
-        self._seeds, self._iterations, self._folder = seeds, iterations, folder
+        self._seeds, self._iterations, self._folder = runner.seeds, iterations, folder
         self._rows: list[Row] = []
         self._seconds = 0.0
-        self._times = np.zeros(len(seeds))
+        self._times = np.zeros(len(self._seeds))
         started = time.perf_counter()
-        self._states, self._done = runner.init(seeds), 0
-        runner.compile(self._states)
+        self._states, self._done = runner.start(), 0
         self._compile_seconds = time.perf_counter() - started
 
     @property

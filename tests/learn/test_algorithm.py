@@ -16,9 +16,10 @@ from tests.toys import Bandit, Everything, settings
 def pendulum():
     config = settings("env.id=Pendulum", "learner.target_kl=0.02", "learner.value_clip=0.2")
     algorithm = jaxgae.make_algorithm(config)
+    chex.clear_trace_counter()
     algorithm.step = chex.assert_max_traces(algorithm.step, n=1)
-    runner = Runner(algorithm, chunk=3)
-    return runner, runner.init([0, 1, 0])
+    runner = Runner(algorithm, [0, 1, 0], chunk=3, devices=jax.devices()[:1])
+    return runner, runner.start()
 
 
 def changed(states, **hyperparameters):
@@ -30,12 +31,13 @@ def test_chunks_need_no_host_transfer_and_no_second_trace(pendulum):
     runner, states = pendulum
     states, _ = runner.advance(states, 1)
     states = changed(states, learning_rate=1e-4, discount_rate=0.1)
+    states, _ = runner.advance(states, 0)
     with jax.transfer_guard("disallow"):
         states, _ = runner.advance(states, 3)
         states, metrics = runner.advance(states, 2)
     assert states.iteration.tolist() == [6, 6, 6]
     assert_allclose(metrics["learning_rate"][0], 1e-4 * (1 - np.array([4, 5]) / 40), rtol=1e-5)
-    assert "callback" not in runner.program.lower(states, np.int32(1)).as_text()
+    assert "callback" not in runner.program.as_text()
 
 
 def test_a_seed_decides_the_result_and_chunking_does_not(pendulum):

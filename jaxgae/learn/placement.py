@@ -1,0 +1,69 @@
+"""Sharing a batch of runs among devices: by seed, or by environment."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxgae.across import ENV_AXIS
+from jaxgae.learn.algorithm import Algorithm, TrainState
+from jaxgae.learn.shuffle import envs_per_group
+from jaxgae.records import PyTree
+
+SEED_AXIS = "jaxgae_seeds"
+# The parts of a TrainState that have one entry for each environment.
+_PER_ENVIRONMENT = (".rollout.", ".episodes[", ".rewards.returns.running")
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A grid of devices [seeds, environments] for states with a leading seed axis."""
+
+    mesh: Mesh
+
+    @classmethod
+    def choose(cls, algorithm: Algorithm, seeds: int, devices: Sequence[jax.Device]) -> "Placement":
+        """Use as many devices as divide the work. Seeds come first, as they never communicate."""
+        settings = algorithm.settings
+        sequences = settings.rollout_steps // settings.sequence_length
+        groups = algorithm.envs.num_envs // envs_per_group(sequences, settings.minibatches)
+        counts = range(1, len(devices) + 1)
+        grids = [
+            (rows * columns, rows, columns)
+            for rows in counts
+            for columns in counts[: len(devices) // rows]
+            if seeds % rows == 0 and groups % columns == 0
+        ]
+        size, rows, columns = max(grids)
+        return cls(Mesh(np.array(devices[:size]).reshape(rows, columns), (SEED_AXIS, ENV_AXIS)))
+
+    def shardings(self, states: TrainState) -> PyTree:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), _specs(states))
+
+    def distribute(self, advance: Callable) -> Callable:
+        """Run `advance(states, count) -> (states, metrics)` on each device's share."""
+        if self.mesh.size == 1:
+            return advance
+
+        def distributed(states: TrainState, count: jax.Array) -> PyTree:
+            specs = _specs(states)
+            # Unchecked, gradients stay local to a device until the update averages them itself.
+            return jax.shard_map(
+                advance,
+                mesh=self.mesh,
+                in_specs=(specs, PartitionSpec()),
+                out_specs=(specs, PartitionSpec(SEED_AXIS)),
+                check_vma=False,
+            )(states, count)
+
+        return distributed
+
+
+def _specs(states: TrainState) -> PyTree:
+    def spec(path: PyTree, _: jax.Array) -> PartitionSpec:
+        per_environment = jax.tree_util.keystr(path).startswith(_PER_ENVIRONMENT)
+        return PartitionSpec(SEED_AXIS, ENV_AXIS) if per_environment else PartitionSpec(SEED_AXIS)
+
+    return jax.tree.map_with_path(spec, states)
