@@ -1,5 +1,6 @@
 """Training, loading and evaluating from Python."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -13,12 +14,15 @@ from jaxgae import spaces
 from jaxgae.build.algorithms import build_algorithm
 from jaxgae.build.environments import make_envs
 from jaxgae.config import Config, ConfigSource, load_config
+from jaxgae.envs.batched import Environments
+from jaxgae.envs.host.batch import HostEnvs
 from jaxgae.errors import ConfigError
 from jaxgae.learn.algorithm import Algorithm
 from jaxgae.learn.trajectory import Transform
 from jaxgae.run import checkpoints
 from jaxgae.run.evaluation import Evaluation, Evaluator
 from jaxgae.run.folder import RunFolder
+from jaxgae.run.host_runner import HostRunner
 from jaxgae.run.loop import Callback, Result, Run, evaluation_key
 from jaxgae.run.policy import Explore, Policy, exploration_of
 from jaxgae.run.runner import Runner
@@ -41,7 +45,8 @@ def train(
 
     Args:
         config: A TOML path, a shipped config's name, a nested dict or a `Config`.
-        env: An environment, or a function that makes one, in place of `env.id`.
+        env: In place of `env.id`: a JAX, gymnax, Gymnasium or vector environment, or a function
+            that makes one.
         network: A Flax module from encoded observations [N, ...] to features [N, F], in place of
             the built-in CNN and MLP.
         transform: A pure function that rewrites each rollout's trajectory inside the update.
@@ -53,20 +58,16 @@ def train(
     folder = None if out is None else RunFolder(out)
     if folder:
         folder.check_unused()
-    algorithm = make_algorithm(config, env=env, network=network, transform=transform)
-    evaluator = Evaluator(
-        make_envs(config.env, env, config.eval.episodes),
-        algorithm.agent,
-        config.eval.episodes,
-        config.eval.max_steps,
-    )
-    seeds = range(config.seed, config.seed + config.num_seeds)
-    runner = Runner(algorithm, seeds, _chunk(config), jax.local_devices()[: config.max_devices])
-    run = Run(runner, config.iterations, folder)
-    if folder:
-        folder.create(_resolved(config))
-    run.train(callbacks, progress)
-    return run.finish(evaluator)
+    with contextlib.closing(make_envs(config.env, env)) as envs:
+        config = _fitted(config, envs)
+        algorithm = build_algorithm(config, envs, network, transform)
+        run = Run(_runner(config, algorithm), config.iterations, folder)
+        if folder:
+            folder.create(_resolved(config))
+        run.train(callbacks, progress)
+        return run.finish(
+            Evaluator(envs, algorithm.agent, config.eval.episodes, config.eval.max_steps)
+        )
 
 
 def make_algorithm(
@@ -78,8 +79,8 @@ def make_algorithm(
 ) -> Algorithm:
     """Return the pure core: `init(key) -> state` and `step(state) -> (state, metrics)`."""
     config = load_config(config)
-    envs = make_envs(config.env, env, config.env.num_envs)
-    return build_algorithm(config, envs, network, transform)
+    envs = make_envs(config.env, env)
+    return build_algorithm(_fitted(config, envs), envs, network, transform)
 
 
 def load_policy(
@@ -102,15 +103,26 @@ def evaluate(
     The same `seed` gives every policy the same start states. `explore` is as in `Policy.act`.
     """
     config = load_config({} if config is None else config)
-    envs = make_envs(config.env, env, config.eval.episodes)
-    for name in ("observation_space", "action_space"):
-        own, given = getattr(policy, name), getattr(envs, name)
-        if not spaces.interchangeable(own, given):
-            raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
-    evaluator = Evaluator(
-        envs, policy._agent, config.eval.episodes, config.eval.max_steps, exploration_of(explore)
-    )
-    return evaluator(policy._weights, evaluation_key(seed))
+    agent, exploration = policy._agent, exploration_of(explore)
+    with contextlib.closing(make_envs(config.env, env)) as envs:
+        for name in ("observation_space", "action_space"):
+            own, given = getattr(policy, name), getattr(envs, name)
+            if not spaces.interchangeable(own, given):
+                raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
+        evaluator = Evaluator(envs, agent, config.eval.episodes, config.eval.max_steps, exploration)
+        return evaluator(policy._weights, evaluation_key(seed))
+
+
+def _fitted(config: Config, envs: Environments) -> Config:
+    """A ready-made vector environment brings its own size."""
+    return load_config(config, [f"env.num_envs={envs.num_envs}"])
+
+
+def _runner(config: Config, algorithm: Algorithm) -> Runner | HostRunner:
+    seeds = range(config.seed, config.seed + config.num_seeds)
+    if isinstance(algorithm.envs, HostEnvs):
+        return HostRunner(algorithm, seeds, _chunk(config), algorithm.envs)
+    return Runner(algorithm, seeds, _chunk(config), jax.local_devices()[: config.max_devices])
 
 
 def _chunk(config: Config) -> int:

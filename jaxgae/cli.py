@@ -47,11 +47,33 @@ def train(
     typer.echo(f"run folder: {out}")
 
 
+@app.command()
+def check(
+    env_id: Annotated[str, typer.Argument(help="As env.id in a config.")],
+    overrides: Overrides = None,
+) -> None:
+    """Try an environment with random actions, and say what is wrong with it."""
+    from jaxgae.run import checking
+
+    with _plain_messages():
+        algorithm = jaxgae.make_algorithm(
+            jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())
+        )
+        with contextlib.closing(algorithm.envs):
+            findings = checking.check(algorithm)
+    labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
+    for label, lines in labelled.items():
+        for line in lines:
+            typer.echo(label + line)
+    if findings.problems:
+        raise typer.Exit(1)
+    typer.echo("no problems found")
+
+
 def _use_every_core() -> None:
     """Give JAX a CPU device for each core: XLA's own threads gain little on small networks."""
-    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get(
-        "XLA_FLAGS", ""
-    ):
+    chosen = jax.config.values["jax_num_cpu_devices"] >= 0
+    if not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         # A container may see far more cores than it may use, and devices wait for each other.
         jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))

@@ -1,79 +1,120 @@
-"""From the `[env]` section to a batch of environments."""
+"""From the `[env]` section, or from a user's object, to a batch of environments."""
 
-import importlib
+import copy
+import functools
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from jaxgae.config.loading import nearest
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from jaxgae.build.factories import call_factory, find_factory
 from jaxgae.config.schema import EnvSection
 from jaxgae.envs import ChosenHold, RandomHold
 from jaxgae.envs.batched import BatchedEnv, Environments
-from jaxgae.envs.registry import BUILT_IN
+from jaxgae.envs.from_gymnax import FromGymnax
+from jaxgae.envs.host.batch import HostEnvs
+from jaxgae.envs.host.groups import Group, LocalGroup
+from jaxgae.envs.host.reading import TimeKeys
+from jaxgae.envs.host.vector import VectorGroup
+from jaxgae.envs.host.workers import WorkerGroup
 from jaxgae.envs.time_limit import with_time_limit
 from jaxgae.errors import ConfigError
 
 _ENV_ATTRIBUTES = ("observation_space", "action_space", "reset", "step")
 
 
-def make_envs(section: EnvSection, env: Any, num_envs: int) -> Environments:
+def make_envs(section: EnvSection, env: Any) -> Environments:
     """Batch `env`, or where that is None the environment that `section.id` names."""
-    if env is None:
-        env = _call(_factory(section.id), section.kwargs)
-    elif isinstance(env, type) or (not hasattr(env, "step") and callable(env)):
-        env = _call(env, section.kwargs)
+    if env is None or isinstance(env, str):
+        env = find_factory(env or section.id)
+    make = None
+    if isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
+        make = functools.partial(call_factory, env, section.kwargs)
+        env = make()
+    if isinstance(env, VectorEnv):
+        return _from_vector(section, env, make)
+    if isinstance(env, gymnasium.Env):
+        return _from_gymnasium(section, env, make)
+    return _from_jax(section, env)
+
+
+def _from_jax(section: EnvSection, env: Any) -> BatchedEnv:
+    if isinstance(env, tuple) and hasattr(env[0], "default_params"):
+        env = FromGymnax(*env)
+    elif hasattr(env, "default_params"):
+        env = FromGymnax(env)
     if missing := [name for name in _ENV_ATTRIBUTES if not hasattr(env, name)]:
         raise ConfigError(f"{type(env).__name__} is not an environment: it lacks {missing}")
+    if (
+        "key" not in (parameters := inspect.signature(env.reset).parameters)
+        and "seed" in parameters
+    ):
+        raise ConfigError(f"{type(env).__name__} must be a subclass of gymnasium.Env")
+    _refuse(section, "a JAX environment", "duration_key", "clock_key", "workers")
     env = with_time_limit(env, section.max_episode_steps)
     if hold := section.hold:
-        if section.reward_at:
-            raise ConfigError("env.hold takes its timing from the environment: unset env.reward_at")
+        _refuse(section, "held actions, which keep the environment's own timing", "reward_at")
         wrapper = ChosenHold if hold.chosen_by == "agent" else RandomHold
         env = wrapper(env, ticks=hold.ticks, decision_cost=hold.decision_cost)
-    return BatchedEnv(env, num_envs, section.reward_at)
+    return BatchedEnv(env, section.num_envs, section.reward_at)
 
 
-def _factory(env_id: str | None) -> Callable[..., Any]:
-    if env_id is None:
-        raise ConfigError(f"env.id is required: one of {', '.join(BUILT_IN)}")
-    if env_id in BUILT_IN:
-        return BUILT_IN[env_id]
-    kind, _, name = env_id.partition(":")
-    if kind == "python":
-        return _import_factory(name)
-    raise ConfigError(
-        f"unknown env.id {env_id!r}{nearest(env_id, BUILT_IN)}: use one of "
-        f"{', '.join(BUILT_IN)}, or python:MODULE:FACTORY"
-    )
+def _from_gymnasium(section: EnvSection, env: gymnasium.Env, make: Callable | None) -> HostEnvs:
+    _refuse(section, "a Gymnasium environment", "hold")
+    keys = TimeKeys(section.duration_key, section.clock_key)
+    borrowed = None if make else env
+    make = make or _copier(env)
+    unused = [env]
 
+    def limited(env: gymnasium.Env) -> gymnasium.Env:
+        steps = section.max_episode_steps
+        return gymnasium.wrappers.TimeLimit(env, steps) if steps else env
 
-def _import_factory(path: str) -> Callable[..., Any]:
-    module_name, _, name = path.partition(":")
-    if not (module_name and name):
-        raise ConfigError(f"env.id must have the form python:MODULE:FACTORY, not python:{path}")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
-    try:
-        module = importlib.import_module(module_name)
-    except ImportError as error:
-        raise ConfigError(f"env.id: cannot import {module_name}: {error}") from None
-    if not callable(factory := getattr(module, name, None)):
-        raise ConfigError(
-            f"env.id: {module_name} has no factory {name}{nearest(name, dir(module))}"
+    def make_group() -> Group:
+        if section.workers:
+            return WorkerGroup(lambda: limited(make()), section.num_envs, keys, section.workers)
+        indices = range(section.num_envs)
+        return LocalGroup(
+            lambda: limited(unused.pop() if unused else make()), indices, keys, borrowed
         )
-    return factory
+
+    if section.workers and not borrowed:
+        env.close()
+    return HostEnvs(make_group, section.num_envs, section.reward_at)
 
 
-def _call(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-    signature = inspect.signature(factory)
+def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
+    """Return a factory of copies of `env` as it is now, which fails only if one is needed."""
     try:
-        signature.bind(**kwargs)
-    except TypeError as error:
-        known = ", ".join(signature.parameters) or "none"
-        raise ConfigError(f"env.kwargs: {error}; the environment's parameters: {known}") from None
-    try:
-        return factory(**kwargs)
-    except ValueError as error:
-        raise ConfigError(f"env.kwargs: {error}") from error
+        return functools.partial(copy.deepcopy, copy.deepcopy(env))
+    except Exception as error:  # Copying runs the environment's own code.
+        message = (
+            f"cannot copy the environment ({error!r}): pass a factory, or set env.num_envs = 1"
+        )
+
+    def refuse() -> gymnasium.Env:
+        raise ConfigError(message)
+
+    return refuse
+
+
+def _from_vector(section: EnvSection, env: VectorEnv, make: Callable | None) -> HostEnvs:
+    _refuse(section, "a ready-made vector environment", "hold", "workers", "max_episode_steps")
+    keys, unused = TimeKeys(section.duration_key, section.clock_key), [env]
+
+    def make_group() -> Group:
+        if unused:
+            return VectorGroup(unused.pop(), keys, borrowed=make is None)
+        if make is None:
+            raise ConfigError("each seed needs its own vector environment: pass a factory")
+        return VectorGroup(make(), keys, borrowed=False)
+
+    return HostEnvs(make_group, env.num_envs, section.reward_at)
+
+
+def _refuse(section: EnvSection, subject: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(section, key):
+            raise ConfigError(f"env.{key} does not apply to {subject}")

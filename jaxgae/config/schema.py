@@ -41,6 +41,15 @@ class EnvSection(Section):
     max_episode_steps: Annotated[Count, Field(lt=2**31)] | None = None
     reward_at: Literal["start", "end", "spread"] | None = None
     hold: Hold | None = None
+    duration_key: str | None = None
+    clock_key: str | None = None
+    workers: Annotated[Whole, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _one_source_of_time(self) -> Self:
+        if self.duration_key and self.clock_key:
+            raise ValueError("duration_key and clock_key both give the durations: keep one")
+        return self
 
 
 class Time(Section):
@@ -92,6 +101,7 @@ class Learner(Section):
     normalize_advantages: StrictBool = True
     normalize_observations: StrictBool = True
     scale_rewards: StrictBool = True
+    warmup_steps: Annotated[Whole, Field(ge=0)] = 0
 
 
 class Network(Section):
@@ -107,7 +117,7 @@ class Network(Section):
 
 
 class Eval(Section):
-    episodes: Count = 128
+    episodes: Count | None = None
     max_steps: Count = 10_000
 
 

@@ -38,6 +38,7 @@ class Environments(Protocol):
     num_envs: int
     reward_at: RewardAt
     max_episode_steps: int | None
+    on_host: bool
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]: ...
 
@@ -51,9 +52,13 @@ class Environments(Protocol):
         """Drive a function that calls `step`, with the meaning of `jax.lax.scan`."""
         ...
 
+    def close(self) -> None: ...
+
 
 class BatchedEnv:
     """`num_envs` copies of one JAX environment under `vmap`."""
+
+    on_host = False
 
     def __init__(self, env: Env, num_envs: int, reward_at: RewardAt | None = None) -> None:
         self.observation_space = env.observation_space
@@ -70,15 +75,25 @@ class BatchedEnv:
         return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
 
     def noise(self, step_keys: jax.Array, reset_keys: jax.Array) -> PyTree:
-        return step_keys, jax.vmap(self._reset_one)(reset_keys) if self._bulk_resets else reset_keys
+        # Keys travel as plain bits: JAX's key reuse check takes a transposed key for a used one.
+        bits = jax.random.key_data
+        resets = jax.vmap(self._reset_one)(reset_keys) if self._bulk_resets else bits(reset_keys)
+        return bits(step_keys), resets
 
     def step(self, state: PyTree, action: PyTree, noise: PyTree) -> tuple[PyTree, Outcome]:
-        keys, resets = noise
-        resets = resets if self._bulk_resets else jax.vmap(self._reset_one)(resets)
+        keys, resets = jax.random.wrap_key_data(noise[0]), noise[1]
+        if not self._bulk_resets:
+            resets = jax.vmap(self._reset_one)(jax.random.wrap_key_data(resets))
         return jax.vmap(self._step_one)(keys, state, action, *resets)
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         return jax.lax.scan(step, carry, inputs)
+
+    def close(self) -> None:
+        """Pure environments hold nothing."""
+
+    def resized(self, num_envs: int) -> "BatchedEnv":
+        return BatchedEnv(self._env, num_envs, self.reward_at)
 
     def _reset_one(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         state, timestep = self._env.reset(key)

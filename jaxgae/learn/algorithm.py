@@ -47,6 +47,8 @@ class Algorithm:
         self.hyperparameters = hyperparameters
         self._rollout = Rollout(envs, agent, settings.rollout_steps, "sample")
         self._advantages = Advantages(settings, envs.reward_at, transform)
+        # With host environments `step` runs in Python, around this one compiled piece.
+        self._compiled_learn = jax.jit(self._learn)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -56,7 +58,10 @@ class Algorithm:
     def init(self, key: jax.Array) -> TrainState:
         """Return the state before any learning."""
         weights_key, env_key, key = jax.random.split(key, 3)
-        weights = self.agent.init(weights_key)
+        weights = jax.jit(self.agent.init)(weights_key)
+        if self.settings.warmup_steps:
+            warmup_key, key = jax.random.split(key)
+            weights = self._warmed_up(weights, warmup_key)
         hyper = jax.tree.map(jnp.float32, self.hyperparameters)
         return TrainState(
             weights=weights,
@@ -73,7 +78,7 @@ class Algorithm:
         """Collect one rollout and learn from it."""
         rollout_key, update_key, key = jax.random.split(state.key, 3)
         rollout, rows = self._rollout(state.weights, state.rollout, rollout_key)
-        return self._learn(state.replace(rollout=rollout, key=key), rows, update_key)
+        return self._compiled_learn(state.replace(rollout=rollout, key=key), rows, update_key)
 
     def _learn(self, state: TrainState, rows: Rows, key: jax.Array) -> tuple[TrainState, Metrics]:
         agent, settings, weights = self.agent, self.settings, state.weights
@@ -88,13 +93,11 @@ class Algorithm:
             agent, settings, hyper, weights, state.optimizer, batch, key
         )
         # Only now may the statistics move: the update had to see what the rollout saw.
-        statistics = update_statistics(
-            agent.observation_space, weights.statistics, rows.context.observation
-        )
+        weights = self._observed(weights.replace(params=params), rows)
 
         episodes, progress = report.episode_metrics(state.episodes, rows)
         state = state.replace(
-            weights=Weights(params=params, statistics=statistics),
+            weights=weights,
             optimizer=optimizer,
             rewards=rewards,
             episodes=episodes,
@@ -107,3 +110,14 @@ class Algorithm:
             "learning_rate": hyper.learning_rate,
             "fault": first_fault(agent, rows, may_terminate=not settings.center_rewards),
         }
+
+    def _warmed_up(self, weights: Weights, key: jax.Array) -> Weights:
+        """Start the observation statistics from random actions, which never feed an update."""
+        rollout = Rollout(self.envs, self.agent, self.settings.warmup_steps, "random")
+        start_key, key = jax.random.split(key)
+        _, rows = rollout(weights, rollout.start(start_key), key)
+        return self._observed(weights, rows)
+
+    def _observed(self, weights: Weights, rows: Rows) -> Weights:
+        space, seen = self.agent.observation_space, rows.context.observation
+        return weights.replace(statistics=update_statistics(space, weights.statistics, seen))

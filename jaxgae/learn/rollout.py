@@ -36,7 +36,9 @@ class Rollout:
         self, envs: Environments, agent: Agent, steps: int, exploration: Exploration
     ) -> None:
         self._envs, self._agent, self._steps = envs, agent, steps
+        # A host driver calls these two from Python; under `lax.scan` the jit changes nothing.
         self._decide = jax.jit(functools.partial(agent.decide, exploration=exploration))
+        self._noise = jax.jit(self._draw_noise, static_argnums=1)
 
     def start(self, key: jax.Array) -> RolloutState:
         env, timestep = self._envs.reset(key)
@@ -46,8 +48,14 @@ class Rollout:
     def __call__(
         self, weights: Weights, state: RolloutState, key: jax.Array
     ) -> tuple[RolloutState, Rows]:
-        # Random numbers are far cheaper in bulk than one step at a time. Each environment has its
-        # own stream, which is the same on whichever device it runs.
+        noise = self._noise(key, len(state.context.first))
+        return self._envs.scan(functools.partial(self._step, weights), state, noise)
+
+    def _draw_noise(self, key: jax.Array, num_envs: int) -> tuple[Sample, PyTree]:
+        """Random numbers are far cheaper in bulk than one step at a time.
+
+        Each environment has its own stream, which is the same on whichever device it runs.
+        """
         steps = self._steps
 
         def draw(env: jax.Array) -> tuple[Sample, PyTree]:
@@ -55,8 +63,7 @@ class Rollout:
             env_noise = self._envs.noise(keys[1 : 1 + steps], keys[1 + steps :])
             return self._agent.actions.noise(keys[0], (steps,)), env_noise
 
-        noise = jax.vmap(draw, out_axes=1)(across.numbering(len(state.context.first)))
-        return self._envs.scan(functools.partial(self._step, weights), state, noise)
+        return jax.vmap(draw, out_axes=1)(across.numbering(num_envs))
 
     def _step(
         self, weights: Weights, state: RolloutState, noise: tuple[Sample, PyTree]

@@ -30,6 +30,7 @@ class Settings:
     scale_rewards: bool
     normalize_advantages: bool
     critic_target: str
+    warmup_steps: int
     learning_rate_schedule: str
     clip_schedule: str
     entropy_schedule: str

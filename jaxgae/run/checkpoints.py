@@ -6,6 +6,7 @@ docs/runs.md specifies the format. Changing a name in it needs a new FORMAT_VERS
 import dataclasses
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -37,7 +38,10 @@ def save(folder: RunFolder, step: int, agent: Agent, states: TrainState) -> None
     partial = folder.path / ".partial-checkpoint"
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    _checkpointer().save(partial / "arrays", arrays)
+    # Orbax finds its parts by a glob, and silently loses them where the path has a [.
+    with tempfile.TemporaryDirectory(dir=None if "[" in str(partial) else partial) as staging:
+        _checkpointer().save(Path(staging, "arrays"), arrays)
+        shutil.move(Path(staging, "arrays"), partial)
     description = {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -139,5 +143,4 @@ def _is_key(leaf: Any) -> bool:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # A second of start-up that runs without a folder never need.
 
-    # The OCDBT layout finds its parts by a glob, and loses them in a folder with [ in its name.
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    return ocp.PyTreeCheckpointer()

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from jaxgae.errors import TrainingError
+from jaxgae.learn.algorithm import Algorithm
 from jaxgae.learn.faults import FAULTS
 
 # In the order in which an iteration computes them.
@@ -35,6 +36,14 @@ def check_chunk(
         f"step {(done + index + 1) * math.prod(shape)}: check the size of rewards and "
         "observations, or lower learner.learning_rate"
     )
+
+
+def settings_warnings(algorithm: Algorithm, duration: float) -> list[str]:
+    settings, hyper = algorithm.settings, algorithm.hyperparameters
+    if not settings.use_durations:
+        return []
+    trace_rate = hyper.trace_rate if settings.lam_per == "time" else None
+    return time_unit_warnings(float(duration), hyper.discount_rate, trace_rate)
 
 
 def time_unit_warnings(

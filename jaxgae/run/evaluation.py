@@ -1,13 +1,14 @@
 """Scoring a policy on fresh episodes, through the same rollout as training."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 import numpy as np
 
 from jaxgae.distributions import Exploration
-from jaxgae.envs.batched import Environments
+from jaxgae.envs.batched import BatchedEnv, Environments
 from jaxgae.learn.faults import first_fault
 from jaxgae.learn.rollout import Rollout, RolloutState
 from jaxgae.networks.agent import Agent, Weights
@@ -16,6 +17,7 @@ from jaxgae.run.compiling import effort
 from jaxgae.run.diagnostics import raise_fault
 
 _BLOCK_STEPS = 100
+_JAX_EPISODES, _HOST_EPISODES = 128, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,30 +73,30 @@ class Evaluator:
         self,
         envs: Environments,
         agent: Agent,
-        episodes: int,
+        episodes: int | None,
         max_steps: int,
         exploration: Exploration = "greedy",
     ) -> None:
+        episodes = episodes or (_HOST_EPISODES if envs.on_host else _JAX_EPISODES)
+        if isinstance(envs, BatchedEnv):
+            envs = envs.resized(episodes)
         self._shape = envs.num_envs, math.ceil(episodes / envs.num_envs)
         self._max_steps = max(max_steps, envs.max_episode_steps or 0)
         rollout = Rollout(envs, agent, _BLOCK_STEPS, exploration)
-
-        def block(weights: Weights, state: RolloutState, key: jax.Array) -> PyTree:
-            rollout_key, key = jax.random.split(key)
-            state, rows = rollout(weights, state, rollout_key)
-            timestep = rows.timestep
-            return (
-                state,
-                key,
-                (timestep.reward, timestep.duration, rows.done, first_fault(agent, rows)),
-            )
+        find_fault = jax.jit(functools.partial(first_fault, agent))
 
         def start(key: jax.Array) -> tuple[RolloutState, jax.Array]:
             start_key, key = jax.random.split(key)
             return rollout.start(start_key), key
 
-        self._start = jax.jit(start, compiler_options=effort(0))
-        self._block = jax.jit(block, compiler_options=effort(1))
+        def block(weights: Weights, state: RolloutState, key: jax.Array) -> PyTree:
+            rollout_key, key = jax.random.split(key)
+            state, rows = rollout(weights, state, rollout_key)
+            timestep = rows.timestep
+            return state, key, (timestep.reward, timestep.duration, rows.done, find_fault(rows))
+
+        self._start = start if envs.on_host else jax.jit(start, compiler_options=effort(0))
+        self._block = block if envs.on_host else jax.jit(block, compiler_options=effort(1))
 
     def __call__(self, weights: Weights, key: jax.Array) -> Evaluation:
         state, key = self._start(key)

@@ -18,6 +18,8 @@ class RunFolder:
         self.curves = self.path / "curves.png"
 
     def check_unused(self) -> None:
+        if "\\" in self.path.as_posix():
+            raise ConfigError(f"checkpoints cannot be stored under {self.path}: it has a backslash")
         if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
             raise ConfigError(f"{self.path} already exists and is not empty: choose another folder")
 

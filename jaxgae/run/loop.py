@@ -14,6 +14,7 @@ from jaxgae.learn.algorithm import Algorithm, TrainState
 from jaxgae.run import checkpoints, diagnostics
 from jaxgae.run.evaluation import Evaluator
 from jaxgae.run.folder import RunFolder
+from jaxgae.run.host_runner import HostRunner
 from jaxgae.run.logs import Row, summarize
 from jaxgae.run.plots import plot_curves
 from jaxgae.run.policy import Policy
@@ -51,7 +52,9 @@ Callback = Callable[[Report], bool | None]
 class Run:
     """One training run of several seeds."""
 
-    def __init__(self, runner: Runner, iterations: int, folder: RunFolder | None) -> None:
+    def __init__(
+        self, runner: Runner | HostRunner, iterations: int, folder: RunFolder | None
+    ) -> None:
         self._runner, self._algorithm = runner, runner.algorithm
         self._seeds, self._iterations, self._folder = runner.seeds, iterations, folder
         self._rows: list[Row] = []
@@ -120,7 +123,8 @@ class Run:
             diagnostics.check_chunk(own, seed, self._done, shape)
             rows.append(summarize(own))
         if not self._done:
-            self._warn_about_time_unit(rows[0])
+            for text in diagnostics.settings_warnings(self._algorithm, rows[0]["duration"]):
+                warnings.warn(text, stacklevel=4)
 
         steps = iterations * self._algorithm.steps_per_iteration
         self._states, self._done = states, self._done + iterations
@@ -135,15 +139,6 @@ class Run:
         if self._folder:
             self._folder.append_metrics(rows)
         return rows
-
-    def _warn_about_time_unit(self, row: Row) -> None:
-        settings, hyper = self._algorithm.settings, self._algorithm.hyperparameters
-        if settings.use_durations:
-            trace_rate = hyper.trace_rate if settings.lam_per == "time" else None
-            for text in diagnostics.time_unit_warnings(
-                row["duration"], hyper.discount_rate, trace_rate
-            ):
-                warnings.warn(text, stacklevel=5)
 
 
 def evaluation_key(seed: int) -> jax.Array:

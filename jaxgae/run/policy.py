@@ -90,7 +90,9 @@ class Policy:
         if exploration != "greedy" and key is None:
             raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
         batch, context = self._context(observation, memory, previous_reward, previous_duration)
-        if action_mask is not None:
+        if action_mask is None and isinstance(observation, dict):
+            action_mask = observation.get("action_mask")
+        if action_mask is not None and self._agent.actions.num_logits:
             context = context.replace(action_mask=self._flat_mask(action_mask, batch))
         choice = _choose(self._agent, exploration, batch, self._weights, context, key)
         return choice if _is_traced(choice) else choice.replace(action=_on_host(choice.action))

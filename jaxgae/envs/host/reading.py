@@ -1,0 +1,136 @@
+"""Reading rewards, durations and action masks out of what a Gymnasium environment returns."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgae.errors import TrainingError
+
+# The key that RLlib uses.
+_DEFAULT_DURATION_KEY = "d_ts"
+_SOUNDS_LIKE_TIME = re.compile(
+    r"(^|_)(dt|tau|now|time|timestamp|clock|duration|elapsed|sojourn|delta_?t)($|_)", re.IGNORECASE
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeKeys:
+    """Where `info` holds a step's duration, or a cumulative clock."""
+
+    duration: str | None = None
+    clock: str | None = None
+
+
+class Step(NamedTuple):
+    """One environment's step. Where it ended an episode, `next_observation` starts a new one."""
+
+    observation: Any
+    reward: float
+    duration: float
+    terminated: bool
+    truncated: bool
+    next_observation: Any
+    next_mask: Any
+
+
+class Misreport(Exception):
+    """An environment returned something unusable."""
+
+
+class Reader:
+    """Follows one environment, and knows its index and step count for error messages."""
+
+    def __init__(self, index: int, keys: TimeKeys) -> None:
+        self.index, self.steps = index, 0
+        self.unused_time_keys: list[str] = []
+        self._keys = keys
+        self._duration_key = keys.duration
+        self._clock = 0.0
+        self._masked: bool | None = None
+
+    def failure(self, error: Exception) -> TrainingError:
+        what = str(error) if isinstance(error, Misreport) else f"raised {error!r}"
+        when = f"at its step {self.steps}" if self.steps else "on reset"
+        return TrainingError(f"environment {self.index} {when} {what}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def start_episode(self, info: Mapping[str, Any]) -> None:
+        if self._keys.clock:
+            self._clock = _number(info, self._keys.clock, "reset's info")
+
+    def reward(self, reward: Any) -> float:
+        value = _scalar(reward, "a reward")
+        if not math.isfinite(value):
+            raise Misreport(f"gave a reward that is not finite: {value}")
+        return value
+
+    def duration(self, info: Mapping[str, Any]) -> float:
+        if self._keys.clock:
+            # In float64: two Unix times half a minute apart are equal in float32.
+            before, self._clock = self._clock, _number(info, self._keys.clock, "info")
+            duration = self._clock - before
+        elif self._duration_key or self._finds_default_key(info):
+            duration = _number(info, self._duration_key or _DEFAULT_DURATION_KEY, "info")
+        else:
+            return 1.0
+        if not 0 <= duration < math.inf:
+            raise Misreport(f"gave a duration that is negative or not finite: {duration}")
+        return duration
+
+    def mask(self, observation: Any, info: Mapping[str, Any], method: Callable | None) -> Any:
+        mask = info.get("action_mask")
+        if mask is None and isinstance(observation, dict):
+            mask = observation.get("action_mask")
+        if mask is None and method:
+            mask = method()
+        if self._masked is None:
+            self._masked = mask is not None
+        if self._masked != (mask is not None):
+            raise Misreport("gave an action mask only sometimes: give one on reset and every step")
+        return None if mask is None else _booleans(mask)
+
+    def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
+        if _DEFAULT_DURATION_KEY not in info:
+            if self.steps == 1:
+                self.unused_time_keys = [key for key in info if _SOUNDS_LIKE_TIME.search(str(key))]
+            return False
+        if self.steps > 1:
+            raise Misreport(f"gave info[{_DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
+        self._duration_key = _DEFAULT_DURATION_KEY
+        return True
+
+
+def _number(info: Mapping[str, Any], key: str, place: str) -> float:
+    if key not in info:
+        raise Misreport(f"gave no {key!r} in {place}, whose keys are {list(info)}")
+    return _scalar(info[key], f"{place}[{key!r}]")
+
+
+def _scalar(value: Any, name: str) -> float:
+    try:
+        return float(value.item() if isinstance(value, np.ndarray) else value)
+    except (TypeError, ValueError):
+        raise Misreport(f"gave {name} that is not a number: {value!r}") from None
+
+
+def _booleans(mask: Any) -> Any:
+    """Copy a mask as a tree of boolean arrays."""
+    if isinstance(mask, Mapping):
+        return {key: None if part is None else _booleans(part) for key, part in mask.items()}
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        return tuple(None if part is None else _booleans(part) for part in mask)
+    array = np.array(mask, bool)
+    if not array.any():
+        raise Misreport("gave an action mask that allows nothing")
+    return array

@@ -1,0 +1,139 @@
+"""A ready-made Gymnasium vector environment, in any auto-reset mode, as a group."""
+
+import copy
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from jaxgae.envs.host.groups import Description
+from jaxgae.envs.host.reading import Reader, Step, TimeKeys
+from jaxgae.errors import ConfigError, TrainingError
+
+
+class VectorGroup:
+    """Never lets a next-step reset happen, as its filler row is not a decision."""
+
+    def __init__(self, env: VectorEnv, keys: TimeKeys, borrowed: bool) -> None:
+        self._env, self._borrowed = env, borrowed
+        self._base: Any = env.unwrapped
+        self._standard = isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
+        # Gymnasium's metadata is shared by all vectors of one class, so ask the instance first.
+        listed = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(self._base, "autoreset_mode", listed))
+        if mode == AutoresetMode.NEXT_STEP and not self._standard:
+            raise ConfigError(
+                f"{type(self._base).__name__} resets on the next step and cannot reset one "
+                'environment alone: pass its id or a factory, or use vectorization_mode="sync"'
+            )
+        self._resets_itself = mode == AutoresetMode.SAME_STEP
+        self._readers = [Reader(index, keys) for index in range(env.num_envs)]
+        self._has_mask_method = self._attribute("action_masks", None, probe=True)
+        self._time_keys = {keys.duration, keys.clock, "d_ts"}
+        self._add_info = self._base._add_info
+        self._base._add_info = self._add_info_intact
+
+    def describe(self) -> Description:
+        env, spec = self._env, self._attribute("spec", None)
+        timing, limit = self._attribute("reward_at", "start"), spec and spec.max_episode_steps
+        return Description(env.single_observation_space, env.single_action_space, timing, limit)
+
+    def reset(self, seeds: Sequence[int]) -> list[tuple[Any, Any]]:
+        # One seed would become seed + i, and neighbouring runs would share their streams.
+        seed: Any = list(seeds) if self._standard else seeds[0]
+        observations, infos = self._env.reset(seed=seed)
+        return self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
+
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        env, space = self._env, self._env.single_action_space
+        for reader in self._readers:
+            reader.steps += 1
+        try:
+            batch = concatenate(space, actions, create_empty_array(space, env.num_envs))
+            observations, rewards, terminated, truncated, infos = env.step(batch)
+            finals = following = self._split(observations)
+            done, next_infos = np.logical_or(terminated, truncated), infos
+            if done.any() and not self._resets_itself:
+                observations, next_infos = env.reset(options={"reset_mask": done.copy()})
+                following = self._split(observations)
+        except Exception as error:
+            step = self._readers[0].steps
+            raise TrainingError(
+                f"the vector environment at its step {step} raised {error!r}"
+            ) from error
+
+        outcomes = []
+        for index, reader in enumerate(self._readers):
+            final, info = finals[index], _info_of(infos, index)
+            if done[index] and self._resets_itself:
+                final, info = info["final_obs"], info.get("final_info", {})
+            with reader.blamed():
+                flags = bool(terminated[index]), bool(truncated[index])
+                outcomes.append(
+                    (final, reader.reward(rewards[index]), reader.duration(info), *flags)
+                )
+        observations = [
+            new if ended else old for new, old, ended in zip(following, finals, done, strict=True)
+        ]
+        starts = self._starts(observations, next_infos, done, infos)
+        return [Step(*outcome, *start) for outcome, start in zip(outcomes, starts, strict=True)]
+
+    def unused_time_keys(self) -> list[str]:
+        return self._readers[0].unused_time_keys
+
+    def close(self) -> None:
+        vars(self._base).pop("_add_info", None)
+        if not self._borrowed:
+            self._env.close()
+
+    def _starts(
+        self, observations: list[Any], infos: dict, fresh: np.ndarray, ongoing: dict | None = None
+    ) -> list[tuple[Any, Any]]:
+        """Pair observations with masks. `infos` describes fresh episodes, `ongoing` the rest."""
+        masks = self._base.call("action_masks") if self._has_mask_method else None
+        starts = []
+        for index, (reader, observation) in enumerate(
+            zip(self._readers, observations, strict=True)
+        ):
+            info = _info_of(infos if fresh[index] else ongoing or {}, index)
+            with reader.blamed():
+                if fresh[index]:
+                    reader.start_episode(info)
+                method = masks and (lambda index=index: masks[index])
+                starts.append((observation, reader.mask(observation, info, method)))
+        return starts
+
+    def _split(self, observations: Any) -> list[Any]:
+        return list(iterate(self._env.observation_space, copy.deepcopy(observations)))
+
+    def _attribute(self, name: str, default: Any, probe: bool = False) -> Any:
+        """Read an attribute of the first sub-environment; with `probe`, only whether it exists."""
+        if not self._standard or not self._base.call("has_wrapper_attr", name)[0]:
+            return default
+        return probe or self._base.get_attr(name)[0]
+
+    def _add_info_intact(self, infos: dict, info: dict, index: int) -> dict:
+        """Undo two losses in Gymnasium's batching of `info`.
+
+        The first environment fixes a key's dtype, so durations 1 and 2.7 would arrive as 1 and 2;
+        and the final observation is not copied before a reset that may overwrite it.
+        """
+        info = dict(info)
+        for key in self._time_keys & info.keys():
+            if isinstance(info[key], numbers.Real):
+                info[key] = float(info[key])
+        if "final_obs" in info:
+            info["final_obs"] = copy.deepcopy(info["final_obs"])
+        return self._add_info(infos, info, index)
+
+
+def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
+    """Take one environment's entries from a batched `info`, where `_key` marks who has `key`."""
+    return {
+        key: _info_of(value, index) if isinstance(value, dict) else value[index]
+        for key, value in infos.items()
+        if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][index])
+    }

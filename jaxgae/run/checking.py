@@ -1,0 +1,99 @@
+"""Trying an environment with random actions, and saying in plain words what is wrong."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.spaces import Box
+
+from jaxgae import spaces
+from jaxgae.envs.batched import Environments
+from jaxgae.errors import ConfigError, TrainingError
+from jaxgae.learn.algorithm import Algorithm
+from jaxgae.learn.faults import first_fault
+from jaxgae.learn.rollout import Rollout, Rows
+from jaxgae.run import diagnostics
+
+STEPS = 1000
+
+
+@dataclasses.dataclass
+class Findings:
+    """Problems stop or spoil training; warnings may."""
+
+    facts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def check(algorithm: Algorithm) -> Findings:
+    envs, findings = algorithm.envs, Findings()
+    findings.facts += [f"observations: {envs.observation_space}", f"actions: {envs.action_space}"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            rows, again = _random_rows(algorithm)
+        except (ConfigError, TrainingError) as error:
+            findings.problems.append(str(error))
+        except Exception as error:  # The environment's own code, traced by JAX.
+            findings.problems.append(f"the environment raised {type(error).__name__}: {error}")
+        else:
+            _describe(rows, findings)
+            findings.problems += _outside_space(envs, rows)
+            findings.warnings += diagnostics.settings_warnings(
+                algorithm, rows.timestep.duration.mean()
+            )
+            if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
+                findings.warnings.append(
+                    "the same seed gave different steps, so runs will not repeat: call "
+                    "super().reset(seed=seed) and draw all random numbers from self.np_random"
+                )
+    findings.warnings += dict.fromkeys(str(warning.message) for warning in caught)
+    return findings
+
+
+def _random_rows(algorithm: Algorithm) -> list[Rows]:
+    """Take the same random steps twice."""
+    agent, envs = algorithm.agent, algorithm.envs
+    rollout = Rollout(envs, agent, STEPS, "random")
+    weights_key, start_key, key = jax.random.split(jax.random.key(0), 3)
+    weights = jax.jit(agent.init)(weights_key)
+
+    def collect() -> Rows:
+        return rollout(weights, rollout.start(start_key), key)[1]
+
+    run: Any = collect if envs.on_host else jax.jit(collect)
+    rows = run()
+    fault = first_fault(agent, rows, may_terminate=not algorithm.settings.center_rewards)
+    diagnostics.raise_fault(np.asarray(fault), 0, "acting at random")
+    return jax.device_get([rows, run()])
+
+
+def _describe(rows: Rows, findings: Findings) -> None:
+    timestep = rows.timestep
+    for name, values in (("rewards", timestep.reward), ("durations", timestep.duration)):
+        findings.facts.append(
+            f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
+        )
+    findings.facts += [
+        f"action masks: {'no' if rows.context.action_mask is None else 'yes'}",
+        f"in {timestep.reward.size:,} random steps: {timestep.terminated.sum()} terminations, "
+        f"{(timestep.truncated & ~timestep.terminated).sum()} truncations",
+    ]
+
+
+def _outside_space(envs: Environments, rows: Rows) -> list[str]:
+    problems = []
+    seen = rows.context.observation, rows.timestep.observation
+    for leaf, *parts in spaces.leaves(envs.observation_space, *seen):
+        values = np.concatenate(parts).reshape(-1, int(np.prod(leaf.shape)))
+        if isinstance(leaf, Box):
+            low, high = (bound.ravel().astype(values.dtype) for bound in (leaf.low, leaf.high))
+        else:
+            sizes, low = spaces.categories(leaf)
+            high = low + sizes - 1
+        if (outside := (values < low) | (values > high)).any():
+            problems.append(f"the observation {values[outside][0]} lies outside its space, {leaf}")
+    return problems

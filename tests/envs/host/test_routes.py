@@ -1,0 +1,153 @@
+"""Every way of bringing an environment gives the same rows, and fails as clearly."""
+
+import contextlib
+import functools
+
+import chex
+import gymnasium
+import jax
+import numpy as np
+import psutil
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+import jaxgae
+from jaxgae.build.environments import make_envs
+from jaxgae.learn.rollout import Rollout
+from jaxgae.networks.agent import Agent
+from jaxgae.networks.modules import Architecture
+from tests.scripted import MaskByMethod, MaskInObservation, Scripted, ScriptedJax
+from tests.toys import settings
+
+AGENT = Agent(ScriptedJax.observation_space, ScriptedJax.action_space, Architecture(hidden=()))
+gymnasium.register("Scripted-v0", Scripted)
+
+
+@functools.cache
+def weights(agent):
+    return jax.jit(agent.init)(jax.random.key(0))
+
+
+def collect(env, *overrides, agent=AGENT):
+    with contextlib.closing(make_envs(settings("env.num_envs=2", *overrides).env, env)) as envs:
+        rollout = Rollout(envs, agent, 24, "random")
+        _, rows = rollout(weights(agent), rollout.start(jax.random.key(1)), jax.random.key(2))
+    return jax.device_get(rows.replace(timestep=rows.timestep.replace(action_mask=None)))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    rows = collect(ScriptedJax())
+    choice, count = rows.sample.choices[..., 0], rows.timestep.observation[..., 0]
+    np.testing.assert_array_equal(rows.timestep.reward, count + choice)
+    assert rows.timestep.terminated.any()
+    assert rows.timestep.truncated.any()
+    assert ((choice[:, 0] == 0) & (choice[:, 1] == 1)).any(), "an int duration before a float"
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides"),
+    [
+        (None, ["env.id=gymnasium:Scripted-v0"]),
+        (None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"]),
+        (None, ["env.id=python:tests.scripted:Scripted", "env.kwargs.key=t", "env.duration_key=t"]),
+        (lambda: Scripted(key="unused"), ["env.clock_key=wall_time"]),
+        (Scripted(), []),
+        (Scripted(), ["env.workers=1"]),
+        (MaskByMethod, []),
+    ],
+    ids=["id", "id in workers", "python", "clock", "instance", "instance in a worker", "method"],
+)
+def test_single_environments(expected, env, overrides):
+    chex.assert_trees_all_equal(collect(env, *overrides), expected)
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize(
+    ("make", "overrides"),
+    [(Scripted, []), (Scripted, ["env.clock_key=wall_time"]), (MaskByMethod, [])],
+)
+def test_vector_environments(expected, mode, make, overrides):
+    vector = SyncVectorEnv([make] * 2, copy=False, autoreset_mode=mode)
+    chex.assert_trees_all_equal(collect(vector, *overrides), expected)
+    assert not vector.closed
+    assert abs(vector.envs[0].seeds[0] - vector.envs[1].seeds[0]) > 1000
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_asynchronous_vector_environments(expected, mode):
+    makers = [functools.partial(Scripted, reuses_buffer=False)] * 2
+    rows = collect(lambda: AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode))
+    chex.assert_trees_all_equal(rows, expected)
+
+
+def test_a_mask_in_the_observation(expected):
+    agent = Agent(
+        MaskInObservation().observation_space, ScriptedJax.action_space, AGENT.architecture
+    )
+    rows = collect(MaskInObservation, agent=agent)
+    chex.assert_trees_all_equal(rows.context.action_mask, expected.context.action_mask)
+    chex.assert_trees_all_equal(rows.timestep.observation["count"], expected.timestep.observation)
+
+
+def test_an_overlooked_duration_brings_a_warning():
+    with pytest.warns(UserWarning, match="info has 'wall_time', 'dt'. Set env.duration_key"):
+        rows = collect(Scripted(key="dt"))
+    assert (rows.timestep.duration == 1).all()
+
+
+FAILURES = {
+    "missing": "gave no 'd_ts' in info",
+    "negative": "gave a duration that is negative or not finite: -1",
+    "infinite": "gave a duration that is negative or not finite: inf",
+    "text": r"gave info\['d_ts'\] that is not a number",
+    "reward": "gave a reward that is not finite",
+    "raises": r"raised KeyError\('broken'\)",
+}
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_failure_names_its_cause_environment_and_step(failure):
+    envs = iter([Scripted(), Scripted(failure=failure)])
+    with pytest.raises(
+        jaxgae.TrainingError, match=f"environment 1 at its step 5 {FAILURES[failure]}"
+    ):
+        collect(lambda: next(envs))
+
+
+def test_a_vector_environment_that_omits_one_duration():
+    vector = SyncVectorEnv([Scripted, lambda: Scripted(failure="missing")])
+    with pytest.raises(jaxgae.TrainingError, match="environment 1 at its step 5 gave no 'd_ts'"):
+        collect(vector)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [("raises", "at its step 5 raised KeyError"), ("dies", "died at its step 5, with exit code 7")],
+)
+def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, message):
+    before = set(psutil.Process().children())
+    with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
+        collect(lambda: Scripted(failure=failure), "env.workers=2")
+    assert set(psutil.Process().children()) <= before
+
+
+def test_only_our_own_copies_are_closed():
+    mine, made = Scripted(), []
+    collect(mine)
+    collect(lambda: made.append(Scripted()) or made[-1])
+    assert (mine.closed, [env.closed for env in made]) == (False, [True, True])
+
+
+@pytest.mark.parametrize(
+    ("env", "override", "message"),
+    [
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "seed=0", "vectorization_mode"),
+        (Scripted, "env.hold.ticks=[2]", "env.hold does not apply"),
+        (lambda env=Scripted(): env, "seed=0", "a new environment each time"),  # noqa: B008
+    ],
+)
+def test_what_cannot_work_is_refused(env, override, message):
+    with pytest.raises(jaxgae.ConfigError, match=message):
+        collect(env, override)

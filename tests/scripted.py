@@ -1,0 +1,113 @@
+"""One scripted environment, written for JAX and for Gymnasium.
+
+Step n of an episode observes n, pays n + action, and lasts 1 after action 0 and 2.7 after action 1.
+Action 2 is allowed only at the start, and terminates. The time limit is three steps.
+"""
+
+import os
+
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxgae import TimeStep
+
+UNIX_TIME = 1_800_000_000.0
+
+
+class ScriptedJax:
+    observation_space = spaces.Box(0, 3, (1,))
+    action_space = spaces.Discrete(3, start=-1)
+    max_episode_steps = 3
+
+    def reset(self, key):
+        return 0, TimeStep(observation=jnp.zeros(1), action_mask=jnp.ones(3, bool))
+
+    def step(self, key, count, action):
+        count, choice = count + 1, action + 1
+        return count, TimeStep(
+            observation=jnp.full(1, count),
+            reward=count + choice,
+            duration=jnp.where(choice == 0, 1, 2.7),
+            terminated=choice == 2,
+            action_mask=jnp.array([True, True, False]),
+        )
+
+
+class Scripted(gymnasium.Env):
+    """It gives whole durations as int, and by default reuses one observation buffer."""
+
+    observation_space = ScriptedJax.observation_space
+    action_space = ScriptedJax.action_space
+
+    def __init__(self, key="d_ts", reuses_buffer=True, failure=None):
+        self.key, self.reuses_buffer, self.failure = key, reuses_buffer, failure
+        self.buffer, self.clock, self.steps = np.zeros(1, np.float32), UNIX_TIME, 0
+        self.seeds, self.closed = [], False
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seeds.append(seed)
+        self.count = 0
+        self.clock += 100
+        return self._observe(), self._info()
+
+    def step(self, action):
+        choice = action + 1
+        assert self._mask()[choice]
+        self.count += 1
+        self.steps += 1
+        duration = 1 if choice == 0 else 2.7
+        self.clock += duration
+        reward, info = self.count + choice, self._info() | {self.key: duration}
+        if self.failure and self.steps == 5:
+            reward = self._fail(info)
+        return self._observe(), reward, choice == 2, self.count == 3, info
+
+    def close(self):
+        self.closed = True
+
+    def _fail(self, info):
+        print("what an environment prints is harmless")
+        match self.failure:
+            case "raises":
+                raise KeyError("broken")
+            case "dies":
+                os._exit(7)
+            case "missing":
+                del info[self.key]
+            case "negative" | "infinite" | "text":
+                info[self.key] = {"negative": -1, "infinite": np.inf, "text": "soon"}[self.failure]
+            case "empty mask":
+                self.count, info["action_mask"] = 1, [0, 0, 0]
+        return np.nan if self.failure == "reward" else 0
+
+    def _observe(self):
+        self.buffer[0] = self.count
+        return self.buffer if self.reuses_buffer else self.buffer.copy()
+
+    def _mask(self):
+        return np.array([1, 1, self.count == 0], np.int8)
+
+    def _info(self):
+        return {"action_mask": self._mask(), "wall_time": self.clock}
+
+
+class MaskByMethod(Scripted):
+    def action_masks(self):
+        return self._mask().tolist()
+
+    def _info(self):
+        return {}
+
+
+class MaskInObservation(gymnasium.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Scripted())
+        self.env._info = dict
+        parts = {"count": self.env.observation_space, "action_mask": spaces.MultiBinary(3)}
+        self.observation_space = spaces.Dict(parts)
+
+    def observation(self, observation):
+        return {"count": observation, "action_mask": self.env._mask()}
