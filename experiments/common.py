@@ -29,6 +29,10 @@ TUNING_SEED = "seed=100"
 
 Key = TypeVar("Key")
 
+# Runs and evaluations that differ only in scalar settings or weights share a compiled program.
+jax.config.update("jax_compilation_cache_dir", str(RUNS / "compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -78,8 +82,6 @@ def _folder(config: jaxgae.Config) -> Path:
 
 
 def _train(config: jaxgae.Config) -> None:
-    jax.config.update("jax_compilation_cache_dir", str(RUNS / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     folder, started = _folder(config), time.perf_counter()
     shutil.rmtree(folder, ignore_errors=True)
     jaxgae.train(config, out=folder, progress=False)

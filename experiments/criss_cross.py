@@ -15,8 +15,8 @@ PUBLISHED = {
     "IM": (2.084, 2.084),
     "BM": (2.829, 2.833),
 }
-# Heavy traffic has too many states for the solver, so it is simulated: 51M decisions a seed.
-HEAVY = "total_steps=12_582_912", "time.lam=0.95", "eval.episodes=64", "eval.max_steps=800_000"
+# Heavy traffic has too many states for the solver, so it is simulated: 38M decisions a seed.
+HEAVY = "total_steps=8_388_608", "time.lam=0.9", "eval.episodes=64", "eval.max_steps=600_000"
 LIGHT = ("eval.max_steps=100",)
 
 

@@ -86,11 +86,11 @@ def main() -> None:
         env, summary = PROBLEMS[problem](), run.summary
         rates = run.exact_rates(env)
         shares = percent_of_optimum(rates, optimal_rate(env))
-        seconds = summary["compile_seconds"] + summary["steps"] / summary["steps_per_second"]
+        seconds = summary["steps"] / summary["steps_per_second"]
         names = type(env).__name__, learner, chosen[problem, learner]
         figures = f"{rates.mean():.5g}", with_interval(shares, 1), f"{shares.min():.1f}"
         rows.append((*names, *figures, f"{seconds:.0f}"))
-    header = "problem", "learner", "learning rate", "rate", "% of optimum", "worst seed", "seconds"
+    header = "problem", "learner", "learning rate", "rate", "% of optimum", "worst seed", "s a seed"
     print_table(header, rows)
     draw(runs)
 
