@@ -8,13 +8,14 @@ from experiments.common import SEEDS, interval, print_table, run_all, save, with
 from experiments.time_matters import BRIEF_EVALUATION, PROBLEMS, optimal_rate, percent_of_optimum
 
 COMPARED = "two_state", "replacement", "admission"
+BUDGET = "total_steps=262_144"
 LAM = 0.9
 TRACES = "per decision", "per time, matched", "per time, as is"
 
 
 def config(problem: str, lam_per: str, lam: float, centred: bool) -> jaxgae.Config:
     time = f"time.lam_per={lam_per}", f"time.lam={lam}", f"time.center_rewards={centred}"
-    return jaxgae.Config.load(problem, SEEDS, BRIEF_EVALUATION, *time)
+    return jaxgae.Config.load(problem, SEEDS, BUDGET, BRIEF_EVALUATION, *time)
 
 
 def main() -> None:

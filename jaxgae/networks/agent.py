@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from jaxgae import spaces
 from jaxgae.distributions import ActionDistribution, Actions, Exploration, Sample
+from jaxgae.errors import ConfigError
 from jaxgae.networks import observations
 from jaxgae.networks.modules import ActorCritic, Architecture, Torso, initial_memory
 from jaxgae.records import PyTree, Record
@@ -67,13 +68,8 @@ class Agent:
         statistics = None
         if self.architecture.normalize_observations:
             statistics = observations.initial_statistics(self.observation_space)
-        blank = spaces.map_leaves(
-            lambda leaf: jnp.zeros((1, *leaf.shape), jnp.float32), self.observation_space
-        )
-        inputs = self._inputs(statistics, _one_step(self.start(blank, None)))
         # A batched QR, as in a vmapped orthogonal initialiser, can deadlock XLA's CPU threads.
-        initialize = jax.custom_batching.sequential_vmap(lambda k: self._network.init(k, *inputs))
-        params = {"network": initialize(key)["params"]}
+        params = {"network": jax.custom_batching.sequential_vmap(self._init_network)(key)}
         if size := self.actions.intervals.size:
             params["log_std"] = jnp.full(size, math.log(self.architecture.initial_std), jnp.float32)
         return Weights(params=params, statistics=statistics)
@@ -120,6 +116,15 @@ class Agent:
     def value(self, weights: Weights, context: Context) -> jax.Array:
         """Return the critic's output [B], in the learner's scaled units."""
         return self.unroll(weights, _one_step(context))[1][0]
+
+    def _init_network(self, key: jax.Array) -> PyTree:
+        blank = spaces.map_leaves(
+            lambda leaf: jnp.zeros((1, *leaf.shape), jnp.float32), self.observation_space
+        )
+        variables = self._network.init(key, *self._inputs(None, _one_step(self.start(blank, None))))
+        if others := set(variables) - {"params", "nnx"}:
+            raise ConfigError(f"network may hold only parameters, but has {', '.join(others)}")
+        return variables["params"]
 
     def _inputs(self, statistics: PyTree, sequences: Context) -> tuple[PyTree, ...]:
         previous = []

@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 
-from jaxgae.envs.host.reading import Step
 from jaxgae import spaces
 from jaxgae.envs.batched import Outcome, reward_timing
 from jaxgae.envs.host.groups import Group
+from jaxgae.envs.host.reading import Step
 from jaxgae.errors import ConfigError, TrainingError
 from jaxgae.estimators.decay import RewardAt
 from jaxgae.records import PyTree, TimeStep
