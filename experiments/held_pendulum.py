@@ -1,4 +1,4 @@
-"""Pendulum with held actions: fixed, random and chosen durations, on the same 1,000 start states."""
+"""Pendulum with fixed, random and chosen durations, on the same 1,000 start states."""
 
 import numpy as np
 from matplotlib.axes import Axes

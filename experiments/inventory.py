@@ -78,7 +78,7 @@ class Shop(gymnasium.Env):
 
 
 def profit_a_day(rule: Callable[[np.ndarray], int], years: range) -> np.ndarray:
-    """Simulate one year for each seed in `years`. A rule's order is placed only if it is allowed."""
+    """Simulate a year for each seed in `years`. An order is placed only if it is allowed."""
     shop, rates = Shop(), []
     for year in years:
         (observation, info), total, over = shop.reset(seed=year), 0.0, False

@@ -44,7 +44,7 @@ class HiddenArm(CueRecall):
 
 
 class MaskedTools:
-    """Tool i pays i, less the miss of a force aimed at 0.5. Tool 2 is forbidden where it is dark."""
+    """Tool i pays i, less the miss of a force aimed at 0.5. Tool 2 is forbidden in the dark."""
 
     observation_space = spaces.Box(0, 255, (10, 10, 1), np.uint8)
     action_space = spaces.Dict(force=spaces.Box(-2, 2, (1,)), tool=spaces.MultiDiscrete([3, 2]))
