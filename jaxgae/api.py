@@ -63,7 +63,9 @@ def train(
         algorithm = build_algorithm(config, envs, network, transform)
         run = Run(_runner(config, algorithm), config.iterations, folder)
         if folder:
-            folder.create(_resolved(config))
+            folder.create(
+                _resolved(config if env is None else load_config(config, ["env.id=null"]))
+            )
         run.train(callbacks, progress)
         return run.finish(
             Evaluator(envs, algorithm.agent, config.eval.episodes, config.eval.max_steps)

@@ -56,11 +56,8 @@ def check(
     from jaxgae.run import checking
 
     with _plain_messages():
-        algorithm = jaxgae.make_algorithm(
-            jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())
-        )
-        with contextlib.closing(algorithm.envs):
-            findings = checking.check(algorithm)
+        config = jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())
+    findings = checking.check(lambda: jaxgae.make_algorithm(config))
     labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
     for label, lines in labelled.items():
         for line in lines:

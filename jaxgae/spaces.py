@@ -55,6 +55,19 @@ def categories(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarra
     return np.ravel(sizes).astype(int), np.ravel(space.start).astype(int)
 
 
+def observed_dtype(leaf: Any) -> np.dtype:
+    """Return the dtype in which a rollout keeps an observation: bytes stay, the rest is 32 bits."""
+    if leaf.dtype.itemsize == 1:
+        return leaf.dtype
+    return np.dtype(np.float32 if isinstance(leaf, Box) else np.int32)
+
+
+def to_host(leaf: Any, action: Any) -> np.ndarray:
+    """Return an action in its space's dtype. A float32 bound may lie outside a float64 one."""
+    action = np.array(action, leaf.dtype)
+    return action.clip(leaf.low, leaf.high) if leaf.dtype == np.float64 else action
+
+
 def interchangeable(first: Space, second: Space) -> bool:
     """Whether two spaces have the same tree, shapes and choices. Bounds may differ."""
 
@@ -90,14 +103,17 @@ def from_json(data: dict[str, Any]) -> Space:
     """Rebuild the space that `to_json` described."""
     kind = data["type"]
     if kind == "Dict":
-        return Dict({key: from_json(item) for key, item in data["items"]})
+        parts: Any = {
+            tuple(k) if isinstance(k, list) else k: from_json(v) for k, v in data["items"]
+        }
+        return Dict(parts)
     if kind == "Tuple":
         return Tuple([from_json(item) for item in data["items"]])
     if kind == "Discrete":
         return Discrete(data["sizes"][0], start=data["starts"][0])
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
     if kind == "MultiBinary":
-        return MultiBinary(shape)
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
     if kind == "MultiDiscrete":
         sizes, starts = (np.reshape(data[name], shape) for name in ("sizes", "starts"))
         return MultiDiscrete(sizes, dtype=dtype, start=starts)

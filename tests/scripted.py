@@ -79,8 +79,11 @@ class Scripted(gymnasium.Env):
                 del info[self.key]
             case "negative" | "infinite" | "text":
                 info[self.key] = {"negative": -1, "infinite": np.inf, "text": "soon"}[self.failure]
-            case "empty mask":
-                self.count, info["action_mask"] = 1, [0, 0, 0]
+            case "observation":
+                self._observe = lambda: np.full(1, np.nan)
+            case "mask":
+                self._mask = lambda: np.zeros(3)
+                info["action_mask"] = self._mask()
         return np.nan if self.failure == "reward" else 0
 
     def _observe(self):

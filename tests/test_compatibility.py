@@ -40,7 +40,10 @@ def test_every_exported_name_is_promised():
 def test_config_keys_and_commands():
     assert sorted(all_keys()) == PROMISED["config"]
     commands = typer.main.get_command(app).commands
-    options = {name: [parameter.opts[0] for parameter in command.params] for name, command in commands.items()}
+    options = {
+        name: [parameter.opts[0] for parameter in command.params]
+        for name, command in commands.items()
+    }
     assert options == PROMISED["commands"]
 
 

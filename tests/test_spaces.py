@@ -17,6 +17,8 @@ from jaxgae import ConfigError, spaces
         Discrete(3, start=-1),
         MultiDiscrete([[2, 3], [4, 5]], start=[[0, 1], [-2, 0]]),
         MultiBinary([2, 2]),
+        MultiBinary(3),
+        Dict({(0, 1): Discrete(2)}),
         Dict({"b": Tuple((Discrete(2), Box(0, 1, (1,)))), "a": Discrete(5)}),
     ],
     ids=str,
@@ -29,3 +31,12 @@ def test_a_space_survives_strict_json(space):
 def test_another_space_is_refused_by_name():
     with pytest.raises(ConfigError, match="Text spaces are not supported"):
         spaces.leaves(Dict({"note": Text(5)}))
+
+
+def test_a_clipped_action_lies_inside_a_float64_box():
+    box = Box(-0.1, 0.1, (2,), np.float64)
+    assert box.contains(spaces.to_host(box, np.float32([-0.1, 0.1])))
+
+
+def test_wide_whole_observations_do_not_wrap_around():
+    assert spaces.observed_dtype(Box(0, 2**40, (), np.int64)) == np.float32

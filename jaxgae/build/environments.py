@@ -3,10 +3,12 @@
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
 from jaxgae.build.factories import call_factory, find_factory
@@ -66,6 +68,16 @@ def _from_gymnasium(section: EnvSection, env: gymnasium.Env, make: Callable | No
     keys = TimeKeys(section.duration_key, section.clock_key)
     borrowed = None if make else env
     make = make or _copier(env)
+    if (
+        borrowed
+        and isinstance(env.unwrapped, EzPickle)
+        and (section.num_envs > 1 or section.workers)
+    ):
+        warnings.warn(
+            f"copies of {type(env.unwrapped).__name__} are rebuilt from its constructor's "
+            "arguments, without any later change to it: pass a factory instead",
+            stacklevel=4,
+        )
     unused = [env]
 
     def limited(env: gymnasium.Env) -> gymnasium.Env:

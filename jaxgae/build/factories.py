@@ -46,10 +46,11 @@ def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         raise ConfigError(f"env.kwargs: {error}; the environment's parameters: {known}") from None
     try:
         return factory(**kwargs)
-    except ConfigError:
-        raise
     except ValueError as error:
-        raise ConfigError(f"env.kwargs: {error}") from error
+        # Where the fault may lie in a user's own code, they need its traceback.
+        if factory in BUILT_IN.values():
+            raise ConfigError(f"env.kwargs: {error}") from error
+        raise
 
 
 def _import_factory(path: str) -> Callable[..., Any]:

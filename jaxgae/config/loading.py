@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel, ValidationError
 
-from jaxgae.config.schema import DISCOUNT_KEYS, Config
+from jaxgae.config.schema import DISCOUNT_KEYS, Config, Section
 from jaxgae.errors import ConfigError
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -23,9 +23,7 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    if isinstance(source, Config):
-        data = source.model_dump(exclude_unset=True)
-    elif isinstance(source, Mapping):
+    if isinstance(source, Config) or isinstance(source, Mapping):
         data = _plain(source)
     elif isinstance(source, str | os.PathLike):
         data = _read(_locate(source))
@@ -56,9 +54,13 @@ def all_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]
             yield prefix + name
 
 
-def _plain(data: Mapping[str, Any]) -> dict[str, Any]:
+def _plain(data: Mapping[str, Any] | BaseModel) -> dict[str, Any]:
+    """Copy the sections as dicts. A user's own objects in `env.kwargs` stay as they are."""
+    if isinstance(data, BaseModel):
+        data = {key: value for key, value in data if key in data.model_fields_set}
     return {
-        key: _plain(value) if isinstance(value, Mapping) else value for key, value in data.items()
+        key: _plain(value) if type(value) is dict or isinstance(value, Section) else value
+        for key, value in data.items()
     }
 
 

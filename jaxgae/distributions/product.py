@@ -95,7 +95,7 @@ class ActionDistribution:
     actions: Actions
     outputs: jax.Array
     log_std: Any = None
-    mask: PyTree = None
+    mask: jax.Array | None = None
 
     def log_prob(self, sample: Sample) -> jax.Array:
         total = jnp.zeros_like(self.outputs[..., 0])

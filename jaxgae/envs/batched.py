@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
-from jaxgae import spaces
+from jaxgae import masks, spaces
 from jaxgae.envs.protocol import Env
 from jaxgae.envs.time_limit import TimeLimit, with_time_limit
 from jaxgae.errors import ConfigError
@@ -67,6 +67,7 @@ class BatchedEnv:
         self.reward_at = reward_timing(env, reward_at)
         self._env = with_time_limit(env)
         self.max_episode_steps = self._env.steps if isinstance(self._env, TimeLimit) else None
+        self._state_types = jax.eval_shape(self._settled_state, jax.random.key(0))
         start = jax.tree.leaves(jax.eval_shape(self._reset_one, jax.random.key(0)))
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in start)
         self._bulk_resets = size <= _LARGEST_BULK_RESET_BYTES
@@ -97,8 +98,20 @@ class BatchedEnv:
 
     def _reset_one(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         state, timestep = self._env.reset(key)
-        # A weakly typed leaf, such as a Python 0.0, would change type and force a second trace.
-        return jax.tree.map(_strongly_typed, state), self._as_arrays(timestep)
+        state = jax.tree.map(
+            lambda x, like: jnp.asarray(x).astype(like.dtype), state, self._state_types
+        )
+        return state, self._as_arrays(timestep)
+
+    def _settled_state(self, key: jax.Array) -> PyTree:
+        """Return a state in the dtypes that steps keep: `reset` may give 0 for a later float."""
+        state, _ = self._env.reset(key)
+        actions = spaces.map_leaves(
+            lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)),
+            self.action_space,
+        )
+        stepped, _ = self._env.step(jax.random.clone(key), state, actions)
+        return jax.tree.map(lambda first, later: jnp.where(True, first, later), state, stepped)
 
     def _step_one(
         self, key: jax.Array, state: PyTree, action: PyTree, fresh: PyTree, start: TimeStep
@@ -120,20 +133,16 @@ class BatchedEnv:
             raise ConfigError(f"reset and step must return (state, TimeStep), not {timestep!r}")
 
         def leaf_array(leaf: Any, value: Any) -> jax.Array:
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            return _checked("observation", value, leaf.shape, dtype)
+            return _checked("observation", value, leaf.shape, spaces.observed_dtype(leaf))
 
+        mask = masks.given_or_observed(timestep.action_mask, timestep.observation)
         return timestep.replace(
             observation=spaces.map_leaves(leaf_array, self.observation_space, timestep.observation),
             reward=_checked("reward", timestep.reward, (), jnp.float32),
             duration=_checked("duration", timestep.duration, (), jnp.float32),
             terminated=_checked("terminated", timestep.terminated, (), bool),
             truncated=_checked("truncated", timestep.truncated, (), bool),
-            action_mask=jax.tree.map(
-                lambda mask: jnp.asarray(mask, bool),
-                timestep.action_mask,
-                is_leaf=lambda mask: isinstance(mask, list),
-            ),
+            action_mask=None if mask is None else masks.flatten(self.action_space, mask, (), jnp),
         )
 
 
@@ -149,8 +158,3 @@ def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> jax.A
     if array.shape != shape:
         raise ConfigError(f"the environment's {name} has shape {array.shape} instead of {shape}")
     return array
-
-
-def _strongly_typed(leaf: Any) -> jax.Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(leaf.dtype) if leaf.weak_type else leaf

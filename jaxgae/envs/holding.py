@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space, spaces
 
+from jaxgae import masks
 from jaxgae.envs.parameters import Parameterised, is_count, static
 from jaxgae.envs.protocol import Env
 from jaxgae.envs.sampling import categorical
@@ -41,7 +42,8 @@ class _Hold(Parameterised):
 
     def _reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
         state, first = with_time_limit(self.env).reset(key)
-        return state, TimeStep(observation=first.observation, action_mask=first.action_mask)
+        mask = masks.given_or_observed(first.action_mask, first.observation)
+        return state, TimeStep(observation=first.observation, action_mask=mask)
 
     def _hold(
         self, key: jax.Array, state: PyTree, action: PyTree, choice: jax.Array
@@ -141,6 +143,7 @@ def _itemised(timestep: TimeStep, reward_at: str) -> TimeStep:
     return timestep.replace(
         reward=reward,
         duration=duration,
+        action_mask=masks.given_or_observed(timestep.action_mask, timestep.observation),
         terminated=jnp.asarray(timestep.terminated, bool),
         truncated=jnp.asarray(timestep.truncated, bool),
         reward_parts=jnp.asarray(parts, float),

@@ -84,7 +84,9 @@ class Algorithm:
         agent, settings, weights = self.agent, self.settings, state.weights
         hyper = state.hyperparameters.scheduled(settings, state.iteration)
 
-        values = critic_values(agent, weights, rows, state.rollout.context)
+        # A terminal value is never used, unless a transform says that the episode goes on.
+        wanted = rows.done if self._advantages.transform else rows.done & ~rows.timestep.terminated
+        values = critic_values(agent, weights, rows, state.rollout.context, wanted)
         actions = agent.actions.to_action(rows.sample)
         rewards, targets = self._advantages(state.rewards, hyper, rows, actions, *values)
 

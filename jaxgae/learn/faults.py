@@ -23,9 +23,10 @@ FAULTS = (
 def first_fault(agent: Agent, rows: Rows, may_terminate: bool = True) -> jax.Array:
     """Return (index into FAULTS, step, environment) of the earliest bad row, or -1s."""
     timestep, shape = rows.timestep, rows.log_prob.shape
-    allowed = agent.actions.branches.allowed(rows.context.action_mask, shape)
+    allowed = agent.actions.branches.allowed(rows.context.action_mask)
     found = (
-        _not_finite(rows.context.observation, shape),
+        _not_finite(rows.context.observation, shape)
+        | (_not_finite(timestep.observation, shape) & ~timestep.terminated),
         ~allowed.any(-1).all(-1),
         _not_finite((timestep.reward, timestep.reward_parts), shape),
         _not_finite((timestep.duration, timestep.reward_offsets), shape) | (timestep.duration < 0),

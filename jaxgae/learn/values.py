@@ -8,9 +8,13 @@ from jaxgae.networks.agent import Agent, Context, Weights
 
 
 def critic_values(
-    agent: Agent, weights: Weights, rows: Rows, last: Context
+    agent: Agent, weights: Weights, rows: Rows, last: Context, wanted: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Return V and V' [T, B] in the critic's units. `last` is the context after the final row."""
+    """Return V and V' [T, B] in the critic's units.
+
+    `last` is the context after the final row. Of the rows that end an episode, V' is right only
+    for the `wanted` ones.
+    """
     steps, num_envs = rows.log_prob.shape
     contexts = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), rows.context, last)
     # Every row has its own memory, so the critic sees them all as one batch.
@@ -31,8 +35,7 @@ def critic_values(
         return jnp.where(chosen, value, next_values), pending & ~chosen
 
     # One truncation per environment at a time: they are rare, and a full pass doubles the work.
-    pending = rows.timestep.truncated & ~rows.timestep.terminated
     next_values, _ = jax.lax.while_loop(
-        lambda carry: carry[1].any(), bootstrap_earliest, (values[1:], pending)
+        lambda carry: carry[1].any(), bootstrap_earliest, (values[1:], wanted)
     )
     return values[:-1], next_values

@@ -1,7 +1,9 @@
 """Trying an environment with random actions, and saying in plain words what is wrong."""
 
+import contextlib
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,30 +30,34 @@ class Findings:
     problems: list[str] = dataclasses.field(default_factory=list)
 
 
-def check(algorithm: Algorithm) -> Findings:
-    envs, findings = algorithm.envs, Findings()
-    findings.facts += [f"observations: {envs.observation_space}", f"actions: {envs.action_space}"]
+def check(build: Callable[[], Algorithm]) -> Findings:
+    findings = Findings()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            rows, again = _random_rows(algorithm)
+            algorithm = build()
+            with contextlib.closing(algorithm.envs):
+                _examine(algorithm, findings)
         except (ConfigError, TrainingError) as error:
             findings.problems.append(str(error))
-        except Exception as error:  # The environment's own code, traced by JAX.
+        except Exception as error:  # The environment's own code.
             findings.problems.append(f"the environment raised {type(error).__name__}: {error}")
-        else:
-            _describe(rows, findings)
-            findings.problems += _outside_space(envs, rows)
-            findings.warnings += diagnostics.settings_warnings(
-                algorithm, rows.timestep.duration.mean()
-            )
-            if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
-                findings.warnings.append(
-                    "the same seed gave different steps, so runs will not repeat: call "
-                    "super().reset(seed=seed) and draw all random numbers from self.np_random"
-                )
     findings.warnings += dict.fromkeys(str(warning.message) for warning in caught)
     return findings
+
+
+def _examine(algorithm: Algorithm, findings: Findings) -> None:
+    envs = algorithm.envs
+    findings.facts += [f"observations: {envs.observation_space}", f"actions: {envs.action_space}"]
+    rows, again = _random_rows(algorithm)
+    _describe(rows, findings)
+    findings.problems += _outside_space(envs, rows)
+    findings.warnings += diagnostics.settings_warnings(algorithm, rows.timestep.duration.mean())
+    if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
+        findings.warnings.append(
+            "the same seed gave different steps, so runs will not repeat: call "
+            "super().reset(seed=seed) and draw all random numbers from self.np_random"
+        )
 
 
 def _random_rows(algorithm: Algorithm) -> list[Rows]:

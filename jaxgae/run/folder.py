@@ -32,6 +32,11 @@ class RunFolder:
             raise ConfigError(f"cannot create the run folder {self.path}: {error}") from None
         write_json(self.path / "config.json", config)
 
+    def abandon(self) -> None:
+        """Empty the folder of a run that failed before it learned, so that it can be used again."""
+        (self.path / "config.json").unlink()
+        self.checkpoints.rmdir()
+
     def append_metrics(self, rows: list[Row]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
@@ -53,4 +58,6 @@ def write_json(path: Path, data: Any) -> None:
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
     with replacing(path) as partial:
-        partial.write_text(json.dumps(data, indent=2, default=plain) + "\n", encoding="utf-8")
+        partial.write_text(
+            json.dumps(data, indent=2, default=plain, skipkeys=True) + "\n", encoding="utf-8"
+        )

@@ -43,8 +43,8 @@ class HostRunner:
                     break
             advanced.append(state)
             logs.append(log)
-        metrics = {name: np.array([[row[name] for row in log] for log in logs]) for name in metrics}
-        return self._stack(advanced), metrics
+        table = {name: np.array([[row[name] for row in log] for log in logs]) for name in metrics}
+        return self._stack(advanced), table
 
     def _turns(self) -> Iterator[int]:
         for index in range(len(self.seeds)):

@@ -46,7 +46,7 @@ class Result(Report):
     run_dir: Path | None
 
 
-Callback = Callable[[Report], bool | None]
+Callback = Callable[[Report], Any]
 
 
 class Run:
@@ -77,12 +77,14 @@ class Run:
                     show(self._advance())
                     report = Report(**self._report_fields())
                     stops = [callback(report) for callback in callbacks]
-                    if any(stops):
+                    if any(map(_is_true, stops)):
                         break
         finally:
             if self._folder and self._done:
                 checkpoints.save(self._folder, self._steps, self._algorithm.agent, self._states)
                 plot_curves(self._rows, self._folder.curves)
+            elif self._folder:
+                self._folder.abandon()
 
     def finish(self, evaluator: Evaluator) -> Result:
         """Evaluate every seed and write the summary."""
@@ -139,6 +141,12 @@ class Run:
         if self._folder:
             self._folder.append_metrics(rows)
         return rows
+
+
+def _is_true(result: Any) -> bool:
+    """Only a boolean stops a run: `lambda report: file.write(...)` returns a count."""
+    is_boolean = isinstance(result, bool) or getattr(result, "dtype", None) == np.bool_
+    return is_boolean and bool(np.all(result))
 
 
 def evaluation_key(seed: int) -> jax.Array:

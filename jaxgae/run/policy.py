@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from jaxgae import spaces
+from jaxgae import masks, spaces
 from jaxgae.distributions import Exploration
 from jaxgae.learn.rewards import ValueUnits
 from jaxgae.networks.agent import Agent, Context, Weights
@@ -90,12 +90,15 @@ class Policy:
         if exploration != "greedy" and key is None:
             raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
         batch, context = self._context(observation, memory, previous_reward, previous_duration)
-        if action_mask is None and isinstance(observation, dict):
-            action_mask = observation.get("action_mask")
+        action_mask = masks.given_or_observed(action_mask, observation)
         if action_mask is not None and self._agent.actions.num_logits:
             context = context.replace(action_mask=self._flat_mask(action_mask, batch))
         choice = _choose(self._agent, exploration, batch, self._weights, context, key)
-        return choice if _is_traced(choice) else choice.replace(action=_on_host(choice.action))
+        return (
+            choice
+            if _is_traced(choice)
+            else choice.replace(action=_on_host(self.action_space, choice.action))
+        )
 
     def value(
         self,
@@ -123,7 +126,7 @@ class Policy:
             value = value.reshape(-1, *leaf.shape)
             if isinstance(value, np.ndarray):
                 _check_values(leaf, value)
-            return value
+            return value.astype(spaces.observed_dtype(leaf))
 
         observation = spaces.map_leaves(checked, self.observation_space, observation)
         if len(batches) != 1:
@@ -155,8 +158,8 @@ class Policy:
 
     def _flat_mask(self, mask: PyTree, batch: tuple[int, ...]) -> jax.Array:
         branches = self._agent.actions.branches
-        flat = branches.flatten(mask, batch).reshape(-1, sum(branches.sizes))
-        if not _is_traced(flat) and not np.all(branches.allowed(flat, flat.shape[:1]).any(-1)):
+        flat = masks.flatten(self.action_space, mask, batch, jnp).reshape(-1, sum(branches.sizes))
+        if not _is_traced(flat) and not np.all(branches.allowed(flat).any(-1)):
             raise ValueError("action_mask allows nothing: True marks an allowed action")
         return flat
 
@@ -200,6 +203,6 @@ def _is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _on_host(action: PyTree) -> PyTree:
+def _on_host(space: Space, action: PyTree) -> PyTree:
     # Gymnasium environments expect NumPy values, and some use a discrete action as a dict key.
-    return jax.tree.map(lambda leaf: np.array(leaf)[()], action)
+    return spaces.map_leaves(lambda leaf, part: spaces.to_host(leaf, part)[()], space, action)

@@ -5,6 +5,7 @@ import pytest
 
 import jaxgae
 from jaxgae import Config, ConfigError
+from tests.toys import Bandit, Everything
 
 SHIPPED = sorted(Path(__file__).parents[2].glob("configs/*.toml"))
 
@@ -87,3 +88,9 @@ def test_a_config_survives_loading_and_dumping():
 def test_gamma_near_one_keeps_its_precision():
     algorithm = jaxgae.make_algorithm(Config.load("cartpole", "time.gamma=0.999999"))
     assert math.exp(-1e6 * algorithm.hyperparameters.discount_rate) == pytest.approx(0.367879)
+
+
+def test_objects_reach_a_factory_as_they_are():
+    kwargs = {"toy": Bandit(), "space": Everything.observation_space}
+    loaded = Config.load(Config.load({"env": {"kwargs": kwargs}}), "seed=1").env.kwargs
+    assert all(loaded[name] is value for name, value in kwargs.items())

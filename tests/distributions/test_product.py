@@ -6,7 +6,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
-from jaxgae import ConfigError
 from jaxgae.distributions import ActionDistribution, Actions, Sample
 
 MIXED = Box(np.float32([-1, 2, -np.inf, -np.inf, 3]), np.float32([3, np.inf, -5, np.inf, 3]))
@@ -87,10 +86,8 @@ def test_samples_follow_the_softmax_and_report_it(width):
 
 
 @pytest.mark.parametrize("exploration", ["sample", "greedy", "random"])
-@pytest.mark.parametrize("flat", [False, True])
-def test_masks_apply_to_each_branch(exploration, flat):
-    mask = np.tile([False, True], (500, 1)), np.tile([True, False, True], (500, 1))
-    mask = np.hstack(mask) if flat else mask
+def test_masks_apply_to_each_branch(exploration):
+    mask = np.tile([False, True, True, False, True], (500, 1))
     actions, log_prob = draw(policy(MultiDiscrete([2, 3]), 0.0, (500,), mask=mask), exploration)
     assert set(actions[:, 0]) == {1}
     assert set(actions[:, 1]) == ({0} if exploration == "greedy" else {0, 2})
@@ -106,8 +103,3 @@ def test_random_actions_are_drawn_as_the_box_draws_them(squash):
     assert (actions[:, 4] == 3).all()
     expected = sum(law.logpdf(x) for x, law in zip(columns, laws, strict=True))
     assert_allclose(log_prob, expected, atol=1e-4)
-
-
-def test_a_mask_of_the_wrong_size_is_refused():
-    with pytest.raises(ConfigError, match="each of 3 choices"):
-        policy(Discrete(3), mask=jnp.ones(2, bool)).entropy()

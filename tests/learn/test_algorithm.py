@@ -125,3 +125,23 @@ def test_schedules(schedule, share):
     hyper = algorithm.hyperparameters.scheduled(algorithm.settings, jnp.int32(10))
     found = hyper.learning_rate, hyper.clip, hyper.entropy_weight
     assert_allclose(found, share * np.array([3e-3, 0.2, 0.01]), rtol=1e-4)
+
+
+def test_a_transform_sees_the_value_of_the_final_observation_at_a_termination():
+    class Mirror(Bandit):
+        def step(self, key, state, action):
+            state, timestep = super().step(key, state, action)
+            return state, timestep.replace(observation=-timestep.observation, terminated=True)
+
+    seen = []
+
+    def spy(trajectory):
+        jax.debug.callback(lambda *pair: seen.extend(pair), trajectory.value, trajectory.next_value)
+        return trajectory
+
+    algorithm = jaxgae.make_algorithm(settings(), env=Mirror(observation=1.0), transform=spy)
+    jax.jit(lambda key: algorithm.step(algorithm.init(key))[1]["reward"])(jax.random.key(0))
+    jax.effects_barrier()
+    # Its biases start at 0, so the tanh critic is an odd function.
+    assert seen[0].all()
+    assert_allclose(seen[1], -seen[0], rtol=1e-5)

@@ -24,7 +24,7 @@ def collected():
     def collect(keys):
         weights = agent.init(keys[0])
         state, rows = rollout(weights, rollout.start(keys[1]), keys[2])
-        return weights, rows, critic_values(agent, weights, rows, state.context)
+        return weights, rows, critic_values(agent, weights, rows, state.context, rows.done)
 
     return agent, *jax.jit(collect)(jax.random.split(jax.random.key(0), 3))
 

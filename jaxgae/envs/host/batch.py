@@ -1,8 +1,8 @@
 """Groups of host environments behind the interface that the rollout uses."""
 
 import contextlib
-import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,7 +30,8 @@ class HostEnvs:
     ) -> None:
         self.num_envs = num_envs
         self._make_group, self._groups = make_group, [make_group()]
-        self._group, self._stepped, self._rehearsing = self._groups[0], False, False
+        self._group, self._rehearsing = self._groups[0], False
+        self._step_counts: Counter[Group] = Counter()
         self._starts: list[tuple[Any, Any]] = []
         try:
             description = self._group.describe()
@@ -90,6 +91,7 @@ class HostEnvs:
         )
         was_reset = any(terminated) or any(truncated)
         observation = self._stack(following) if was_reset else timestep.observation
+        self._check_finite(observation)
         return None, Outcome(
             timestep=timestep, observation=observation, action_mask=_stack_masks(masks)
         )
@@ -98,7 +100,7 @@ class HostEnvs:
         leaves, structure = jax.tree.flatten(jax.device_get(inputs))
         rows = []
         for row in zip(*leaves, strict=True):
-            carry, output = step(carry, structure.unflatten(row))
+            carry, output = step(carry, jax.tree.unflatten(structure, row))
             rows.append(output)
         return carry, jax.tree.map(lambda *column: np.array([np.asarray(x) for x in column]), *rows)
 
@@ -106,33 +108,41 @@ class HostEnvs:
         if self._rehearsing:
             return [Step(start[0], 0.0, 1.0, False, False, *start) for start in self._starts]
         steps = self._group.step(_unstack(self.action_space, action))
-        if not self._stepped:
-            self._stepped = True
+        self._step_counts[self._group] += 1
+        if self._step_counts.total() == 1:
             _warn_about(self._group.unused_time_keys())
         return steps
+
+    def _check_finite(self, observation: PyTree) -> None:
+        """A NaN here would come back to the simulator as an action."""
+        for part in jax.tree.leaves(observation):
+            if part.dtype.kind == "f" and not (finite := np.isfinite(part)).all():
+                raise TrainingError(
+                    f"environment {np.argwhere(~finite)[0, 0]} at its step "
+                    f"{self._step_counts[self._group]} gave an observation that is not finite"
+                )
 
     def _stack(self, observations: Sequence[PyTree]) -> PyTree:
         return spaces.map_leaves(_stack_leaf, self.observation_space, *observations)
 
 
 def _stack_leaf(leaf: Any, *values: Any) -> np.ndarray:
-    try:
-        stacked = np.array(values, _device_dtype(leaf.dtype))
-        if stacked.shape[1:] == leaf.shape:
+    dtype = spaces.observed_dtype(leaf)
+    with contextlib.suppress(TypeError, ValueError):
+        given = np.array(values)
+        stacked = given.astype(dtype, copy=False)
+        # Whole numbers must survive the cast: 0.7 and 300 are not bytes.
+        intact = dtype.kind == "f" or stacked is given or np.array_equal(stacked, given)
+        if intact and stacked.shape[1:] == leaf.shape:
             return stacked
-    except (TypeError, ValueError):
-        pass
     index = next((i for i, value in enumerate(values) if np.shape(value) != leaf.shape), 0)
     raise TrainingError(
         f"environment {index} gave an observation that does not fit {leaf}: {values[index]!r}"
     )
 
 
-_device_dtype = functools.cache(jax.dtypes.canonicalize_dtype)
-
-
-def _stack_masks(masks: Sequence[PyTree]) -> PyTree:
-    return None if masks[0] is None else jax.tree.map(lambda *parts: np.array(parts), *masks)
+def _stack_masks(masks: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    return None if masks[0] is None else np.array(masks)
 
 
 def _unstack(space: Space, action: PyTree) -> list[Any]:
@@ -142,7 +152,7 @@ def _unstack(space: Space, action: PyTree) -> list[Any]:
         return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
     if isinstance(space, Tuple):
         return list(zip(*map(_unstack, space.spaces, action), strict=True))
-    return list(np.array(action, space.dtype))
+    return list(spaces.to_host(space, action))
 
 
 def _warn_about(keys: list[str]) -> None:

@@ -52,7 +52,7 @@ class LocalGroup:
     ) -> None:
         self._borrowed = borrowed
         self._envs = [make() for _ in indices]
-        self._readers = [Reader(index, keys) for index in indices]
+        self._readers = [Reader(index, keys, self._envs[0].action_space) for index in indices]
         self._mask_methods = [attribute(env, "action_masks") for env in self._envs]
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise ConfigError("the factory must make a new environment each time it is called")

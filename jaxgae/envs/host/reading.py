@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 
+from jaxgae import masks
 from jaxgae.errors import TrainingError
 
 # The key that RLlib uses.
@@ -45,10 +47,11 @@ class Misreport(Exception):
 class Reader:
     """Follows one environment, and knows its index and step count for error messages."""
 
-    def __init__(self, index: int, keys: TimeKeys) -> None:
+    def __init__(self, index: int, keys: TimeKeys, action_space: Space) -> None:
         self.index, self.steps = index, 0
         self.unused_time_keys: list[str] = []
-        self._keys = keys
+        self._keys, self._action_space = keys, action_space
+        self._branch_starts = np.cumsum([0, *masks.branch_sizes(action_space)])[:-1]
         self._duration_key = keys.duration
         self._clock = 0.0
         self._masked: bool | None = None
@@ -88,17 +91,21 @@ class Reader:
             raise Misreport(f"gave a duration that is negative or not finite: {duration}")
         return duration
 
-    def mask(self, observation: Any, info: Mapping[str, Any], method: Callable | None) -> Any:
-        mask = info.get("action_mask")
-        if mask is None and isinstance(observation, dict):
-            mask = observation.get("action_mask")
-        if mask is None and method:
-            mask = method()
+    def mask(self, observation: Any, info: Mapping[str, Any], method: Any) -> np.ndarray | None:
+        """Return the flat mask, if any. `method` is the environment's `action_masks`."""
+        mask = masks.given_or_observed(info.get("action_mask"), observation)
+        if mask is None:
+            mask = method() if callable(method) else method
         if self._masked is None:
             self._masked = mask is not None
         if self._masked != (mask is not None):
             raise Misreport("gave an action mask only sometimes: give one on reset and every step")
-        return None if mask is None else _booleans(mask)
+        if mask is None:
+            return None
+        flat = masks.flatten(self._action_space, mask, (), np)
+        if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():
+            raise Misreport("gave an action mask that allows nothing")
+        return flat
 
     def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
         if _DEFAULT_DURATION_KEY not in info:
@@ -122,15 +129,3 @@ def _scalar(value: Any, name: str) -> float:
         return float(value.item() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError):
         raise Misreport(f"gave {name} that is not a number: {value!r}") from None
-
-
-def _booleans(mask: Any) -> Any:
-    """Copy a mask as a tree of boolean arrays."""
-    if isinstance(mask, Mapping):
-        return {key: None if part is None else _booleans(part) for key, part in mask.items()}
-    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        return tuple(None if part is None else _booleans(part) for part in mask)
-    array = np.array(mask, bool)
-    if not array.any():
-        raise Misreport("gave an action mask that allows nothing")
-    return array

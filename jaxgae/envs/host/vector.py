@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxgae.envs.host.groups import Description
@@ -29,8 +29,16 @@ class VectorGroup:
                 f"{type(self._base).__name__} resets on the next step and cannot reset one "
                 'environment alone: pass its id or a factory, or use vectorization_mode="sync"'
             )
+        wrapper: Any = env
+        while isinstance(wrapper, VectorWrapper):
+            name = type(wrapper).__name__
+            if name in ("DictInfoToList", "NormalizeObservation"):
+                raise ConfigError(f"remove the {name} vector wrapper: jaxgae does that work itself")
+            wrapper = wrapper.env
         self._resets_itself = mode == AutoresetMode.SAME_STEP
-        self._readers = [Reader(index, keys) for index in range(env.num_envs)]
+        self._readers = [
+            Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
+        ]
         self._has_mask_method = self._attribute("action_masks", None, probe=True)
         self._time_keys = {keys.duration, keys.clock, "d_ts"}
         self._add_info = self._base._add_info
@@ -102,7 +110,7 @@ class VectorGroup:
             with reader.blamed():
                 if fresh[index]:
                     reader.start_episode(info)
-                method = masks and (lambda index=index: masks[index])
+                method = masks[index] if masks else None
                 starts.append((observation, reader.mask(observation, info, method)))
         return starts
 

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
 from jaxgae.build.environments import make_envs
@@ -103,6 +104,8 @@ FAILURES = {
     "infinite": "gave a duration that is negative or not finite: inf",
     "text": r"gave info\['d_ts'\] that is not a number",
     "reward": "gave a reward that is not finite",
+    "observation": "gave an observation that is not finite",
+    "mask": "gave an action mask that allows nothing",
     "raises": r"raised KeyError\('broken'\)",
 }
 
@@ -144,6 +147,7 @@ def test_only_our_own_copies_are_closed():
     ("env", "override", "message"),
     [
         (lambda: gymnasium.make_vec("CartPole-v1", 2), "seed=0", "vectorization_mode"),
+        (lambda: NormalizeObservation(SyncVectorEnv([Scripted])), "seed=0", "remove the Normalize"),
         (Scripted, "env.hold.ticks=[2]", "env.hold does not apply"),
         (lambda env=Scripted(): env, "seed=0", "a new environment each time"),  # noqa: B008
     ],

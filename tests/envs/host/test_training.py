@@ -40,7 +40,11 @@ class StrictTaxi(gymnasium.Wrapper):
 
 def test_taxi_never_takes_a_masked_action_and_callbacks_can_stop_the_run():
     config = settings("num_seeds=2", "eval.episodes=4", "learner.warmup_steps=8")
-    result = jaxgae.train(config, env=StrictTaxi, callbacks=[lambda report: report.steps >= 2048])
+    result = jaxgae.train(
+        config,
+        env=StrictTaxi,
+        callbacks=[lambda report: report.steps, lambda report: report.steps >= 2048],
+    )
     assert result.summary["steps"] == 2048
     # A forbidden pick-up or drop-off would cost 10.
     assert min(row["reward"] for row in result.metrics) >= -1
