@@ -23,7 +23,7 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    if isinstance(source, Config) or isinstance(source, Mapping):
+    if isinstance(source, Config | Mapping):
         data = _plain(source)
     elif isinstance(source, str | os.PathLike):
         data = _read(_locate(source))
