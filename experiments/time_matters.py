@@ -30,7 +30,7 @@ LEARNERS = {
     "average": "time.objective=average",
     "per-step": "time.use_durations=false",
 }
-# Every learner tries these, and keeps the one with the best true rate: the first, in a tie.
+# Every learner tries these, and keeps the one with the best true rate: the config's, in a tie.
 LEARNING_RATES = 1e-3, 3e-3, 3e-4
 # The solver does the scoring, so a token simulation is enough.
 BRIEF_EVALUATION = "eval.max_steps=100"
@@ -77,8 +77,9 @@ def main() -> None:
     )
     chosen = {}
     for case in cases:
-        scores = [trials[case, rate].exact_rates(PROBLEMS[case[0]]())[0] for rate in LEARNING_RATES]
-        chosen[case] = LEARNING_RATES[np.argmax(scores)]
+        env, shipped = PROBLEMS[case[0]](), jaxgae.Config.load(case[0]).learner.learning_rate
+        scores = {rate: trials[case, rate].exact_rates(env)[0] for rate in LEARNING_RATES}
+        chosen[case] = max(LEARNING_RATES, key=lambda rate: (scores[rate], rate == shipped))
     runs = run_all({case: config(*case, chosen[case], SEEDS) for case in cases})
 
     rows = []
