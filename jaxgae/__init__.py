@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxgae.api import evaluate, load_policy, make_algorithm, train
     from jaxgae.config import Config
     from jaxgae.envs import Env
+    from jaxgae.learn.trajectory import Trajectory
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ __all__ = [
     "Env",
     "TimeStep",
     "TrainingError",
+    "Trajectory",
     "discounted_cumsum",
     "discounted_returns",
     "envs",
@@ -53,7 +55,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jaxgae' has no attribute {name!r}")
     if name in ("envs", "exact"):
         return importlib.import_module(f"jaxgae.{name}")
-    home = {"Config": "config", "Env": "envs"}.get(name, "api")
+    home = {"Config": "config", "Env": "envs", "Trajectory": "learn.trajectory"}.get(name, "api")
     return getattr(importlib.import_module(f"jaxgae.{home}"), name)
 
 

@@ -6,7 +6,7 @@ Inside a `shard_map` over ENV_AXIS these combine the devices. Anywhere else they
 import jax
 import jax.numpy as jnp
 
-from jaxgae.records import PyTree
+from jaxgae.records import PyTree, select
 
 ENV_AXIS = "jaxgae_envs"
 
@@ -38,9 +38,29 @@ def numbering(count: int) -> jax.Array:
     return first + jnp.arange(count, dtype=jnp.int32)
 
 
-def moments(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return the mean and variance along axis 0."""
+def local_mean(rows: jax.Array, where: jax.Array | None, axis: int | None = None) -> jax.Array:
+    """Return this device's term of a mean over the chosen rows: `average` completes it.
+
+    Devices may hold unequal numbers of chosen rows, so the count is already over them all.
+    """
+    if where is None:
+        return rows.mean(axis, dtype=jnp.float32)
+    count = average(where.sum(dtype=jnp.float32))
+    return select(where, rows).sum(axis, dtype=jnp.float32) / jnp.where(count > 0, count, 1)
+
+
+def mean(rows: jax.Array, where: jax.Array | None = None, axis: int | None = None) -> jax.Array:
+    """Return the mean of the chosen rows, or 0 if there are none."""
+    return average(local_mean(rows, where, axis))
+
+
+def moments(rows: jax.Array, where: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Return the mean and variance along axis 0, of the rows chosen by `where` [N]."""
     # Measured from a typical row, a constant column has exactly no variance.
-    origin = least(rows[0])
-    mean = average((rows - origin).mean(0))
-    return origin + mean, average(((rows - origin - mean) ** 2).mean(0))
+    origin = least(rows[0 if where is None else where.argmax()])
+    offset = mean(rows - origin, where, 0)
+    return origin + offset, mean((rows - origin - offset) ** 2, where, 0)
+
+
+def flat_moments(array: jax.Array, where: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    return moments(array.ravel(), None if where is None else where.ravel())

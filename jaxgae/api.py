@@ -19,6 +19,8 @@ from jaxgae.envs.host.batch import HostEnvs
 from jaxgae.errors import ConfigError
 from jaxgae.learn.algorithm import Algorithm
 from jaxgae.learn.trajectory import Transform
+from jaxgae.networks.agent import Agent
+from jaxgae.records import Team
 from jaxgae.run import checkpoints
 from jaxgae.run.evaluation import Evaluation, Evaluator
 from jaxgae.run.folder import RunFolder
@@ -45,8 +47,8 @@ def train(
 
     Args:
         config: A TOML path, a shipped config's name, a nested dict or a `Config`.
-        env: In place of `env.id`: a JAX, gymnax, Gymnasium or vector environment, or a function
-            that makes one.
+        env: In place of `env.id`: a JAX, gymnax, Gymnasium, vector or PettingZoo environment, or
+            a function that makes one.
         network: A Flax module from encoded observations [N, ...] to features [N, F], in place of
             the built-in CNN and MLP.
         transform: A pure function that rewrites each rollout's trajectory inside the update.
@@ -111,8 +113,17 @@ def evaluate(
             own, given = getattr(policy, name), getattr(envs, name)
             if not spaces.interchangeable(own, given):
                 raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
+        agent = _for_team(agent, envs.team)
         evaluator = Evaluator(envs, agent, config.eval.episodes, config.eval.max_steps, exploration)
         return evaluator(policy._weights, evaluation_key(seed))
+
+
+def _for_team(agent: Agent, team: Team | None) -> Agent:
+    """Members act on their own views, so a policy also serves a team of another size."""
+    if (team is None) != (agent.architecture.members is None):
+        kinds = ("one agent", "a team") if team else ("a team", "one agent")
+        raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")
+    return agent.resized(team.members) if team else agent
 
 
 def _fitted(config: Config, envs: Environments) -> Config:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 PyTree: TypeAlias = Any
 
@@ -35,6 +36,12 @@ class TimeStep(Record):
         reward_offsets: [K] time from the decision to each payment.
         reward_spans: [K] time over which each payment is spread evenly, starting at its offset.
             None means that each is paid at once.
+        group_reward: For a team, what the step paid to all members together.
+        present: [A] which members are in the team now. None means all.
+        deciding: [A] which of them must choose their next action now. None means all.
+
+    A team of A members puts a leading member axis on observation, reward and action mask. Its
+    duration and its two flags are the whole team's.
     """
 
     observation: PyTree
@@ -46,3 +53,30 @@ class TimeStep(Record):
     reward_parts: Any = None
     reward_offsets: Any = None
     reward_spans: Any = None
+    group_reward: Any = None
+    present: Any = None
+    deciding: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """What is static about a team. With `own_clocks`, a step need not be everyone's decision."""
+
+    members: int
+    own_clocks: bool
+
+
+def select(condition: Any, chosen: PyTree, otherwise: PyTree = None) -> PyTree:
+    """`where` over trees, with the condition on the leading axes. `otherwise` defaults to 0."""
+
+    def select_leaf(leaf: Any, other: Any) -> jax.Array:
+        aligned = jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(leaf)))
+        return jnp.where(aligned, leaf, other)
+
+    otherwise = jax.tree.map(jnp.zeros_like, chosen) if otherwise is None else otherwise
+    return jax.tree.map(select_leaf, chosen, otherwise)
+
+
+def spread(array: Any, like: Any) -> jax.Array:
+    """Repeat a team's array for each member, to the shape of `like`."""
+    return jnp.broadcast_to(jnp.expand_dims(array, range(array.ndim, like.ndim)), like.shape)

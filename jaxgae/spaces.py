@@ -68,6 +68,16 @@ def to_host(leaf: Any, action: Any) -> np.ndarray:
     return action.clip(leaf.low, leaf.high) if leaf.dtype == np.float64 else action
 
 
+def unstack(space: Space, action: PyTree) -> list[Any]:
+    """Split a batched action along its first axis, in the space's own dtypes."""
+    if isinstance(space, Dict):
+        parts = [unstack(part, action[key]) for key, part in space.items()]
+        return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
+    if isinstance(space, Tuple):
+        return list(zip(*map(unstack, space.spaces, action), strict=True))
+    return list(to_host(space, action))
+
+
 def interchangeable(first: Space, second: Space) -> bool:
     """Whether two spaces have the same tree, shapes and choices. Bounds may differ."""
 

@@ -13,7 +13,9 @@ from jaxgae.learn.algorithm import Algorithm
 from jaxgae.learn.settings import Hyperparameters, Settings
 from jaxgae.learn.trajectory import Transform
 from jaxgae.networks.agent import Agent
-from jaxgae.networks.modules import Architecture
+from jaxgae.networks.architecture import Architecture
+
+_CRITICS = {"ppo": "own", "a2c": "own", "mappo": "central", "poca": "counterfactual"}
 
 
 def build_algorithm(
@@ -21,7 +23,12 @@ def build_algorithm(
 ) -> Algorithm:
     if not isinstance(network, nn.Module | None):
         raise ConfigError(f"network must be a flax.linen.Module instance, not {network!r}")
-    time = config.time
+    time, team, critic = config.time, envs.team, _CRITICS[config.algorithm]
+    if critic != "own" and team is None:
+        raise ConfigError(
+            f"{config.algorithm} trains a team, but this environment has one agent: "
+            'use algorithm = "ppo"'
+        )
     values = {
         **dict(config.learner),
         **dict(config.network),
@@ -32,6 +39,10 @@ def build_algorithm(
         "discount_rate": time.beta,
         "trace_rate": rate_of(time.lam),
         "iterations": float(config.iterations),
+        "baseline_weight": config.learner.baseline_weight if critic == "counterfactual" else None,
+        "members": team and team.members,
+        "own_clocks": bool(team and team.own_clocks),
+        "critic": critic,
     }
 
     def filled(record: type) -> Any:

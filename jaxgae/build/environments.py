@@ -19,6 +19,7 @@ from jaxgae.envs.from_gymnax import FromGymnax
 from jaxgae.envs.host.batch import HostEnvs
 from jaxgae.envs.host.groups import Group, LocalGroup
 from jaxgae.envs.host.reading import TimeKeys
+from jaxgae.envs.host.teams import ParallelTeam, TeamGroup, TeamKeys
 from jaxgae.envs.host.vector import VectorGroup
 from jaxgae.envs.host.workers import WorkerGroup
 from jaxgae.envs.time_limit import with_time_limit
@@ -35,6 +36,9 @@ def make_envs(section: EnvSection, env: Any) -> Environments:
     if isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
         make = functools.partial(call_factory, env, section.kwargs)
         env = make()
+    if hasattr(env, "possible_agents"):
+        return _from_pettingzoo(section, env, make)
+    _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
     if isinstance(env, VectorEnv):
         return _from_vector(section, env, make)
     if isinstance(env, gymnasium.Env):
@@ -56,6 +60,8 @@ def _from_jax(section: EnvSection, env: Any) -> BatchedEnv:
         raise ConfigError(f"{type(env).__name__} must be a subclass of gymnasium.Env")
     _refuse(section, "a JAX environment", "duration_key", "clock_key", "workers")
     env = with_time_limit(env, section.max_episode_steps)
+    if getattr(env, "num_members", None):
+        _refuse(section, "a team, whose members hold actions by not deciding", "hold")
     if hold := section.hold:
         _refuse(section, "held actions, which keep the environment's own timing", "reward_at")
         wrapper = ChosenHold if hold.chosen_by == "agent" else RandomHold
@@ -63,8 +69,20 @@ def _from_jax(section: EnvSection, env: Any) -> BatchedEnv:
     return BatchedEnv(env, section.num_envs, section.reward_at)
 
 
-def _from_gymnasium(section: EnvSection, env: gymnasium.Env, make: Callable | None) -> HostEnvs:
-    _refuse(section, "a Gymnasium environment", "hold")
+def _from_pettingzoo(section: EnvSection, env: Any, make: Callable | None) -> HostEnvs:
+    time_keys = TimeKeys(section.duration_key, section.clock_key)
+    keys = TeamKeys(time_keys, section.group_reward_key, section.deciding_key)
+    make_team = (lambda: ParallelTeam(make(), keys)) if make else None
+    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, TeamGroup)
+
+
+def _from_gymnasium(
+    section: EnvSection,
+    env: gymnasium.Env,
+    make: Callable | None,
+    local_group: type[LocalGroup] = LocalGroup,
+) -> HostEnvs:
+    _refuse(section, "a Gymnasium or PettingZoo environment", "hold")
     keys = TimeKeys(section.duration_key, section.clock_key)
     borrowed = None if make else env
     make = make or _copier(env)
@@ -86,9 +104,10 @@ def _from_gymnasium(section: EnvSection, env: gymnasium.Env, make: Callable | No
 
     def make_group() -> Group:
         if section.workers:
-            return WorkerGroup(lambda: limited(make()), section.num_envs, keys, section.workers)
+            make_share = functools.partial(local_group, lambda: limited(make()), keys=keys)
+            return WorkerGroup(make_share, section.num_envs, section.workers)
         indices = range(section.num_envs)
-        return LocalGroup(
+        return local_group(
             lambda: limited(unused.pop() if unused else make()), indices, keys, borrowed
         )
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
@@ -15,7 +16,9 @@ from jaxgae.config.loading import nearest
 from jaxgae.envs.registry import BUILT_IN
 from jaxgae.errors import ConfigError
 
-_FORMS = f"{', '.join(BUILT_IN)}, gymnasium:ID, gymnax:ID or python:MODULE:FACTORY"
+_FORMS = (
+    f"{', '.join(BUILT_IN)}, gymnasium:ID, gymnax:ID, pettingzoo:MODULE or python:MODULE:FACTORY"
+)
 
 
 def find_factory(env_id: str | None) -> Callable[..., Any]:
@@ -31,6 +34,9 @@ def find_factory(env_id: str | None) -> Callable[..., Any]:
         return functools.partial(_make_gymnasium, gymnasium.registry.get(name, name))
     if kind == "gymnax":
         return functools.partial(_make_gymnax, name)
+    if kind == "pettingzoo":
+        _require("pettingzoo")
+        return _import_factory(f"{name}:parallel_env")
     hint = nearest(env_id, [*BUILT_IN])
     if env_id in gymnasium.registry:
         hint = f" (did you mean gymnasium:{env_id}?)"
@@ -51,6 +57,11 @@ def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         if factory in BUILT_IN.values():
             raise ConfigError(f"env.kwargs: {error}") from error
         raise
+
+
+def _require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ConfigError(f"{package} is not installed: pip install 'jaxgae[{package}]'")
 
 
 def _import_factory(path: str) -> Callable[..., Any]:

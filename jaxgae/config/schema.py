@@ -43,6 +43,8 @@ class EnvSection(Section):
     hold: Hold | None = None
     duration_key: str | None = None
     clock_key: str | None = None
+    group_reward_key: str | None = None
+    deciding_key: str | None = None
     workers: Annotated[Whole, Field(ge=0)] = 0
 
     @model_validator(mode="after")
@@ -93,6 +95,7 @@ class Learner(Section):
     clip_schedule: Schedule = "constant"
     value_clip: Positive | None = None
     value_weight: NonNegative = 0.5
+    baseline_weight: NonNegative = 0.25
     entropy_weight: NonNegative = 0.01
     entropy_schedule: Schedule = "constant"
     max_gradient_norm: Positive = 0.5
@@ -114,6 +117,14 @@ class Network(Section):
     previous: tuple[Literal["action", "reward", "duration"], ...] = ()
     squash: StrictBool = False
     initial_std: Positive = 1.0
+    attention_size: Count = 64
+    attention_heads: Count = 4
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.attention_size % self.attention_heads:
+            raise ValueError("attention_heads must divide attention_size")
+        return self
 
 
 class Eval(Section):
@@ -124,7 +135,7 @@ class Eval(Section):
 class Config(Section):
     """The settings of a run. Build one from nested dicts, or read a file with `Config.load`."""
 
-    algorithm: Literal["ppo", "a2c"] = "ppo"
+    algorithm: Literal["ppo", "a2c", "mappo", "poca"] = "ppo"
     total_steps: Count = 500_000
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     num_seeds: Count = 1

@@ -12,6 +12,8 @@ from jaxgae.envs.semi_markov.job_selection import JobSelection
 from jaxgae.envs.semi_markov.maintenance import Maintenance
 from jaxgae.envs.semi_markov.replacement import Replacement
 from jaxgae.envs.semi_markov.two_state import TwoState
+from jaxgae.envs.teams.job_crew import JobCrew
+from jaxgae.envs.teams.sacrifice import Sacrifice
 
 __all__ = [
     "Acrobot",
@@ -21,10 +23,12 @@ __all__ = [
     "CrissCross",
     "Env",
     "FrozenLake",
+    "JobCrew",
     "JobSelection",
     "Maintenance",
     "Pendulum",
     "RandomHold",
     "Replacement",
+    "Sacrifice",
     "TwoState",
 ]

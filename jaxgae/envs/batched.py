@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from gymnasium import Space
 
 from jaxgae import masks, spaces
+from jaxgae.envs.parameters import is_count
 from jaxgae.envs.protocol import Env
 from jaxgae.envs.time_limit import TimeLimit, with_time_limit
 from jaxgae.errors import ConfigError
 from jaxgae.estimators.decay import RewardAt
-from jaxgae.records import PyTree, Record, TimeStep
+from jaxgae.records import PyTree, Record, Team, TimeStep
 
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
 _LARGEST_BULK_RESET_BYTES = 512
@@ -21,13 +22,15 @@ _LARGEST_BULK_RESET_BYTES = 512
 class Outcome(Record):
     """One step of B environments.
 
-    `timestep` describes the step, with the final observation where an episode ended. `observation`
-    and `action_mask` are what the next decision sees: there, the start of a new episode.
+    `timestep` describes the step, with the final observation where an episode ended. The other
+    fields are what the next decision sees: there, the start of a new episode.
     """
 
     timestep: TimeStep
     observation: PyTree
     action_mask: PyTree
+    present: Any = None
+    deciding: Any = None
 
 
 class Environments(Protocol):
@@ -38,6 +41,7 @@ class Environments(Protocol):
     num_envs: int
     reward_at: RewardAt
     max_episode_steps: int | None
+    team: Team | None
     on_host: bool
 
     def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]: ...
@@ -67,6 +71,8 @@ class BatchedEnv:
         self.reward_at = reward_timing(env, reward_at)
         self._env = with_time_limit(env)
         self.max_episode_steps = self._env.steps if isinstance(self._env, TimeLimit) else None
+        self.team = _team_of(self._env)
+        self._members = (self.team.members,) if self.team else ()
         self._state_types = jax.eval_shape(self._settled_state, jax.random.key(0))
         start = jax.tree.leaves(jax.eval_shape(self._reset_one, jax.random.key(0)))
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in start)
@@ -107,7 +113,9 @@ class BatchedEnv:
         """Return a state in the dtypes that steps keep: `reset` may give 0 for a later float."""
         state, _ = self._env.reset(key)
         actions = spaces.map_leaves(
-            lambda leaf: jnp.zeros(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)),
+            lambda leaf: jnp.zeros(
+                self._members + leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)
+            ),
             self.action_space,
         )
         stepped, _ = self._env.step(jax.random.clone(key), state, actions)
@@ -121,29 +129,71 @@ class BatchedEnv:
         if (timestep.action_mask is None) != (start.action_mask is None):
             raise ConfigError("reset and step must both give an action_mask, or neither")
         done = timestep.terminated | timestep.truncated
-        state, observation, action_mask = jax.tree.map(
+        state, following = jax.tree.map(
             lambda new, old: jnp.where(done, new, old),
-            (fresh, start.observation, start.action_mask),
-            (state, timestep.observation, timestep.action_mask),
+            (fresh, _for_next_decision(start)),
+            (state, _for_next_decision(timestep)),
         )
-        return state, Outcome(timestep=timestep, observation=observation, action_mask=action_mask)
+        return state, Outcome(timestep=timestep, **following)
 
     def _as_arrays(self, timestep: TimeStep) -> TimeStep:
         if not isinstance(timestep, TimeStep):
             raise ConfigError(f"reset and step must return (state, TimeStep), not {timestep!r}")
 
+        members = self._members
+
         def leaf_array(leaf: Any, value: Any) -> jax.Array:
-            return _checked("observation", value, leaf.shape, spaces.observed_dtype(leaf))
+            return _checked("observation", value, members + leaf.shape, spaces.observed_dtype(leaf))
 
         mask = masks.given_or_observed(timestep.action_mask, timestep.observation)
+        if mask is not None:
+            mask = masks.flatten(self.action_space, mask, members, jnp)
+        timestep = _with_team_fields(timestep, self.team)
         return timestep.replace(
             observation=spaces.map_leaves(leaf_array, self.observation_space, timestep.observation),
-            reward=_checked("reward", timestep.reward, (), jnp.float32),
+            reward=_checked("reward", timestep.reward, members, jnp.float32),
             duration=_checked("duration", timestep.duration, (), jnp.float32),
             terminated=_checked("terminated", timestep.terminated, (), bool),
             truncated=_checked("truncated", timestep.truncated, (), bool),
-            action_mask=None if mask is None else masks.flatten(self.action_space, mask, (), jnp),
+            action_mask=mask,
         )
+
+
+def _for_next_decision(timestep: TimeStep) -> dict[str, PyTree]:
+    names = "observation", "action_mask", "present", "deciding"
+    return {name: getattr(timestep, name) for name in names}
+
+
+def _team_of(env: Env) -> Team | None:
+    if (members := getattr(env, "num_members", None)) is None:
+        return None
+    if not is_count(members):
+        raise ConfigError(f"num_members must be a whole number of at least 1, not {members!r}")
+    start = jax.eval_shape(env.reset, jax.random.key(0))[1]
+    return Team(int(members), own_clocks=getattr(start, "deciding", None) is not None)
+
+
+def _with_team_fields(timestep: TimeStep, team: Team | None) -> TimeStep:
+    shared, present, deciding = timestep.group_reward, timestep.present, timestep.deciding
+    if team is None:
+        if any(field is not None for field in (shared, present, deciding)):
+            raise ConfigError("group_reward, present and deciding are for teams: set num_members")
+        return timestep
+    if timestep.reward_parts is not None:
+        raise ConfigError("a team cannot use reward_parts: end a step at each payment instead")
+    if deciding is not None and not team.own_clocks:
+        raise ConfigError("step gives deciding, so reset must give it too")
+    shape, reward = (team.members,), timestep.reward
+    everyone = jnp.ones(shape, bool)
+    present = everyone if present is None else _checked("present", present, shape, bool)
+    deciding = everyone if deciding is None else _checked("deciding", deciding, shape, bool)
+    return timestep.replace(
+        # Only the default may lack the member axis: another number might mean each, or all.
+        reward=jnp.zeros(shape) if isinstance(reward, int | float) and reward == 0 else reward,
+        group_reward=_checked("group_reward", 0 if shared is None else shared, (), jnp.float32),
+        present=present,
+        deciding=deciding & present,
+    )
 
 
 def reward_timing(env: Any, override: RewardAt | None) -> RewardAt:

@@ -11,10 +11,11 @@ from jaxgae.records import PyTree, TimeStep
 class Env(Protocol):
     """One environment instance: pure functions, no batch axis and no automatic reset.
 
-    Two further attributes are read where they exist:
+    Three further attributes are read where they exist:
 
     - `max_episode_steps`: episodes are truncated after this many steps (default: no limit).
     - `reward_at`: `"start"` (the default), `"end"` or `"spread"`: when in a step it pays.
+    - `num_members`: makes it a team's environment. The spaces are then those of one member.
     """
 
     @property

@@ -11,9 +11,11 @@ BUILT_IN: dict[str, Callable[..., Env]] = {
     "CartPole": envs.CartPole,
     "CrissCross": envs.CrissCross,
     "FrozenLake": envs.FrozenLake,
+    "JobCrew": envs.JobCrew,
     "JobSelection": envs.JobSelection,
     "Maintenance": envs.Maintenance,
     "Pendulum": envs.Pendulum,
     "Replacement": envs.Replacement,
+    "Sacrifice": envs.Sacrifice,
     "TwoState": envs.TwoState,
 }

@@ -32,6 +32,10 @@ class TimeLimit(struct.PyTreeNode):
     def reward_at(self) -> str:
         return getattr(self.env, "reward_at", "start")
 
+    @property
+    def num_members(self) -> int | None:
+        return getattr(self.env, "num_members", None)
+
     def reset(self, key: jax.Array) -> tuple[LimitedState, TimeStep]:
         inner, timestep = self.env.reset(key)
         return LimitedState(inner=inner, steps=jnp.int32(0)), timestep

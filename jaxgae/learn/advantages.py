@@ -1,18 +1,21 @@
 """From a rollout to advantages and critic targets, discounted by elapsed time."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxgae.errors import ConfigError
+from jaxgae.distributions import Actions
 from jaxgae.estimators.advantages import gae_from_rates
 from jaxgae.estimators.decay import RewardAt, decay, discounted_span
 from jaxgae.learn.rewards import ReturnScale, RewardRate, ValueUnits, present_value
 from jaxgae.learn.rollout import Rows
 from jaxgae.learn.settings import Hyperparameters, Settings
 from jaxgae.learn.trajectory import Trajectory, Transform
-from jaxgae.records import PyTree, Record
+from jaxgae.learn.transforms import as_trajectory, transformed
+from jaxgae.networks.critics import Critique
+from jaxgae.records import Record, select, spread
 
 
 class RewardState(Record):
@@ -28,11 +31,16 @@ class RewardState(Record):
 
 
 class Targets(Record):
-    """Arrays [T, B] in the critic's units."""
+    """Arrays [T, B] in the critic's units. A team's advantages and baselines are [T, B, A]."""
 
     advantage: jax.Array
     value_target: jax.Array
     value: jax.Array
+    baseline: Any = None
+
+    def counted(self, present: jax.Array | None) -> jax.Array | None:
+        """Return which values count: a central critic's all do, whoever is present."""
+        return present if self.value.shape == self.advantage.shape else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +49,10 @@ class Advantages:
     reward_at: RewardAt
     transform: Transform | None = None
 
-    def init(self, num_envs: int) -> RewardState:
+    def init(self, shape: tuple[int, ...]) -> RewardState:
+        """`shape` is that of one step's values."""
         zero = jnp.float32(0)
-        running = jnp.zeros(num_envs, jnp.float32)
+        running = jnp.zeros(shape, jnp.float32)
         return RewardState(
             rate=RewardRate(reward=zero, duration=zero),
             returns=ReturnScale(running=running, mean_square=zero, batches=jnp.int32(0)),
@@ -54,16 +63,20 @@ class Advantages:
         state: RewardState,
         hyper: Hyperparameters,
         rows: Rows,
-        actions: PyTree,
-        values: jax.Array,
+        actions: Actions,
+        critique: Critique,
         next_values: jax.Array,
     ) -> tuple[RewardState, Targets]:
-        units = state.units(hyper.discount_rate)
-        trajectory = _trajectory(rows, actions, units.restore(values), units.restore(next_values))
+        units, values = state.units(hyper.discount_rate), critique.value
+        trajectory = as_trajectory(
+            rows, actions, *jax.tree.map(units.restore, (critique, next_values))
+        )
         if self.transform is not None:
-            trajectory = _transformed(trajectory, self.transform)
+            trajectory = transformed(trajectory, self.transform)
         if not self.settings.use_durations:
-            trajectory = trajectory.replace(duration=jnp.ones_like(values), reward_parts=None)
+            ones = jnp.ones_like(trajectory.duration)
+            trajectory = trajectory.replace(duration=ones, reward_parts=None)
+        trajectory = _as_counted(trajectory, by_member=values.shape == rows.log_prob.shape)
         state, rewards = self._rewards(state, hyper, trajectory)
 
         def estimate(trace_rate: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -80,13 +93,19 @@ class Advantages:
             )
 
         advantages, targets = estimate(hyper.trace_rate)
+        advantages = spread(advantages, rows.log_prob)
+        if critique.baseline is not None:
+            advantages = targets[..., None] - units.scale * critique.baseline
         if self.settings.critic_target == "return":
             _, targets = estimate(jnp.zeros_like(hyper.trace_rate))
         if trajectory.advantage is not None:
             advantages = trajectory.advantage
         scale = state.returns.scale
         return state, Targets(
-            advantage=advantages / scale, value_target=targets / scale, value=values
+            advantage=advantages / scale,
+            value_target=targets / scale,
+            value=values,
+            baseline=critique.baseline,
         )
 
     def _rewards(
@@ -104,44 +123,26 @@ class Advantages:
             discounts = jnp.where(rate > 0, discounts, decay(hyper.trace_rate, traced))
         if settings.scale_rewards:
             done = trajectory.terminated | trajectory.truncated
-            state = state.replace(returns=state.returns.update(rewards, discounts, done))
+            returns = state.returns.update(rewards, discounts, done, trajectory.present)
+            state = state.replace(returns=returns)
         return state, rewards
 
 
-def _trajectory(
-    rows: Rows, actions: PyTree, values: jax.Array, next_values: jax.Array
-) -> Trajectory:
-    timestep = rows.timestep
-    return Trajectory(
-        observation=rows.context.observation,
-        action=actions,
-        action_mask=rows.context.action_mask,
-        log_prob=rows.log_prob,
-        reward=timestep.reward,
-        duration=timestep.duration,
-        terminated=timestep.terminated,
-        truncated=timestep.truncated,
-        next_observation=timestep.observation,
-        value=values,
-        next_value=next_values,
-        reward_parts=timestep.reward_parts,
-        reward_offsets=timestep.reward_offsets,
-        reward_spans=timestep.reward_spans,
+def _as_counted(trajectory: Trajectory, by_member: bool) -> Trajectory:
+    """Reduce a team's trajectory to the rewards and endings that its critic counts.
+
+    The result has the shape of the values, and `present` marks its real rows.
+    """
+    present, shared = trajectory.present, trajectory.group_reward
+    if present is None:
+        return trajectory
+    if not by_member:
+        earned = select(present | trajectory.next_present, trajectory.reward)
+        return trajectory.replace(reward=shared + earned.sum(-1), present=None)
+    reward = trajectory.reward if shared is None else trajectory.reward + shared[..., None]
+    return trajectory.replace(
+        reward=select(present, reward),
+        duration=select(present, spread(trajectory.duration, present)),
+        terminated=spread(trajectory.terminated, present) | ~(present & trajectory.next_present),
+        truncated=spread(trajectory.truncated, present),
     )
-
-
-def _transformed(trajectory: Trajectory, transform: Transform) -> Trajectory:
-    changed = transform(trajectory)
-    if not isinstance(changed, Trajectory):
-        raise ConfigError(f"transform must return a Trajectory, not {type(changed).__name__}")
-    arrays = {}
-    for name in ("reward", "duration", "terminated", "truncated", "advantage"):
-        if (value := getattr(changed, name)) is None:
-            continue
-        if jnp.shape(value) != trajectory.reward.shape:
-            raise ConfigError(
-                f"transform returned {name} of shape {jnp.shape(value)} "
-                f"instead of {trajectory.reward.shape}"
-            )
-        arrays[name] = jnp.asarray(value, bool if name.endswith("ated") else jnp.float32)
-    return changed.replace(**arrays)

@@ -1,4 +1,4 @@
-"""PPO and A2C: rollout, time-aware advantages, update."""
+"""PPO, A2C, MAPPO and POCA: rollout, time-aware advantages, update."""
 
 import jax
 import jax.numpy as jnp
@@ -63,12 +63,14 @@ class Algorithm:
             warmup_key, key = jax.random.split(key)
             weights = self._warmed_up(weights, warmup_key)
         hyper = jax.tree.map(jnp.float32, self.hyperparameters)
+        architecture = self.agent.architecture
+        valued_members = architecture.member_shape if architecture.critic == "own" else ()
         return TrainState(
             weights=weights,
             optimizer=initial_optimizer_state(weights.params, hyper),
             hyperparameters=hyper,
             rollout=self._rollout.start(env_key),
-            rewards=self._advantages.init(self.envs.num_envs),
+            rewards=self._advantages.init((self.envs.num_envs, *valued_members)),
             episodes=report.initial_totals(self.envs.num_envs),
             iteration=jnp.int32(0),
             key=key,
@@ -87,8 +89,7 @@ class Algorithm:
         # A terminal value is never used, unless a transform says that the episode goes on.
         wanted = rows.done if self._advantages.transform else rows.done & ~rows.timestep.terminated
         values = critic_values(agent, weights, rows, state.rollout.context, wanted)
-        actions = agent.actions.to_action(rows.sample)
-        rewards, targets = self._advantages(state.rewards, hyper, rows, actions, *values)
+        rewards, targets = self._advantages(state.rewards, hyper, rows, agent.actions, *values)
 
         batch = make_batch(rows, targets, settings)
         params, optimizer, losses = update(
@@ -108,7 +109,7 @@ class Algorithm:
         return state, {
             **progress,
             **losses,
-            "explained_variance": report.explained_variance(targets),
+            "explained_variance": report.explained_variance(targets, rows.context.present),
             "learning_rate": hyper.learning_rate,
             "fault": first_fault(agent, rows, may_terminate=not settings.center_rewards),
         }
@@ -121,5 +122,6 @@ class Algorithm:
         return self._observed(weights, rows)
 
     def _observed(self, weights: Weights, rows: Rows) -> Weights:
-        space, seen = self.agent.observation_space, rows.context.observation
-        return weights.replace(statistics=update_statistics(space, weights.statistics, seen))
+        seen = rows.context.observation, rows.context.present
+        statistics = update_statistics(self.agent.observation_space, weights.statistics, *seen)
+        return weights.replace(statistics=statistics)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxgae.across import local_mean
 from jaxgae.distributions import Sample
 from jaxgae.learn.advantages import Targets
 from jaxgae.learn.settings import Hyperparameters
@@ -34,7 +35,12 @@ def policy_gradient(log_ratio: jax.Array, advantage: jax.Array, clip: jax.Array)
     return log_ratio * advantage
 
 
-SURROGATES: dict[str, Surrogate] = {"ppo": clipped_surrogate, "a2c": policy_gradient}
+SURROGATES: dict[str, Surrogate] = {
+    "ppo": clipped_surrogate,
+    "a2c": policy_gradient,
+    "mappo": clipped_surrogate,
+    "poca": clipped_surrogate,
+}
 
 
 def loss(
@@ -42,27 +48,40 @@ def loss(
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Return -surrogate + value_weight * value loss - entropy_weight * entropy, and its terms.
 
-    Every decision counts equally, however long it lasted.
+    POCA adds baseline_weight * baseline loss. Every decision counts equally, however long it
+    lasted; a member that is absent or still busy makes none.
     """
-    policy, values, _ = agent.unroll(weights, batch.context)
+    policy, critique, _ = agent.unroll(weights, batch.context, batch.sample)
+    targets, deciding = batch.targets, batch.context.deciding
     log_ratio = policy.log_prob(batch.sample) - batch.log_prob
-    policy_loss = -surrogate(log_ratio, batch.targets.advantage, hyper.clip).mean()
-    value_loss = _value_loss(values, batch.targets, hyper.value_clip)
-    entropy = policy.entropy().mean()
-    total = policy_loss + hyper.value_weight * value_loss - hyper.entropy_weight * entropy
+    if deciding is not None:
+        log_ratio = jnp.where(deciding, log_ratio, 0)
     change = jnp.expm1(log_ratio)
-    return total, {
-        "policy_loss": policy_loss,
-        "value_loss": value_loss,
-        "entropy": entropy,
-        "approx_kl": (change - log_ratio).mean(),
-        "clip_fraction": (jnp.abs(change) > hyper.clip).mean(dtype=jnp.float32),
+    per_decision = {
+        "policy_loss": -surrogate(log_ratio, targets.advantage, hyper.clip),
+        "entropy": policy.entropy(),
+        "approx_kl": change - log_ratio,
+        "clip_fraction": jnp.abs(change) > hyper.clip,
     }
+    terms = {name: local_mean(values, deciding) for name, values in per_decision.items()}
+    errors = _errors(critique.value, targets.value, targets.value_target, hyper.value_clip)
+    terms["value_loss"] = local_mean(errors, targets.counted(batch.context.present))
+    total = (
+        terms["policy_loss"]
+        + hyper.value_weight * terms["value_loss"]
+        - hyper.entropy_weight * terms["entropy"]
+    )
+    if critique.baseline is not None:
+        target = targets.value_target[..., None]
+        errors = _errors(critique.baseline, targets.baseline, target, hyper.value_clip)
+        terms["baseline_loss"] = local_mean(errors, deciding)
+        total += hyper.baseline_weight * terms["baseline_loss"]
+    return total, terms
 
 
-def _value_loss(values: jax.Array, targets: Targets, clip: jax.Array | None) -> jax.Array:
-    error = (values - targets.value_target) ** 2
+def _errors(new: jax.Array, old: jax.Array, target: jax.Array, clip: jax.Array | None) -> jax.Array:
+    """Half the squared error, or of the clipped estimate's if that is larger."""
+    error = (new - target) ** 2
     if clip is not None:
-        clipped = jnp.clip(values, targets.value - clip, targets.value + clip)
-        error = jnp.maximum(error, (clipped - targets.value_target) ** 2)
-    return error.mean() / 2
+        error = jnp.maximum(error, (jnp.clip(new, old - clip, old + clip) - target) ** 2)
+    return error / 2

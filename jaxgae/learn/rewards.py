@@ -44,10 +44,16 @@ class ReturnScale(Record):
     def scale(self) -> jax.Array:
         return jnp.where(self.mean_square > 0, jnp.sqrt(self.mean_square), 1)
 
-    def update(self, rewards: jax.Array, discounts: jax.Array, done: jax.Array) -> "ReturnScale":
+    def update(
+        self,
+        rewards: jax.Array,
+        discounts: jax.Array,
+        done: jax.Array,
+        counted: jax.Array | None = None,
+    ) -> "ReturnScale":
         running, returns = running_totals(self.running, rewards, done, discounts)
         batches = self.batches + 1
-        change = (across.average(jnp.mean(returns**2)) - self.mean_square) / batches
+        change = (across.mean(returns**2, counted) - self.mean_square) / batches
         return ReturnScale(running=running, mean_square=self.mean_square + change, batches=batches)
 
 

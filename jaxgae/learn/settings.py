@@ -53,6 +53,7 @@ class Hyperparameters(Record):
     iterations: Any
     value_clip: Any = None
     target_kl: Any = None
+    baseline_weight: Any = None
 
     def scheduled(self, settings: Settings, iteration: jax.Array) -> "Hyperparameters":
         """Return the values in force at an iteration."""

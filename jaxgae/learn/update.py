@@ -80,7 +80,7 @@ def make_batch(rows: Rows, targets: Targets, settings: Settings) -> Batch:
     advantage = targets.advantage
     # Over the whole rollout, so that even a minibatch of one row keeps its signal.
     if settings.normalize_advantages and advantage.size * across.devices() > 1:
-        mean, variance = across.moments(advantage.ravel())
+        mean, variance = across.flat_moments(advantage, rows.context.deciding)
         targets = targets.replace(advantage=(advantage - mean) / (jnp.sqrt(variance) + 1e-8))
     batch = Batch(context=rows.context, sample=rows.sample, log_prob=rows.log_prob, targets=targets)
     batch = jax.tree.map(cut, batch)

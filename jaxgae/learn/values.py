@@ -3,39 +3,44 @@
 import jax
 import jax.numpy as jnp
 
+from jaxgae.learn.members import final_context
 from jaxgae.learn.rollout import Rows
 from jaxgae.networks.agent import Agent, Context, Weights
+from jaxgae.networks.critics import Critique
+from jaxgae.records import select
 
 
 def critic_values(
     agent: Agent, weights: Weights, rows: Rows, last: Context, wanted: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Return V and V' [T, B] in the critic's units.
+) -> tuple[Critique, jax.Array]:
+    """Return V with any baseline, and V', as [T, B] in the critic's units.
 
     `last` is the context after the final row. Of the rows that end an episode, V' is right only
     for the `wanted` ones.
     """
-    steps, num_envs = rows.log_prob.shape
+    steps, num_envs = rows.done.shape
     contexts = jax.tree.map(lambda x, end: jnp.concatenate([x, end[None]]), rows.context, last)
+    samples = jax.tree.map(lambda x: jnp.concatenate([x, x[-1:]]), rows.sample)
     # Every row has its own memory, so the critic sees them all as one batch.
-    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), contexts)
-    values = agent.value(weights, flat).reshape(steps + 1, num_envs)
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (contexts, samples))
+    critique = jax.tree.map(
+        lambda x: x.reshape(steps + 1, num_envs, *x.shape[1:]), agent.critique(weights, *flat)
+    )
 
     # After a truncation the next row is a new episode. What counts is the final observation, seen
     # with the memory from before the reset.
-    final = jax.tree.map(lambda x: x[1:], contexts).replace(
-        observation=rows.timestep.observation, first=jnp.zeros_like(rows.done)
-    )
+    final = final_context(rows.context, rows.timestep, jax.tree.map(lambda x: x[1:], contexts))
 
     def bootstrap_earliest(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         next_values, pending = carry
         step = pending.argmax(0)
-        value = agent.value(weights, jax.tree.map(lambda x: x[step, jnp.arange(num_envs)], final))
+        earliest = jax.tree.map(lambda x: x[step, jnp.arange(num_envs)], final)
+        value = agent.critique(weights, earliest).value[None]
         chosen = pending & (jnp.arange(steps)[:, None] == step)
-        return jnp.where(chosen, value, next_values), pending & ~chosen
+        return select(chosen, value, next_values), pending & ~chosen
 
     # One truncation per environment at a time: they are rare, and a full pass doubles the work.
     next_values, _ = jax.lax.while_loop(
-        lambda carry: carry[1].any(), bootstrap_earliest, (values[1:], wanted)
+        lambda carry: carry[1].any(), bootstrap_earliest, (critique.value[1:], wanted)
     )
-    return values[:-1], next_values
+    return jax.tree.map(lambda x: x[:-1], critique), next_values

@@ -1,6 +1,5 @@
 """The Flax actor-critic: torso, memory core and two linear heads."""
 
-import dataclasses
 import math
 
 import flax.linen as nn
@@ -10,41 +9,10 @@ from gymnasium import Space
 
 from jaxgae import spaces
 from jaxgae.errors import ConfigError
+from jaxgae.networks.architecture import ACTIVATIONS, Architecture, dense
+from jaxgae.networks.critics import Critique, Members, TeamCritic
 from jaxgae.networks.observations import is_image
-from jaxgae.records import PyTree
-
-ACTIVATIONS = {"tanh": nn.tanh, "relu": nn.relu, "silu": nn.silu}
-
-
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """Everything besides the spaces that decides an agent's shape. Checkpoints store it."""
-
-    hidden: tuple[int, ...] = (64, 64)
-    activation: str = "tanh"
-    shared: bool = False
-    channels: tuple[int, ...] = (16, 32, 32)
-    memory: str = "none"
-    memory_size: int = 64
-    previous: tuple[str, ...] = ()
-    squash: bool = False
-    initial_std: float = 1.0
-    normalize_observations: bool = True
-
-    @property
-    def towers(self) -> tuple[str, ...]:
-        return ("shared",) if self.shared else ("actor", "critic")
-
-
-def _dense(width: int, gain: float, name: str) -> nn.Dense:
-    product = _column_by_column if width <= 2 else None
-    initializer = nn.initializers.orthogonal(gain)
-    return nn.Dense(width, kernel_init=initializer, dot_general=product, name=name)
-
-
-def _column_by_column(rows: jax.Array, kernel: jax.Array, *_: object, **__: object) -> jax.Array:
-    """On a CPU, the gradient of a product with two columns costs as much as one with 64."""
-    return jnp.stack([rows @ column for column in kernel.T], axis=-1)
+from jaxgae.records import PyTree, select
 
 
 class Torso(nn.Module):
@@ -66,7 +34,7 @@ class Torso(nn.Module):
         features = jnp.concatenate(parts, axis=-1)
         activation = ACTIVATIONS[self.architecture.activation]
         for depth, width in enumerate(self.architecture.hidden):
-            features = activation(_dense(width, math.sqrt(2), f"dense_{depth}")(features))
+            features = activation(dense(width, math.sqrt(2), f"dense_{depth}")(features))
         return features
 
 
@@ -77,21 +45,24 @@ class Core(nn.Module):
 
     @nn.compact
     def __call__(
-        self, memory: jax.Array, inputs: jax.Array, first: jax.Array
+        self, memory: jax.Array, inputs: jax.Array, first: jax.Array, deciding: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        memory = jnp.where(first[:, None], 0, memory)
-        size = self.architecture.memory_size
+        memory, size = select(~first, memory), self.architecture.memory_size
         if self.architecture.memory == "gru":
-            return nn.GRUCell(size, name="gru")(memory, inputs)
-        cell = nn.OptimizedLSTMCell(size, name="lstm")
-        carry, output = cell((memory[:, :size], memory[:, size:]), inputs)
-        return jnp.concatenate(carry, axis=-1), output
+            updated, output = nn.GRUCell(size, name="gru")(memory, inputs)
+        else:
+            cell = nn.OptimizedLSTMCell(size, name="lstm")
+            carry, output = cell((memory[..., :size], memory[..., size:]), inputs)
+            updated = jnp.concatenate(carry, axis=-1)
+        # A member remembers its own decisions, not the events of others in between.
+        return updated if deciding is None else select(deciding, updated, memory), output
 
 
 class ActorCritic(nn.Module):
     """Maps T steps of B sequences to policy outputs [T, B, P], values [T, B] and the last memory.
 
     Only the memory core is scanned over time: all else sees one batch of N = T * B rows.
+    For a team, B stands for two axes [B, A].
     """
 
     torso: nn.Module
@@ -100,8 +71,13 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(
-        self, observations: PyTree, previous: list[jax.Array], memory: PyTree, first: jax.Array
-    ) -> tuple[jax.Array, jax.Array, PyTree]:
+        self,
+        observations: PyTree,
+        previous: list[jax.Array],
+        memory: PyTree,
+        first: jax.Array,
+        members: Members | None,
+    ) -> tuple[jax.Array, Critique, PyTree]:
         towers, last_memory = [], {}
         for name in self.architecture.towers:
             features = self.torso.copy(name=f"{name}_torso")(observations)
@@ -114,16 +90,24 @@ class ActorCritic(nn.Module):
             if name in memory:
                 core = nn.scan(Core, variable_broadcast="params", split_rngs={"params": False})
                 last_memory[name], recalled = core(self.architecture, name=f"{name}_core")(
-                    memory[name], features.reshape(*first.shape, -1), first
+                    memory[name],
+                    features.reshape(*first.shape, -1),
+                    first,
+                    members and members.deciding,
                 )
                 features = jnp.concatenate([features, recalled.reshape(first.size, -1)], axis=-1)
             towers.append(features)
-        outputs = _dense(self.num_outputs, 0.01, "policy_head")(towers[0])
-        values = _dense(1, 1.0, "value_head")(towers[-1])
-        return outputs.reshape(*first.shape, -1), values.reshape(first.shape), last_memory
+        outputs = dense(self.num_outputs, 0.01, "policy_head")(towers[0])
+        value_head = dense(1, 1.0, "value_head")
+        if members is None:
+            critique = Critique(value=value_head(towers[-1]).reshape(first.shape))
+        else:
+            critic = TeamCritic(self.architecture, name="team_critic")
+            critique = critic(towers[-1].reshape(*first.shape, -1), members, value_head)
+        return outputs.reshape(*first.shape, -1), critique, last_memory
 
 
-def initial_memory(architecture: Architecture, batch: int) -> dict[str, jax.Array]:
-    """Return zeros [batch, size] for each tower; a feed-forward network's memory is empty."""
+def initial_memory(architecture: Architecture, batch: tuple[int, ...]) -> dict[str, jax.Array]:
+    """Return zeros [*batch, size] for each tower; a feed-forward network's memory is empty."""
     size = architecture.memory_size * {"none": 0, "gru": 1, "lstm": 2}[architecture.memory]
-    return {name: jnp.zeros((batch, size), jnp.float32) for name in architecture.towers if size}
+    return {name: jnp.zeros((*batch, size), jnp.float32) for name in architecture.towers if size}

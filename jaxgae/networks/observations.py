@@ -9,24 +9,27 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from jaxgae import across, spaces
-from jaxgae.records import PyTree, Record
+from jaxgae.records import PyTree, Record, select
 
 _CLIP = 10.0
 
 
 class Moments(Record):
-    """The mean and variance of all rows so far, merged one equally large batch at a time."""
+    """The mean and variance of all rows so far, with an equal weight for each batch."""
 
     mean: jax.Array
     variance: jax.Array
     # Rows would overflow int32 and stall float32; batches do neither.
     batches: jax.Array
 
-    def update(self, rows: jax.Array) -> "Moments":
-        mean, variance = across.moments(rows.reshape(-1, *self.mean.shape).astype(jnp.float32))
+    def update(self, rows: jax.Array, where: jax.Array | None = None) -> "Moments":
+        where = None if where is None else where.ravel()
+        rows = rows.reshape(-1, *self.mean.shape).astype(jnp.float32)
+        mean, variance = across.moments(rows, where)
         shift, share = mean - self.mean, 1 / (self.batches + 1).astype(jnp.float32)
         variance = (1 - share) * (self.variance + share * shift**2) + share * variance
-        return Moments(mean=self.mean + share * shift, variance=variance, batches=self.batches + 1)
+        moved = Moments(mean=self.mean + share * shift, variance=variance, batches=self.batches + 1)
+        return moved if where is None else select(across.total(where.sum()) > 0, moved, self)
 
     def normalize(self, rows: jax.Array) -> jax.Array:
         return jnp.clip((rows - self.mean) * jax.lax.rsqrt(self.variance + 1e-8), -_CLIP, _CLIP)
@@ -48,11 +51,16 @@ def initial_statistics(space: Space) -> PyTree:
     return spaces.map_leaves(start, space)
 
 
-def update_statistics(space: Space, statistics: PyTree, observations: PyTree) -> PyTree:
+def update_statistics(
+    space: Space, statistics: PyTree, observations: PyTree, where: jax.Array | None = None
+) -> PyTree:
     if statistics is None:
         return None
     return spaces.map_leaves(
-        lambda _, moments, rows: moments and moments.update(rows), space, statistics, observations
+        lambda _, moments, rows: moments and moments.update(rows, where),
+        space,
+        statistics,
+        observations,
     )
 
 

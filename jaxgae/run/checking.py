@@ -49,6 +49,9 @@ def check(build: Callable[[], Algorithm]) -> Findings:
 def _examine(algorithm: Algorithm, findings: Findings) -> None:
     envs = algorithm.envs
     findings.facts += [f"observations: {envs.observation_space}", f"actions: {envs.action_space}"]
+    if team := envs.team:
+        clocks = "on their own clocks" if team.own_clocks else "deciding together"
+        findings.facts.append(f"team: {team.members} members, {clocks}")
     rows, again = _random_rows(algorithm)
     _describe(rows, findings)
     findings.problems += _outside_space(envs, rows)
@@ -79,13 +82,13 @@ def _random_rows(algorithm: Algorithm) -> list[Rows]:
 
 def _describe(rows: Rows, findings: Findings) -> None:
     timestep = rows.timestep
-    for name, values in (("rewards", timestep.reward), ("durations", timestep.duration)):
+    for name, values in (("rewards", rows.total_reward), ("durations", timestep.duration)):
         findings.facts.append(
             f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
         )
     findings.facts += [
         f"action masks: {'no' if rows.context.action_mask is None else 'yes'}",
-        f"in {timestep.reward.size:,} random steps: {timestep.terminated.sum()} terminations, "
+        f"in {rows.done.size:,} random steps: {timestep.terminated.sum()} terminations, "
         f"{(timestep.truncated & ~timestep.terminated).sum()} truncations",
     ]
 
@@ -93,8 +96,11 @@ def _describe(rows: Rows, findings: Findings) -> None:
 def _outside_space(envs: Environments, rows: Rows) -> list[str]:
     problems = []
     seen = rows.context.observation, rows.timestep.observation
+    present = rows.context.present, rows.timestep.present
     for leaf, *parts in spaces.leaves(envs.observation_space, *seen):
-        values = np.concatenate(parts).reshape(-1, int(np.prod(leaf.shape)))
+        values = np.concatenate(parts)
+        values = values if present[0] is None else values[np.concatenate(present)]
+        values = values.reshape(-1, int(np.prod(leaf.shape)))
         if isinstance(leaf, Box):
             low, high = (bound.ravel().astype(values.dtype) for bound in (leaf.low, leaf.high))
         else:

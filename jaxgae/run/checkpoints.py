@@ -21,7 +21,7 @@ from jaxgae.errors import ConfigError
 from jaxgae.learn.algorithm import TrainState
 from jaxgae.learn.rewards import ValueUnits
 from jaxgae.networks.agent import Agent
-from jaxgae.networks.modules import Architecture
+from jaxgae.networks.architecture import Architecture
 from jaxgae.records import PyTree
 from jaxgae.run.folder import RunFolder, write_json
 from jaxgae.run.policy import Policy

@@ -1,7 +1,6 @@
 """Scoring a policy on fresh episodes, through the same rollout as training."""
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jaxgae.distributions import Exploration
 from jaxgae.envs.batched import BatchedEnv, Environments
 from jaxgae.learn.faults import first_fault
-from jaxgae.learn.rollout import Rollout, RolloutState
+from jaxgae.learn.rollout import Rollout, RolloutState, Rows
 from jaxgae.networks.agent import Agent, Weights
 from jaxgae.records import PyTree
 from jaxgae.run.compiling import effort
@@ -83,7 +82,11 @@ class Evaluator:
         self._shape = envs.num_envs, math.ceil(episodes / envs.num_envs)
         self._max_steps = max(max_steps, envs.max_episode_steps or 0)
         rollout = Rollout(envs, agent, _BLOCK_STEPS, exploration)
-        find_fault = jax.jit(functools.partial(first_fault, agent))
+
+        @jax.jit
+        def read(rows: Rows) -> PyTree:
+            amounts = rows.total_reward, rows.step_counts, rows.timestep.duration, rows.done
+            return amounts, first_fault(agent, rows)
 
         def start(key: jax.Array) -> tuple[RolloutState, jax.Array]:
             start_key, key = jax.random.split(key)
@@ -92,8 +95,7 @@ class Evaluator:
         def block(weights: Weights, state: RolloutState, key: jax.Array) -> PyTree:
             rollout_key, key = jax.random.split(key)
             state, rows = rollout(weights, state, rollout_key)
-            timestep = rows.timestep
-            return state, key, (timestep.reward, timestep.duration, rows.done, find_fault(rows))
+            return state, key, read(rows)
 
         self._start = start if envs.on_host else jax.jit(start, compiler_options=effort(0))
         self._block = block if envs.on_host else jax.jit(block, compiler_options=effort(1))
@@ -104,9 +106,9 @@ class Evaluator:
         steps = 0
         while not tally.finished:
             state, key, block = self._block(weights, state, key)
-            rewards, durations, done, fault = jax.device_get(block)
+            amounts, fault = jax.device_get(block)
             raise_fault(fault, steps, "in evaluation")
-            tally.add(rewards, durations, done)
+            tally.add(*amounts)
             steps += _BLOCK_STEPS
         return tally.result()
 
@@ -124,21 +126,21 @@ class _Tally:
     def finished(self) -> bool:
         return bool((self._episode >= self._quota).all())
 
-    def add(self, rewards: np.ndarray, durations: np.ndarray, done: np.ndarray) -> None:
+    def add(
+        self, rewards: np.ndarray, steps: np.ndarray, durations: np.ndarray, done: np.ndarray
+    ) -> None:
         episode = self._episode + done.cumsum(0) - done
-        row = np.arange(1, len(done) + 1)[:, None]
+        row = steps.cumsum(0).astype(int)
         last_end = np.maximum.accumulate(np.where(done, row, -self._age), axis=0)
         age = row - np.vstack([-self._age, last_end[:-1]])
         # An environment cannot be reset early, so it retires with the first episode that is cut.
         cut = (age >= self._max_steps) & ~done
         counted = (episode < self._quota) & (cut.cumsum(0) - cut == 0)
         slots = (np.arange(done.shape[1]) * self._quota + episode)[counted]
-        for totals, amounts in zip(
-            self._totals, (rewards, np.ones(done.shape), durations, done), strict=True
-        ):
+        for totals, amounts in zip(self._totals, (rewards, steps, durations, done), strict=True):
             totals += np.bincount(slots, amounts[counted], len(totals))
         self._episode = np.where(cut.any(0), self._quota, episode[-1] + done[-1])
-        self._age = len(done) - last_end[-1]
+        self._age = row[-1] - last_end[-1]
 
     def result(self) -> Evaluation:
         returns, steps, times, ended = self._totals[:, self._totals[1] > 0]

@@ -22,5 +22,6 @@ def summarize(metrics: dict[str, np.ndarray]) -> Row:
         total = weights.sum()
         row[name] = float(np.where(weights > 0, values, 0) @ weights / total) if total else math.nan
     row["episodes"] = int(metrics["episodes"].sum())
+    row["elapsed"] = float(metrics["elapsed"].sum(dtype=float))
     row["reward_rate"] = row["reward"] / row["duration"] if row["duration"] else math.nan
     return {name: value if math.isfinite(value) else None for name, value in row.items()}

@@ -131,7 +131,7 @@ class Run:
         steps = iterations * self._algorithm.steps_per_iteration
         self._states, self._done = states, self._done + iterations
         self._seconds += seconds
-        self._times += [steps * row["duration"] for row in rows]
+        self._times += [row.pop("elapsed") for row in rows]
         speed = {"wall_time": self._seconds, "steps_per_second": steps * len(rows) / seconds}
         rows = [
             {"step": self._steps, "seed": seed, "time": float(elapsed), **row, **speed}

@@ -10,6 +10,7 @@ from jaxgae import TimeStep
 from jaxgae.learn.advantages import Advantages
 from jaxgae.learn.rollout import Rows
 from jaxgae.networks.agent import Context
+from jaxgae.networks.critics import Critique
 from tests.toys import Bandit, settings
 
 
@@ -27,11 +28,20 @@ def estimate(*overrides, reward_at="start", transform=None, **fields):
         terminated=column(False, False, False),
         truncated=column(False, True, False),
     ).replace(**fields)
-    context = Context(observation=None, action_mask=None, first=None, memory={}, previous={})
-    rows = Rows(context=context, sample=None, log_prob=column(0.0, 0, 0), timestep=timestep)
+    context = Context(
+        observation=None, action_mask=None, first=column(True, False, True), memory={}, previous={}
+    )
+    rows = Rows(
+        context=context,
+        sample=algorithm.agent.actions.zeros((3, 1)),
+        log_prob=column(0.0, 0, 0),
+        timestep=timestep,
+    )
     advantages = Advantages(algorithm.settings, reward_at, transform)
-    values = column(1.0, 2, 4), column(2.0, 8, 6)
-    return advantages(advantages.init(1), algorithm.hyperparameters, rows, None, *values)
+    values = Critique(value=column(1.0, 2, 4)), column(2.0, 8, 6)
+    return advantages(
+        advantages.init((1,)), algorithm.hyperparameters, rows, algorithm.agent.actions, *values
+    )
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,12 @@ def test_the_previous_action_and_reward_reveal_a_hidden_arm():
         result.policy().act(2, result.policy().act(2)[1])
 
 
+def test_without_the_previous_reward_the_arm_stays_hidden():
+    config = settings(*LEARNS, *REMEMBERS, "network.memory=gru", 'network.previous=["action"]')
+    scores = jaxgae.train(config, env=HiddenArm()).summary["eval"]
+    assert scores["return"][0] == pytest.approx(2, abs=4 * scores["return_se"][0])
+
+
 def test_a_masked_hybrid_action_from_an_image():
     config = settings(*LEARNS, "total_steps=20_480", "network.channels=[2]", "network.shared=true")
     policy = jaxgae.train(config, env=MaskedTools()).policy()

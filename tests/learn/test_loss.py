@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +11,15 @@ from jaxgae.distributions import ActionDistribution, Actions, Sample
 from jaxgae.learn.advantages import Targets
 from jaxgae.learn.loss import Batch, clipped_surrogate, loss, policy_gradient
 from jaxgae.learn.settings import Hyperparameters
+from jaxgae.networks.critics import Critique
 
 
 class FairCoin:
     """An agent with two equally likely actions, and a value of 1 everywhere."""
 
-    def unroll(self, weights, context):
-        return ActionDistribution(Actions(Discrete(2)), jnp.zeros((1, 2, 2))), jnp.ones((1, 2)), {}
+    def unroll(self, weights, context, sample):
+        policy = ActionDistribution(Actions(Discrete(2)), jnp.zeros((1, 2, 2)))
+        return policy, Critique(value=jnp.ones((1, 2))), {}
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ def test_the_a2c_surrogate_is_never_clipped():
 @pytest.mark.parametrize(("value_clip", "squares"), [(None, 4 + 1), (0.25, 2.75**2 + 1)])
 def test_every_term_of_the_loss(value_clip, squares):
     batch = Batch(
-        context=None,
+        context=SimpleNamespace(present=None, deciding=None),
         sample=Sample(choices=jnp.zeros((1, 2, 1), int)),
         log_prob=jnp.log(jnp.array([[0.25, 0.5]])),
         targets=Targets(

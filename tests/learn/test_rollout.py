@@ -9,7 +9,7 @@ from jaxgae.learn.rewards import ValueUnits
 from jaxgae.learn.rollout import Rollout
 from jaxgae.learn.values import critic_values
 from jaxgae.networks.agent import Agent
-from jaxgae.networks.modules import Architecture
+from jaxgae.networks.architecture import Architecture
 from jaxgae.run.policy import Policy
 from tests.toys import Counter
 
@@ -39,14 +39,14 @@ def test_rows_hold_the_final_observation_and_no_filler(collected):
 
 
 def test_truncation_resets_memory_and_bootstraps_with_the_memory_from_before(collected):
-    agent, weights, _, (values, next_values) = collected
+    agent, weights, _, (critique, next_values) = collected
     policy = Policy(agent, weights, ValueUnits(scale=1.0, offset=0.0))
     memory, expected = None, []
     for count in range(4):
         previous = {"previous_reward": count, "previous_duration": count / 2}
         expected.append(policy.value([count], memory, **previous))
         _, memory = policy.act([count], memory, **previous)
-    assert_allclose(values.ravel(), np.take(expected, [0, 1, 2, 0, 1, 2, 0]), atol=1e-6)
+    assert_allclose(critique.value.ravel(), np.take(expected, [0, 1, 2, 0, 1, 2, 0]), atol=1e-6)
     assert_allclose(next_values.ravel(), np.take(expected, [1, 2, 3, 1, 2, 3, 1]), atol=1e-6)
 
 
@@ -62,6 +62,7 @@ def test_episode_totals_carry_across_rollouts(collected):
             "reward": 13 / 7,
             "duration": 6.5 / 7,
             "reward_rate": 2,
+            "elapsed": 6.5,
         }
     )
     assert metrics.episode_metrics(totals, rows)[1]["return"] == (7 + 6) / 2

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgae.networks import observations
 from jaxgae.networks.agent import Agent
-from jaxgae.networks.modules import Architecture
+from jaxgae.networks.architecture import Architecture
 
 
 def test_moments_match_those_of_all_rows():

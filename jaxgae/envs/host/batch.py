@@ -1,6 +1,7 @@
 """Groups of host environments behind the interface that the rollout uses."""
 
 import contextlib
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -8,8 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
 
 from jaxgae import spaces
 from jaxgae.envs.batched import Outcome, reward_timing
@@ -32,7 +31,7 @@ class HostEnvs:
         self._make_group, self._groups = make_group, [make_group()]
         self._group, self._rehearsing = self._groups[0], False
         self._step_counts: Counter[Group] = Counter()
-        self._starts: list[tuple[Any, Any]] = []
+        self._starts: list[Step] = []
         try:
             description = self._group.describe()
             self.reward_at = reward_timing(description, reward_at)
@@ -42,6 +41,7 @@ class HostEnvs:
         self.observation_space = description.observation_space
         self.action_space = description.action_space
         self.max_episode_steps = description.max_episode_steps
+        self.team = description.team
 
     def use(self, index: int) -> None:
         """Direct `reset` and `step` to one seed's group."""
@@ -69,32 +69,14 @@ class HostEnvs:
             self.num_envs
         )
         self._starts = self._group.reset((seeds >> 1).tolist())
-        observations, masks = zip(*self._starts, strict=True)
-        return None, TimeStep(
-            observation=self._stack(observations), action_mask=_stack_masks(masks)
-        )
+        start = self._outcome(self._starts)
+        return None, start.timestep.replace(action_mask=start.action_mask)
 
     def noise(self, step_keys: jax.Array, reset_keys: jax.Array) -> None:
         return None
 
     def step(self, state: None, action: PyTree, noise: None) -> tuple[None, Outcome]:
-        steps = self._steps(action)
-        finals, rewards, durations, terminated, truncated, following, masks = zip(
-            *steps, strict=True
-        )
-        timestep = TimeStep(
-            observation=self._stack(finals),
-            reward=np.array(rewards, np.float32),
-            duration=np.array(durations, np.float32),
-            terminated=np.array(terminated),
-            truncated=np.array(truncated),
-        )
-        was_reset = any(terminated) or any(truncated)
-        observation = self._stack(following) if was_reset else timestep.observation
-        self._check_finite(observation)
-        return None, Outcome(
-            timestep=timestep, observation=observation, action_mask=_stack_masks(masks)
-        )
+        return None, self._outcome(self._starts if self._rehearsing else self._steps(action))
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         leaves, structure = jax.tree.flatten(jax.device_get(inputs))
@@ -102,57 +84,80 @@ class HostEnvs:
         for row in zip(*leaves, strict=True):
             carry, output = step(carry, jax.tree.unflatten(structure, row))
             rows.append(output)
-        return carry, jax.tree.map(lambda *column: np.array([np.asarray(x) for x in column]), *rows)
+        return carry, jax.tree.map(_stack_rows, *rows)
 
     def _steps(self, action: PyTree) -> list[Step]:
-        if self._rehearsing:
-            return [Step(start[0], 0.0, 1.0, False, False, *start) for start in self._starts]
-        steps = self._group.step(_unstack(self.action_space, action))
+        steps = self._group.step(spaces.unstack(self.action_space, action))
         self._step_counts[self._group] += 1
         if self._step_counts.total() == 1:
             _warn_about(self._group.unused_time_keys())
         return steps
 
-    def _check_finite(self, observation: PyTree) -> None:
+    def _outcome(self, steps: list[Step]) -> Outcome:
+        column = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
+        timestep = TimeStep(
+            observation=self._stack(column["observation"]),
+            reward=np.array(column["reward"], np.float32),
+            duration=np.array(column["duration"], np.float32),
+            terminated=np.array(column["terminated"]),
+            truncated=np.array(column["truncated"]),
+        )
+        was_reset = any(column["terminated"]) or any(column["truncated"])
+        observation = self._stack(column["next_observation"]) if was_reset else timestep.observation
+        mask = None if steps[0].next_mask is None else np.array(column["next_mask"])
+        outcome = Outcome(timestep=timestep, observation=observation, action_mask=mask)
+        if steps[0].attendance is not None:
+            present, deciding, *following = np.array(column["attendance"]).swapaxes(0, 1)
+            shared = np.array(column["group_reward"], np.float32) if self.team else None
+            timestep = timestep.replace(present=present, deciding=deciding, group_reward=shared)
+            outcome = outcome.replace(
+                timestep=timestep, present=following[0], deciding=following[1]
+            )
+        self._check_finite(observation, outcome.present)
+        return outcome
+
+    def _check_finite(self, observation: PyTree, present: np.ndarray | None) -> None:
         """A NaN here would come back to the simulator as an action."""
         for part in jax.tree.leaves(observation):
-            if part.dtype.kind == "f" and not (finite := np.isfinite(part)).all():
-                raise TrainingError(
-                    f"environment {np.argwhere(~finite)[0, 0]} at its step "
-                    f"{self._step_counts[self._group]} gave an observation that is not finite"
-                )
+            if part.dtype.kind != "f" or np.isfinite(part).all():
+                continue
+            for place in np.argwhere(~np.isfinite(part)):
+                if present is None or present[tuple(place[: present.ndim])]:
+                    raise TrainingError(
+                        f"environment {place[0]} at its step {self._step_counts[self._group]} "
+                        "gave an observation that is not finite"
+                    )
 
     def _stack(self, observations: Sequence[PyTree]) -> PyTree:
-        return spaces.map_leaves(_stack_leaf, self.observation_space, *observations)
+        """A team's observation is a list with one for each member."""
+        shape: tuple[int, ...] = (len(observations),)
+        if self.team:
+            shape += (self.team.members,)
+            observations = [own for members in observations for own in members]
+        stack = functools.partial(_stack_leaf, shape)
+        return spaces.map_leaves(stack, self.observation_space, *observations)
 
 
-def _stack_leaf(leaf: Any, *values: Any) -> np.ndarray:
+def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
     dtype = spaces.observed_dtype(leaf)
-    with contextlib.suppress(TypeError, ValueError):
+    try:
         given = np.array(values)
         stacked = given.astype(dtype, copy=False)
         # Whole numbers must survive the cast: 0.7 and 300 are not bytes.
         intact = dtype.kind == "f" or stacked is given or np.array_equal(stacked, given)
         if intact and stacked.shape[1:] == leaf.shape:
-            return stacked
+            return stacked.reshape(shape + leaf.shape)
+    except (TypeError, ValueError):
+        pass
     index = next((i for i, value in enumerate(values) if np.shape(value) != leaf.shape), 0)
     raise TrainingError(
-        f"environment {index} gave an observation that does not fit {leaf}: {values[index]!r}"
+        f"environment {index * shape[0] // len(values)} gave an observation that does not fit "
+        f"{leaf}: {values[index]!r}"
     )
 
 
-def _stack_masks(masks: Sequence[np.ndarray | None]) -> np.ndarray | None:
-    return None if masks[0] is None else np.array(masks)
-
-
-def _unstack(space: Space, action: PyTree) -> list[Any]:
-    """Split a batched action into one for each environment, in the space's own dtypes."""
-    if isinstance(space, Dict):
-        parts = [_unstack(part, action[key]) for key, part in space.items()]
-        return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
-    if isinstance(space, Tuple):
-        return list(zip(*map(_unstack, space.spaces, action), strict=True))
-    return list(spaces.to_host(space, action))
+def _stack_rows(*rows: Any) -> np.ndarray:
+    return np.array(list(map(np.asarray, rows)))
 
 
 def _warn_about(keys: list[str]) -> None:

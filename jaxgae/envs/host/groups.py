@@ -8,6 +8,7 @@ import gymnasium
 
 from jaxgae.envs.host.reading import Misreport, Reader, Step, TimeKeys
 from jaxgae.errors import ConfigError
+from jaxgae.records import Team
 
 
 class Description(NamedTuple):
@@ -15,6 +16,7 @@ class Description(NamedTuple):
     action_space: gymnasium.Space
     reward_at: Any
     max_episode_steps: int | None
+    team: Team | None = None
 
 
 class Group(Protocol):
@@ -22,9 +24,7 @@ class Group(Protocol):
 
     def describe(self) -> Description: ...
 
-    def reset(self, seeds: Sequence[int]) -> list[tuple[Any, Any]]:
-        """Return each first observation and mask."""
-        ...
+    def reset(self, seeds: Sequence[int]) -> list[Step]: ...
 
     def step(self, actions: Sequence[Any]) -> list[Step]: ...
 
@@ -63,7 +63,7 @@ class LocalGroup:
         timing = attribute(env, "reward_at", "start")
         return Description(env.observation_space, env.action_space, timing, limit)
 
-    def reset(self, seeds: Sequence[int]) -> list[tuple[Any, Any]]:
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
         starts = []
         for slot, (reader, seed) in enumerate(zip(self._readers, seeds, strict=True)):
             with reader.blamed():
@@ -88,13 +88,14 @@ class LocalGroup:
             if self._borrowed is None or env.unwrapped is not self._borrowed.unwrapped:
                 env.close()
 
-    def _reset(self, slot: int, seed: int | None) -> tuple[Any, Any]:
+    def _reset(self, slot: int, seed: int | None) -> Step:
         result = self._envs[slot].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise Misreport("did not return (observation, info) from reset")
         observation, info = result
         self._readers[slot].start_episode(info)
-        return observation, self._readers[slot].mask(observation, info, self._mask_methods[slot])
+        mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
+        return Step.first(observation, mask)
 
     def _step(self, slot: int, action: Any) -> Step:
         reader = self._readers[slot]
@@ -104,10 +105,10 @@ class LocalGroup:
             raise Misreport("did not return (observation, reward, terminated, truncated, info)")
         observation, reward, terminated, truncated, info = result
         reward, duration = reader.reward(reward), reader.duration(info)
-        if terminated or truncated:
-            # Some environments write the next observation into the same buffer.
-            observation = copy.deepcopy(observation)
-            following = self._reset(slot, None)
-        else:
-            following = observation, reader.mask(observation, info, self._mask_methods[slot])
-        return Step(observation, reward, duration, bool(terminated), bool(truncated), *following)
+        if not (terminated or truncated):
+            mask = reader.mask(observation, info, self._mask_methods[slot])
+            return Step(observation, reward, duration, False, False, observation, mask)
+        # Some environments write the next observation into the same buffer.
+        final = copy.deepcopy(observation)
+        start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
+        return Step(final, reward, duration, *flags, start.observation, start.next_mask)

@@ -28,16 +28,32 @@ class TimeKeys:
     clock: str | None = None
 
 
+class Attendance(NamedTuple):
+    """Who takes part: as a step left it, and at the next decision, which may follow a reset."""
+
+    present: Any
+    deciding: Any
+    next_present: Any
+    next_deciding: Any
+
+
 class Step(NamedTuple):
     """One environment's step. Where it ended an episode, `next_observation` starts a new one."""
 
     observation: Any
-    reward: float
+    reward: Any
     duration: float
     terminated: bool
     truncated: bool
     next_observation: Any
     next_mask: Any
+    attendance: Attendance | None = None
+    group_reward: float | None = None
+
+    @classmethod
+    def first(cls, observation: Any, mask: Any) -> "Step":
+        """Describe a reset."""
+        return cls(observation, 0.0, 0.0, False, False, observation, mask)
 
 
 class Misreport(Exception):
@@ -51,9 +67,10 @@ class Reader:
         self.index, self.steps = index, 0
         self.unused_time_keys: list[str] = []
         self._keys, self._action_space = keys, action_space
-        self._branch_starts = np.cumsum([0, *masks.branch_sizes(action_space)])[:-1]
+        edges = np.cumsum([0, *masks.branch_sizes(action_space)])
+        self._branch_starts, self._choices = edges[:-1], int(edges[-1])
         self._duration_key = keys.duration
-        self._clock = 0.0
+        self._clock, self._untimed = 0.0, False
         self._masked: bool | None = None
 
     def failure(self, error: Exception) -> TrainingError:
@@ -73,12 +90,14 @@ class Reader:
             self._clock = _number(info, self._keys.clock, "reset's info")
 
     def reward(self, reward: Any) -> float:
-        value = _scalar(reward, "a reward")
+        value = reward if type(reward) is float else _scalar(reward, "a reward")
         if not math.isfinite(value):
             raise Misreport(f"gave a reward that is not finite: {value}")
         return value
 
     def duration(self, info: Mapping[str, Any]) -> float:
+        if self._untimed and _DEFAULT_DURATION_KEY not in info:
+            return 1.0
         if self._keys.clock:
             # In float64: two Unix times half a minute apart are equal in float32.
             before, self._clock = self._clock, _number(info, self._keys.clock, "info")
@@ -86,6 +105,7 @@ class Reader:
         elif self._duration_key or self._finds_default_key(info):
             duration = _number(info, self._duration_key or _DEFAULT_DURATION_KEY, "info")
         else:
+            self._untimed = True
             return 1.0
         if not 0 <= duration < math.inf:
             raise Misreport(f"gave a duration that is negative or not finite: {duration}")
@@ -93,6 +113,8 @@ class Reader:
 
     def mask(self, observation: Any, info: Mapping[str, Any], method: Any) -> np.ndarray | None:
         """Return the flat mask, if any. `method` is the environment's `action_masks`."""
+        if self._masked is False and method is None and "action_mask" not in info:
+            return None
         mask = masks.given_or_observed(info.get("action_mask"), observation)
         if mask is None:
             mask = method() if callable(method) else method
@@ -102,17 +124,22 @@ class Reader:
             raise Misreport("gave an action mask only sometimes: give one on reset and every step")
         if mask is None:
             return None
-        flat = masks.flatten(self._action_space, mask, (), np)
+        return self.flat_mask(mask)
+
+    def flat_mask(self, mask: Any) -> np.ndarray:
+        if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
+            flat = mask.astype(bool)
+        else:
+            flat = masks.flatten(self._action_space, mask, (), np)
         if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():
             raise Misreport("gave an action mask that allows nothing")
         return flat
 
     def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
         if _DEFAULT_DURATION_KEY not in info:
-            if self.steps == 1:
-                self.unused_time_keys = [key for key in info if _SOUNDS_LIKE_TIME.search(str(key))]
+            self.unused_time_keys = [key for key in info if _SOUNDS_LIKE_TIME.search(str(key))]
             return False
-        if self.steps > 1:
+        if self._untimed:
             raise Misreport(f"gave info[{_DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
         self._duration_key = _DEFAULT_DURATION_KEY
         return True

@@ -10,12 +10,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxgae.envs.host.groups import Description
-from jaxgae.envs.host.reading import Reader, Step, TimeKeys
+from jaxgae.envs.host.reading import Attendance, Reader, Step, TimeKeys
 from jaxgae.errors import ConfigError, TrainingError
 
 
 class VectorGroup:
-    """Never lets a next-step reset happen, as its filler row is not a decision."""
+    """A next-step reset makes a filler row, which is not a decision.
+
+    Gymnasium's own two vectors are reset by hand before that. Others cannot reset one environment
+    alone, so their filler rows are marked as absent.
+    """
 
     def __init__(self, env: VectorEnv, keys: TimeKeys, borrowed: bool) -> None:
         self._env, self._borrowed = env, borrowed
@@ -24,11 +28,8 @@ class VectorGroup:
         # Gymnasium's metadata is shared by all vectors of one class, so ask the instance first.
         listed = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(self._base, "autoreset_mode", listed))
-        if mode == AutoresetMode.NEXT_STEP and not self._standard:
-            raise ConfigError(
-                f"{type(self._base).__name__} resets on the next step and cannot reset one "
-                'environment alone: pass its id or a factory, or use vectorization_mode="sync"'
-            )
+        self._has_fillers = mode == AutoresetMode.NEXT_STEP and not self._standard
+        self._last: list[Step] = []
         wrapper: Any = env
         while isinstance(wrapper, VectorWrapper):
             name = type(wrapper).__name__
@@ -49,11 +50,14 @@ class VectorGroup:
         timing, limit = self._attribute("reward_at", "start"), spec and spec.max_episode_steps
         return Description(env.single_observation_space, env.single_action_space, timing, limit)
 
-    def reset(self, seeds: Sequence[int]) -> list[tuple[Any, Any]]:
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
         # One seed would become seed + i, and neighbouring runs would share their streams.
         seed: Any = list(seeds) if self._standard else seeds[0]
         observations, infos = self._env.reset(seed=seed)
-        return self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
+        starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
+        attendance = Attendance(True, True, True, True) if self._has_fillers else None
+        self._last = [Step.first(*start)._replace(attendance=attendance) for start in starts]
+        return self._last
 
     def step(self, actions: Sequence[Any]) -> list[Step]:
         env, space = self._env, self._env.single_action_space
@@ -64,7 +68,7 @@ class VectorGroup:
             observations, rewards, terminated, truncated, infos = env.step(batch)
             finals = following = self._split(observations)
             done, next_infos = np.logical_or(terminated, truncated), infos
-            if done.any() and not self._resets_itself:
+            if done.any() and not (self._resets_itself or self._has_fillers):
                 observations, next_infos = env.reset(options={"reset_mask": done.copy()})
                 following = self._split(observations)
         except Exception as error:
@@ -72,6 +76,14 @@ class VectorGroup:
             raise TrainingError(
                 f"the vector environment at its step {step} raised {error!r}"
             ) from error
+
+        if self._has_fillers:
+            results = zip(finals, rewards, terminated, truncated, strict=True)
+            self._last = [
+                self._step_or_filler(index, *result, _info_of(infos, index))
+                for index, result in enumerate(results)
+            ]
+            return self._last
 
         outcomes = []
         for index, reader in enumerate(self._readers):
@@ -96,6 +108,21 @@ class VectorGroup:
         vars(self._base).pop("_add_info", None)
         if not self._borrowed:
             self._env.close()
+
+    def _step_or_filler(
+        self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict
+    ) -> Step:
+        reader, last = self._readers[index], self._last[index]
+        with reader.blamed():
+            if last.terminated or last.truncated:
+                reader.start_episode(info)
+                step = Step.first(observation, reader.mask(observation, info, None))
+                return step._replace(attendance=Attendance(True, True, True, True))
+            goes_on = not (terminated or truncated)
+            mask = reader.mask(observation, info, None) if goes_on else last.next_mask
+            outcome = reader.reward(reward), reader.duration(info), terminated, truncated
+            attendance = Attendance(True, True, goes_on, goes_on)
+            return Step(observation, *outcome, observation, mask, attendance)
 
     def _starts(
         self, observations: list[Any], infos: dict, fresh: np.ndarray, ongoing: dict | None = None

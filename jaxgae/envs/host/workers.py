@@ -15,11 +15,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
-import gymnasium
 import numpy as np
 
-from jaxgae.envs.host.groups import Description, LocalGroup
-from jaxgae.envs.host.reading import Step, TimeKeys
+from jaxgae.envs.host.groups import Description, Group
+from jaxgae.envs.host.reading import Step
 from jaxgae.errors import ConfigError, TrainingError
 
 _SECONDS_TO_CLOSE = 2
@@ -29,9 +28,9 @@ _BOOT = (
 
 
 class WorkerGroup:
-    def __init__(
-        self, make: Callable[[], gymnasium.Env], num_envs: int, keys: TimeKeys, workers: int
-    ) -> None:
+    """Each worker calls `make` with the indices of its share of the environments."""
+
+    def __init__(self, make: Callable[[Sequence[int]], Group], num_envs: int, workers: int) -> None:
         shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
         self._shares = [share.tolist() for share in shares]
         self._steps = 0
@@ -49,7 +48,7 @@ class WorkerGroup:
             for _ in shares
         ]
         try:
-            self._call("build", [(recipe, share, keys) for share in self._shares])
+            self._call("build", [(recipe, share) for share in self._shares])
         except BaseException:
             self.close()
             raise
@@ -57,7 +56,7 @@ class WorkerGroup:
     def describe(self) -> Description:
         return self._call("describe", [()])[0]
 
-    def reset(self, seeds: Sequence[int]) -> list[tuple[Any, Any]]:
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
         return self._scatter("reset", seeds)
 
     def step(self, actions: Sequence[Any]) -> list[Step]:
@@ -117,7 +116,7 @@ def serve() -> None:
             method, arguments = pickle.load(requests)
             try:
                 if method == "build":
-                    group, reply = LocalGroup(pickle.loads(arguments[0]), *arguments[1:]), None
+                    group, reply = pickle.loads(arguments[0])(arguments[1]), None
                 else:
                     reply = getattr(group, method)(*arguments)
             except Exception as error:

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 import psutil
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
 from jaxgae.build.environments import make_envs
 from jaxgae.learn.rollout import Rollout
 from jaxgae.networks.agent import Agent
-from jaxgae.networks.modules import Architecture
+from jaxgae.networks.architecture import Architecture
 from tests.scripted import MaskByMethod, MaskInObservation, Scripted, ScriptedJax
 from tests.toys import settings
 
@@ -83,6 +83,26 @@ def test_asynchronous_vector_environments(expected, mode):
     chex.assert_trees_all_equal(rows, expected)
 
 
+class Native(VectorEnv):
+    """As `make_vec` may give: it resets on the next step, and cannot reset one alone."""
+
+    def __init__(self):
+        self.inner = SyncVectorEnv([Scripted] * 2)
+        self.reset, self.step, self.num_envs = self.inner.reset, self.inner.step, 2
+        for name in ("observation_space", "single_observation_space", "single_action_space"):
+            setattr(self, name, getattr(self.inner, name))
+
+
+def test_the_filler_rows_of_a_native_vector_are_absent():
+    rows = collect(Native(), "env.clock_key=wall_time")
+    real, timestep = rows.context.present, rows.timestep
+    np.testing.assert_array_equal(real[1:], ~rows.done[:-1])
+    choice, count = rows.sample.choices[..., 0], timestep.observation[..., 0]
+    np.testing.assert_array_equal(timestep.reward[real], (count + choice)[real])
+    np.testing.assert_allclose(timestep.duration[real], np.where(choice == 0, 1, 2.7)[real])
+    np.testing.assert_array_equal(rows.context.first[1:], rows.done[:-1] | ~real[:-1])
+
+
 def test_a_mask_in_the_observation(expected):
     agent = Agent(
         MaskInObservation().observation_space, ScriptedJax.action_space, AGENT.architecture
@@ -146,7 +166,6 @@ def test_only_our_own_copies_are_closed():
 @pytest.mark.parametrize(
     ("env", "override", "message"),
     [
-        (lambda: gymnasium.make_vec("CartPole-v1", 2), "seed=0", "vectorization_mode"),
         (lambda: NormalizeObservation(SyncVectorEnv([Scripted])), "seed=0", "remove the Normalize"),
         (Scripted, "env.hold.ticks=[2]", "env.hold does not apply"),
         (lambda env=Scripted(): env, "seed=0", "a new environment each time"),  # noqa: B008

@@ -27,6 +27,15 @@ def test_gymnasiums_frozen_lake_values_for_every_lambda():
         assert first == pytest.approx(second, abs=0.05)
 
 
+def test_filler_rows_count_for_nothing():
+    env = gymnasium.make_vec("CartPole-v1", 4, max_episode_steps=1)
+    result = jaxgae.train(settings("eval.max_steps=1"), env=env)
+    last = result.metrics[-1]
+    assert [last[name] for name in ("reward", "return", "episode_steps")] == [1, 1, 1]
+    assert last["time"] == last["step"] / 2
+    assert (result.summary["eval"]["return"], result.summary["eval"]["decisions"]) == ([1], [16])
+
+
 class StrictTaxi(gymnasium.Wrapper):
     def __init__(self):
         super().__init__(
