@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import resource
 import statistics
 import subprocess
 import sys
@@ -40,6 +41,16 @@ def main(
             own.append(json.loads(output.splitlines()[-1]))
             print(name, own[-1], file=sys.stderr)
     _print_table(runs, peer)
+
+
+def peak_megabytes() -> float:
+    """Return the most memory that this process has held: on its accelerator, if it has one."""
+    import jax
+
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"] / 1e6
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
 def _install(peer: str, packages: list[str]) -> str:

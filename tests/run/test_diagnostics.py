@@ -45,6 +45,7 @@ def test_a_log_row_weighs_returns_by_episode_and_rates_by_time():
             "episodes": np.array([1, 0, 3]),
             "reward": np.array([1.0, 1, 1]),
             "duration": np.array([1.0, 1, 4]),
+            "elapsed": np.array([8.0, 8, 32]),
             "reward_rate": np.array([1, 1, 0.25]),
             "explained_variance": np.full(3, np.nan),
         }

@@ -9,7 +9,7 @@ def tally(lengths, quota, max_steps=1000, block=7):
     counts, step = _Tally(len(lengths), quota, max_steps), np.arange(1, block + 1)[:, None]
     while not counts.finished:
         done = step % lengths == 0
-        counts.add(np.ones(done.shape), np.full(done.shape, 2.0), done)
+        counts.add(np.ones(done.shape), np.ones(done.shape), np.full(done.shape, 2.0), done)
         step += block
     return counts.result()
 

@@ -1,0 +1,201 @@
+"""What a rollout records of a team, through JAX and through PettingZoo."""
+
+import contextlib
+import functools
+
+import chex
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from numpy.testing import assert_allclose, assert_array_equal
+from pettingzoo.utils import parallel_to_aec
+from typer.testing import CliRunner
+
+import jaxgae
+from jaxgae.cli import app
+from jaxgae.learn import metrics
+from jaxgae.learn.rewards import ValueUnits
+from jaxgae.learn.rollout import Rollout
+from jaxgae.learn.transforms import as_trajectory
+from jaxgae.learn.values import critic_values
+from jaxgae.networks.critics import Critique
+from jaxgae.run.policy import Policy
+from tests.teams.scripts import JaxTeam, ZooTeam
+from tests.toys import Bandit, settings
+
+CONFIG = "env.num_envs=2", "network.hidden=[]", 'network.previous=["reward"]'
+
+
+@functools.cache
+def shared_agent():
+    agent = jaxgae.make_algorithm(settings(*CONFIG), env=JaxTeam()).agent
+    return agent, jax.jit(agent.init)(jax.random.key(0))
+
+
+def collect(env, *overrides):
+    agent, weights = shared_agent()
+    envs = jaxgae.make_algorithm(settings(*CONFIG, *overrides), env=env).envs
+
+    def run():
+        rollout = Rollout(envs, agent, 9, "random")
+        return rollout(weights, rollout.start(jax.random.key(1)), jax.random.key(2))[1]
+
+    with contextlib.closing(envs):
+        rows = run() if envs.on_host else jax.jit(run)()
+    return jax.device_get(rows.replace(timestep=rows.timestep.replace(action_mask=None)))
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return collect(JaxTeam())
+
+
+@pytest.fixture(scope="module")
+def trajectory(rows):
+    return as_trajectory(jax.device_put(rows), shared_agent()[0].actions, Critique(value=0), 0)
+
+
+def test_who_is_there_and_who_decides(rows):
+    context = jax.tree.map(lambda x: x[:5, 0], rows.context)
+    assert_array_equal(context.present.T, [[1, 1, 0, 0, 1], [1, 1, 1, 1, 1], [0, 1, 1, 1, 0]])
+    assert_array_equal(context.deciding.T, [[1, 1, 0, 0, 1], [1, 0, 1, 0, 1], [0, 1, 1, 1, 0]])
+    assert_array_equal(context.first.T, [[1, 0, 1, 1, 1], [1, 0, 0, 0, 1], [1, 1, 0, 0, 1]])
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rows))
+
+
+def test_a_waiting_member_holds_its_action_and_its_clock_runs(rows):
+    choices = rows.sample.choices[:, :, 1, 0]
+    assert_array_equal(choices[[1, 3, 5, 7]], choices[[0, 2, 4, 6]])
+    assert choices[[0, 4, 8]].any()
+    assert not choices[[2, 6]].any(), "masked"
+    assert_allclose(rows.log_prob[:4, 0, 1], [-np.log(2), 0, 0, 0])
+    previous = jax.tree.map(lambda x: x[1:4, 0, 1], rows.context.previous)
+    assert_array_equal(previous["duration"], [1, 3, 3])
+    assert_array_equal(previous["reward"], [11 + choices[0, 0], 33 + 2 * choices[0, 0], 33])
+
+
+def test_the_return_is_the_teams_total_and_starts_from_zero(rows):
+    paid = rows.context.present * (
+        np.array([1, 2, 3, 4] * 3)[:9, None, None] + rows.sample.choices[..., 0]
+    )
+    _, found = metrics.episode_metrics(metrics.initial_totals(2), rows)
+    assert found["return"] == 100 + paid[:8].sum() / 4
+
+
+def test_the_three_ways_to_be_done(trajectory):
+    assert_array_equal(trajectory.member_done[:4, 0].T, [[0, 1, 0, 0], [0, 0, 0, 1], [0, 0, 0, 1]])
+    assert_array_equal(trajectory.group_done[:4, 0], [0, 0, 0, 1])
+    assert_array_equal(trajectory.interrupted, trajectory.group_done)
+    assert not trajectory.replace(terminated=trajectory.truncated).interrupted.any()
+
+
+def test_a_members_view_of_its_groupmates(trajectory):
+    mates = jax.tree.map(lambda x: x[:, 0], trajectory.groupmates(1))
+    assert_array_equal(mates.observation[:4, :, 0].T, [[0, 1, 0, 0], [0, 21, 22, 23]])
+    assert_array_equal(mates.next_observation[:4, :, 0].T, [[1, 2, 0, 0], [21, 22, 23, 24]])
+    assert_array_equal(mates.done[:4].T, [[0, 1, 0, 0], [0, 0, 0, 1]])
+    assert_array_equal(mates.has_next_action.T, [[1, 0, 0, 0] * 2 + [0], [0, 1, 1, 0] * 2 + [0]])
+    assert_array_equal(mates.next_action[:-1], mates.action[1:] * mates.has_next_action[:-1])
+    assert_array_equal(mates.reward[:2, 0], np.add([1, 2], mates.action[:2, 0]))
+    assert_array_equal(trajectory.previous_action[1:4, :, 1], trajectory.action[:3, :, 1])
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "poca"])
+def test_a_policy_replays_the_rollout_and_its_bootstrap(algorithm):
+    config = settings(
+        *CONFIG,
+        f"algorithm={algorithm}",
+        "network.memory=gru",
+        "network.memory_size=4",
+        "learner.minibatches=1",
+    )
+    built = jaxgae.make_algorithm(config, env=JaxTeam())
+    agent, rollout = built.agent, Rollout(built.envs, built.agent, 4, "greedy")
+
+    @jax.jit
+    def run(key):
+        weights = agent.init(key)
+        state, rows = rollout(weights, rollout.start(key), key)
+        return weights, rows, critic_values(agent, weights, rows, state.context, rows.done)
+
+    weights, rows, (critique, next_values) = jax.device_get(run(jax.random.key(0)))
+    policy = Policy(agent, weights, ValueUnits(scale=1.0, offset=0.0))
+    env, memory, since = JaxTeam(), None, np.zeros((2, 3))
+    state, timestep = env.reset(None)
+    for expected in [*critique.value[:, 0], next_values[-1, 0]]:
+        given = {"present": timestep.present, "deciding": timestep.deciding}
+        given |= {"previous_reward": since[0], "previous_duration": since[1]}
+        expected = expected * timestep.present if algorithm == "ppo" else expected
+        assert_allclose(policy.value(timestep.observation, memory, **given), expected, atol=1e-5)
+        action, memory = policy.act(
+            timestep.observation, memory, action_mask=timestep.action_mask, **given
+        )
+        if state < 4:
+            assert_array_equal(action, rows.sample.choices[state, 0, :, 0])
+        state, timestep = env.step(None, state, action)
+        earned = np.nan_to_num(timestep.reward) + timestep.group_reward
+        since = np.where(given["deciding"], 0, since) + np.array([earned, [state] * 3])
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides"),
+    [(ZooTeam(), []), (None, ["env.id=pettingzoo:tests.teams.scripts", "env.workers=1"])],
+    ids=["instance", "module in a worker"],
+)
+def test_pettingzoo_gives_the_same_rows(rows, env, overrides):
+    chex.assert_trees_all_equal(collect(env, *overrides), rows)
+
+
+def test_a_pettingzoo_team_that_terminates():
+    timestep = collect(ZooTeam(terminates=True)).timestep
+    assert_array_equal(timestep.terminated[:4, 0], [0, 0, 0, 1])
+    assert not timestep.truncated.any()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda seen, infos: infos["b"].update(d_ts=9), "different values of 'd_ts'"),
+        (lambda seen, infos: infos["c"].update(group_reward=1), "values of 'group_reward'"),
+        (lambda seen, infos: infos["b"].pop("deciding"), "no 'deciding'"),
+        (lambda seen, infos: infos["c"].update(action_mask=[0, 0]), "allows nothing"),
+        (lambda seen, infos: seen.pop("b"), "no observation for 'b'"),
+        (lambda seen, infos: seen["b"].fill(np.nan), "not finite"),
+    ],
+)
+def test_a_misreport_is_named(spoil, message):
+    with pytest.raises(jaxgae.TrainingError, match=f"environment 0 at its step 3 .*{message}"):
+        collect(ZooTeam(spoil=spoil))
+
+
+class Unequal(ZooTeam):
+    def action_space(self, agent):
+        return spaces.Discrete(2 + (agent == "c"))
+
+
+class Turns(ZooTeam):
+    metadata = {}  # noqa: RUF012
+    render_mode = None
+
+
+@pytest.mark.parametrize(
+    ("env", "override", "message"),
+    [
+        (Unequal(), "seed=0", r"'c' has Discrete\(3\).*pad_action_space_v0"),
+        (lambda: parallel_to_aec(Turns()), "seed=0", "takes turns"),
+        (Bandit(), "algorithm=poca", "has one agent"),
+        (JaxTeam(), "env.hold.ticks=[2]", "env.hold does not apply to a team"),
+        (JaxTeam(), "env.deciding_key=due", "env.deciding_key does not apply"),
+    ],
+)
+def test_what_cannot_work_is_refused(env, override, message):
+    with pytest.raises(jaxgae.ConfigError, match=message):
+        jaxgae.make_algorithm(settings(override), env=env)
+
+
+def test_check_describes_a_team():
+    arguments = ["check", "pettingzoo:tests.teams.scripts", "env.num_envs=1"]
+    outcome = CliRunner().invoke(app, arguments)
+    assert outcome.exit_code == 0, outcome.output
+    assert "team: 3 members, on their own clocks" in outcome.output
