@@ -18,7 +18,7 @@ from jaxgae.records import TimeStep
 
 if TYPE_CHECKING:
     from jaxgae import envs, exact
-    from jaxgae.api import evaluate, load_policy, make_algorithm, train
+    from jaxgae.api import evaluate, load_policy, make_algorithm, plot, resume, sweep, train
     from jaxgae.config import Config
     from jaxgae.envs import Env
     from jaxgae.learn.trajectory import Trajectory
@@ -42,7 +42,10 @@ __all__ = [
     "lambda_returns",
     "load_policy",
     "make_algorithm",
+    "plot",
+    "resume",
     "shift_values",
+    "sweep",
     "td_errors",
     "train",
     "vtrace",

@@ -10,3 +10,4 @@ def pytest_configure(config):
     # Tests that differ only in scalar settings then share one compiled program.
     if cache := getattr(config, "cache", None):
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)

@@ -36,7 +36,7 @@ def test_job_selection_reaches_its_optimal_rate(run):
 
 def test_the_run_folder(run):
     names = {"config.json", "metrics.jsonl", "checkpoints", "curves.png", "summary.json"}
-    assert {path.name for path in run.iterdir()} == names
+    assert {path.name for path in run.glob("[!.]*")} == names
     config = json.loads((run / "config.json").read_text())
     assert (config["learner"]["clip"], config["versions"]["jax"]) == (0.2, jax.__version__)
     steps = json.loads((run / "summary.json").read_text())["steps"]

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import jaxgae
 from jaxgae.config.loading import all_keys
 
 ROOT = Path(__file__).parents[1]
@@ -13,6 +14,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,3 +34,8 @@ def test_links_lead_somewhere(page):
 def test_the_config_reference_lists_every_key():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/config.md").read_text("utf-8"), re.M)
     assert sorted(listed) == sorted(all_keys())
+
+
+def test_the_api_reference_lists_every_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in jaxgae.__all__ if not re.search(rf"`{name}\b", text)] == []

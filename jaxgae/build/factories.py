@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
@@ -14,7 +13,7 @@ import gymnasium
 
 from jaxgae.config.loading import nearest
 from jaxgae.envs.registry import BUILT_IN
-from jaxgae.errors import ConfigError
+from jaxgae.errors import ConfigError, require
 
 _FORMS = (
     f"{', '.join(BUILT_IN)}, gymnasium:ID, gymnax:ID, pettingzoo:MODULE or python:MODULE:FACTORY"
@@ -35,7 +34,7 @@ def find_factory(env_id: str | None) -> Callable[..., Any]:
     if kind == "gymnax":
         return functools.partial(_make_gymnax, name)
     if kind == "pettingzoo":
-        _require("pettingzoo")
+        require("pettingzoo", "pettingzoo")
         return _import_factory(f"{name}:parallel_env")
     hint = nearest(env_id, [*BUILT_IN])
     if env_id in gymnasium.registry:
@@ -57,11 +56,6 @@ def call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         if factory in BUILT_IN.values():
             raise ConfigError(f"env.kwargs: {error}") from error
         raise
-
-
-def _require(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise ConfigError(f"{package} is not installed: pip install 'jaxgae[{package}]'")
 
 
 def _import_factory(path: str) -> Callable[..., Any]:
@@ -89,10 +83,7 @@ def _make_gymnasium(spec: Any, /, **kwargs: Any) -> gymnasium.Env:
 
 
 def _make_gymnax(name: str, /, **kwargs: Any) -> Any:
-    try:
-        import gymnax
-    except ImportError:
-        raise ConfigError("gymnax is not installed: pip install 'gymnax>=1.0.1'") from None
+    gymnax = require("gymnax", "gymnax")
     if name not in gymnax.registered_envs:
         raise ConfigError(f"gymnax has no {name!r}{nearest(name, gymnax.registered_envs)}")
     fields = {field.name for field in dataclasses.fields(gymnax.make(name)[1])}

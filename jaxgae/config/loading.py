@@ -23,6 +23,19 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    return _validated(read_settings(source, overrides))
+
+
+def with_values(source: ConfigSource, values: Mapping[str, Any]) -> Config:
+    """Load a config with Python values for some dotted keys."""
+    data = read_settings(source)
+    for key, value in _plain(values).items():
+        _assign(data, key, value)
+    return _validated(data)
+
+
+def read_settings(source: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Return only what was written, as yet without defaults or checks."""
     if isinstance(source, Config | Mapping):
         data = _plain(source)
     elif isinstance(source, str | os.PathLike):
@@ -30,7 +43,29 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     else:
         raise ConfigError(f"config must be a path, a dict or a Config, not {type(source).__name__}")
     for override in overrides:
-        _apply(data, override)
+        _assign(data, *parse_override(override))
+    return data
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    key, text = _split(override)
+    return key, _parse_value(text)
+
+
+def parse_axis(axis: str) -> tuple[str, list[Any]]:
+    """Read KEY=A,B,C. A comma inside brackets or quotes belongs to its value."""
+    key, text = _split(axis)
+    parts, depth = [""], 0
+    for token in re.findall(r"'[^']*'|\"[^\"]*\"|.", text):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return key, [_parse_value(part.strip()) for part in parts]
+
+
+def _validated(data: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(data)
     except ValidationError as error:
@@ -103,10 +138,14 @@ def _syntax_hint(text: str) -> str:
     return ""
 
 
-def _apply(data: dict[str, Any], override: str) -> None:
+def _split(override: str) -> tuple[str, str]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not (key and equals):
         raise ConfigError(f"an override has the form KEY=VALUE, as in time.lam=0.9: got {override}")
+    return key, text
+
+
+def _assign(data: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
         if data.get(section) is None:
@@ -117,7 +156,7 @@ def _apply(data: dict[str, Any], override: str) -> None:
     if sections == ["time"] and name in DISCOUNT_KEYS:
         for other in DISCOUNT_KEYS:
             data.pop(other, None)
-    data[name] = _parse_value(text)
+    data[name] = value
 
 
 def _parse_value(text: str) -> Any:
@@ -138,7 +177,7 @@ def _explain(error: Any) -> str:
         hint = f" (did you mean {moved[0]}?)" if moved else nearest(key, [*keys, *sections])
         return f"unknown key {key}{hint}"
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    message = message.replace("a valid tuple", "a list, such as [64, 64]")
+    message = message.replace("a valid tuple", "a list in square brackets")
     if not isinstance(error["input"], dict):
         message += f", but is {error['input']!r}"
     return f"{key}: {message}" if key else message

@@ -140,6 +140,9 @@ class Config(Section):
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     num_seeds: Count = 1
     log_every: Count | None = None
+    checkpoint_every: Count | None = None
+    keep_checkpoints: Count | None = None
+    loggers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     max_devices: Count | None = None
     env: EnvSection = EnvSection()
     time: Time = Time()

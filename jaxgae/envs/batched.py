@@ -9,7 +9,7 @@ from gymnasium import Space
 
 from jaxgae import masks, spaces
 from jaxgae.envs.parameters import is_count
-from jaxgae.envs.protocol import Env
+from jaxgae.envs.protocol import Env, render
 from jaxgae.envs.time_limit import TimeLimit, with_time_limit
 from jaxgae.errors import ConfigError
 from jaxgae.estimators.decay import RewardAt
@@ -56,6 +56,10 @@ class Environments(Protocol):
         """Drive a function that calls `step`, with the meaning of `jax.lax.scan`."""
         ...
 
+    def render(self, state: PyTree) -> Any:
+        """Return the first environment's picture [height, width, 3], or None."""
+        ...
+
     def close(self) -> None: ...
 
 
@@ -95,6 +99,9 @@ class BatchedEnv:
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         return jax.lax.scan(step, carry, inputs)
+
+    def render(self, state: PyTree) -> Any:
+        return render(self._env, jax.tree.map(lambda leaf: leaf[0], state))
 
     def close(self) -> None:
         """Pure environments hold nothing."""

@@ -1,6 +1,6 @@
 """What a JAX environment must provide."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import gymnasium
 import jax
@@ -11,11 +11,12 @@ from jaxgae.records import PyTree, TimeStep
 class Env(Protocol):
     """One environment instance: pure functions, no batch axis and no automatic reset.
 
-    Three further attributes are read where they exist:
+    Further attributes are read where they exist:
 
     - `max_episode_steps`: episodes are truncated after this many steps (default: no limit).
     - `reward_at`: `"start"` (the default), `"end"` or `"spread"`: when in a step it pays.
     - `num_members`: makes it a team's environment. The spaces are then those of one member.
+    - `render(state)`: returns a picture [height, width, 3] of bytes. It is never compiled.
     """
 
     @property
@@ -31,3 +32,7 @@ class Env(Protocol):
     def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
         """Return the next state, and the reward, duration and observation of the step."""
         ...
+
+
+def render(env: Env, state: PyTree) -> Any:
+    return env.render(state) if hasattr(env, "render") else None

@@ -1,11 +1,13 @@
 """Truncation after a fixed number of steps."""
 
+from typing import Any
+
 import gymnasium
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxgae.envs.protocol import Env
+from jaxgae.envs.protocol import Env, render
 from jaxgae.records import PyTree, Record, TimeStep
 
 
@@ -47,6 +49,9 @@ class TimeLimit(struct.PyTreeNode):
         steps = state.steps + 1
         truncated = jnp.logical_or(timestep.truncated, steps >= self.steps)
         return LimitedState(inner=inner, steps=steps), timestep.replace(truncated=truncated)
+
+    def render(self, state: LimitedState) -> Any:
+        return render(self.env, state.inner)
 
 
 def with_time_limit(env: Env, steps: int | None = None) -> Env:

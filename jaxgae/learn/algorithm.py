@@ -82,6 +82,18 @@ class Algorithm:
         rollout, rows = self._rollout(state.weights, state.rollout, rollout_key)
         return self._compiled_learn(state.replace(rollout=rollout, key=key), rows, update_key)
 
+    def restart_episodes(self, state: TrainState) -> TrainState:
+        """Reset every environment, and keep all that has been learned."""
+        env_key, key = jax.random.split(state.key)
+        returns = state.rewards.returns
+        returns = returns.replace(running=jnp.zeros_like(returns.running))
+        return state.replace(
+            rollout=self._rollout.start(env_key),
+            rewards=state.rewards.replace(returns=returns),
+            episodes=report.initial_totals(self.envs.num_envs),
+            key=key,
+        )
+
     def _learn(self, state: TrainState, rows: Rows, key: jax.Array) -> tuple[TrainState, Metrics]:
         agent, settings, weights = self.agent, self.settings, state.weights
         hyper = state.hyperparameters.scheduled(settings, state.iteration)

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgae.across import ENV_AXIS
+from jaxgae.errors import ConfigError
 from jaxgae.learn.algorithm import Algorithm, TrainState
 from jaxgae.learn.shuffle import envs_per_group
 from jaxgae.records import PyTree
@@ -37,6 +38,11 @@ class Placement:
             if seeds % rows == 0 and groups % columns == 0
         ]
         size, rows, columns = max(grids)
+        if len({device.process_index for device in devices[:size]}) < jax.process_count():
+            raise ConfigError(
+                f"this run can use only {size} of {jax.device_count()} devices, which leaves a "
+                "host idle: make num_seeds or env.num_envs a multiple of that, or unset max_devices"
+            )
         return cls(Mesh(np.array(devices[:size]).reshape(rows, columns), (SEED_AXIS, ENV_AXIS)))
 
     def shardings(self, states: TrainState) -> PyTree:

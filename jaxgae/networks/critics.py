@@ -46,7 +46,7 @@ class TeamCritic(nn.Module):
                 value = jnp.where(members.deciding, value, waiting)
             return Critique(value=value)
 
-        present, size = members.present, self.architecture.members
+        present, size = members.present, math.prod(self.architecture.member_shape)
         states = self._layer("states", features, *members.progress)
         attended = self._attend("team", states, states, present[..., None, :])
         # Sums, unlike attention's averages, can tell two alike from three.

@@ -93,7 +93,7 @@ class ActorCritic(nn.Module):
                     memory[name],
                     features.reshape(*first.shape, -1),
                     first,
-                    members and members.deciding,
+                    members.deciding if members else None,
                 )
                 features = jnp.concatenate([features, recalled.reshape(first.size, -1)], axis=-1)
             towers.append(features)

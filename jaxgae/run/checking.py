@@ -55,7 +55,9 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
     rows, again = _random_rows(algorithm)
     _describe(rows, findings)
     findings.problems += _outside_space(envs, rows)
-    findings.warnings += diagnostics.settings_warnings(algorithm, rows.timestep.duration.mean())
+    findings.warnings += diagnostics.settings_warnings(
+        algorithm.settings, algorithm.hyperparameters, rows.timestep.duration.mean()
+    )
     if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
         findings.warnings.append(
             "the same seed gave different steps, so runs will not repeat: call "

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from jaxgae.errors import TrainingError
-from jaxgae.learn.algorithm import Algorithm
 from jaxgae.learn.faults import FAULTS
+from jaxgae.learn.settings import Hyperparameters, Settings
 
 # In the order in which an iteration computes them.
 _MUST_BE_FINITE = ("value_loss", "policy_loss", "entropy", "gradient_norm", "parameter_norm")
@@ -38,8 +38,7 @@ def check_chunk(
     )
 
 
-def settings_warnings(algorithm: Algorithm, duration: float) -> list[str]:
-    settings, hyper = algorithm.settings, algorithm.hyperparameters
+def settings_warnings(settings: Settings, hyper: Hyperparameters, duration: float) -> list[str]:
     if not settings.use_durations:
         return []
     trace_rate = hyper.trace_rate if settings.lam_per == "time" else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from jaxgae.networks.agent import Agent, Weights
 from jaxgae.records import PyTree
 from jaxgae.run.compiling import effort
 from jaxgae.run.diagnostics import raise_fault
+from jaxgae.run.intervals import standard_error
 
 _BLOCK_STEPS = 100
 _JAX_EPISODES, _HOST_EPISODES = 128, 32
@@ -35,7 +37,7 @@ class Evaluation:
 
     @property
     def return_se(self) -> float | None:
-        return _standard_error(self.returns) if self.ended.any() else None
+        return standard_error(self.returns) if self.ended.any() else None
 
     @property
     def reward_rate(self) -> float | None:
@@ -47,7 +49,7 @@ class Evaluation:
         """The standard error of that ratio, by the delta method over independent episodes."""
         if (rate := self.reward_rate) is None:
             return None
-        return _standard_error((self.returns - rate * self.times) / self.times.mean())
+        return standard_error((self.returns - rate * self.times) / self.times.mean())
 
     def summary(self) -> dict[str, float | None]:
         return {
@@ -61,8 +63,16 @@ class Evaluation:
         }
 
 
-def _standard_error(samples: np.ndarray) -> float | None:
-    return float(samples.std(ddof=1) / math.sqrt(samples.size)) if samples.size > 1 else None
+def summarize_scores(scores: Sequence[Evaluation | None]) -> dict[str, list[float | None]]:
+    """Return a list over seeds for each figure, with None for a seed that has no score."""
+    names = Evaluation(*[np.zeros(0, bool)] * 4).summary()
+    summaries = [score.summary() if score else {} for score in scores]
+    return {name: [summary.get(name) for summary in summaries] for name in names}
+
+
+def evaluation_key(seed: int) -> jax.Array:
+    """Return a key whose stream training never draws from: `init` splits its key in three."""
+    return jax.random.fold_in(jax.random.key(seed), 2**31)
 
 
 class Evaluator:

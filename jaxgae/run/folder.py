@@ -1,56 +1,133 @@
-"""The files of a run."""
+"""The files of a run, and the lock that keeps a second process out of them."""
 
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from jaxgae.errors import ConfigError
 from jaxgae.run.logs import Row
+
+_LOCK, _PARTIAL = ".lock", ".partial-"
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self.checkpoints = self.path / "checkpoints"
+        self.config = self.path / "config.json"
         self.curves = self.path / "curves.png"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
 
     def check_unused(self) -> None:
         if "\\" in self.path.as_posix():
             raise ConfigError(f"checkpoints cannot be stored under {self.path}: it has a backslash")
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise ConfigError(f"{self.path} already exists and is not empty: choose another folder")
+        if self.path.exists() and (not self.path.is_dir() or any(self._contents())):
+            remedy = ", or resume it" if self.config.is_file() else ""
+            raise ConfigError(
+                f"{self.path} already exists and is not empty: choose another folder{remedy}"
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system releases the lock however the process ends."""
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise ConfigError(f"another process is writing {self.path}") from None
+        except OSError as error:
+            raise ConfigError(f"cannot write the run folder {self.path}: {error}") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     def create(self, config: dict[str, Any]) -> None:
         self.check_unused()
-        try:
-            # Without exist_ok, only one of two racing runs gets the folder.
-            self.checkpoints.mkdir(parents=True)
-        except OSError as error:
-            raise ConfigError(f"cannot create the run folder {self.path}: {error}") from None
-        write_json(self.path / "config.json", config)
+        write_json(self.config, config)
+        self.checkpoints.mkdir()
 
     def abandon(self) -> None:
         """Empty the folder of a run that failed before it learned, so that it can be used again."""
-        (self.path / "config.json").unlink()
-        self.checkpoints.rmdir()
+        for path in list(self._contents()):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.config.read_text(encoding="utf-8")))
+        except (FileNotFoundError, NotADirectoryError):
+            raise ConfigError(f"{self.path} is not a run folder: it has no config.json") from None
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{self.config} is damaged: {error}") from None
+
+    def read_metrics(self, last_step: float = float("inf")) -> list[Row]:
+        """Return the rows up to a step. A line that a crash cut short, the last, is left out."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        rows = []
+        for number, line in enumerate(lines, 1):
+            try:
+                if (row := json.loads(line))["step"] > last_step:
+                    break
+            except (KeyError, TypeError, ValueError):
+                raise ConfigError(
+                    f"line {number} of {self.metrics} is damaged: delete that line"
+                ) from None
+            rows.append(row)
+        return rows
+
+    def has_rows_after(self, rows: list[Row]) -> bool:
+        return self.metrics.exists() and self.metrics.stat().st_size > len(_lines(rows))
 
     def append_metrics(self, rows: list[Row]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+        with self.metrics.open("a", encoding="utf-8", newline="") as file:
+            file.write(_lines(rows))
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "summary.json", summary)
+    def rewind(self, step: int, rows: list[Row]) -> None:
+        """Make the folder as it was at `step`. Later checkpoints are damaged, and are set aside."""
+        self.checkpoints.mkdir(exist_ok=True)
+        for checkpoint in self.list_checkpoints():
+            if int(checkpoint.name) > step:
+                aside = self.path / f"damaged-checkpoint-{checkpoint.name}"
+                shutil.rmtree(aside, ignore_errors=True)
+                checkpoint.rename(aside)
+        with replacing(self.metrics) as partial:
+            partial.write_text(_lines(rows), encoding="utf-8", newline="")
+
+    def list_checkpoints(self) -> list[Path]:
+        """Newest first."""
+        found = [path for path in self.checkpoints.glob("*") if path.name.isdecimal()]
+        return sorted(found, key=lambda path: -int(path.name))
+
+    def _contents(self) -> Iterator[Path]:
+        return (path for path in self.path.iterdir() if not path.name.startswith((_LOCK, _PARTIAL)))
+
+
+def _lines(rows: list[Row]) -> str:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` only once it has been written whole."""
-    partial = path.with_name(f".partial-{path.name}")
-    yield partial
-    partial.replace(path)
+def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary file or folder that becomes `path` only once it has been written whole."""
+    partial = scratch or path.with_name(_PARTIAL + path.name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(partial)
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def write_json(path: Path, data: Any) -> None:

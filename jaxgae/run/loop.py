@@ -4,151 +4,218 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxgae.learn.algorithm import Algorithm, TrainState
-from jaxgae.run import checkpoints, diagnostics
-from jaxgae.run.evaluation import Evaluator
-from jaxgae.run.folder import RunFolder
+from jaxgae.errors import TrainingError
+from jaxgae.learn.algorithm import TrainState
+from jaxgae.run import diagnostics, hosts
+from jaxgae.run.evaluation import Evaluator, evaluation_key, summarize_scores
+from jaxgae.run.folder import write_json
 from jaxgae.run.host_runner import HostRunner
+from jaxgae.run.interrupts import Interrupts
+from jaxgae.run.journal import Journal
 from jaxgae.run.logs import Row, summarize
-from jaxgae.run.plots import plot_curves
-from jaxgae.run.policy import Policy
 from jaxgae.run.progress import progress_display
+from jaxgae.run.results import Callback, Report, Result
 from jaxgae.run.runner import Runner, seed_state
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Report:
-    """A run so far, as a callback sees it. `metrics` is the log: a row per seed and chunk."""
-
-    steps: int
-    metrics: list[Row] = dataclasses.field(repr=False)
-    _algorithm: Algorithm = dataclasses.field(repr=False)
-    _states: TrainState = dataclasses.field(repr=False)
-
-    def policy(self, seed_index: int = 0) -> Policy:
-        """Return the policy of one seed."""
-        state = seed_state(self._states, seed_index)
-        units = state.rewards.units(state.hyperparameters.discount_rate)
-        return Policy(self._algorithm.agent, state.weights, units)
+_SECONDS_BETWEEN_CHECKPOINTS = 600
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Result(Report):
-    """A finished run. `summary` is the content of summary.json; `run_dir` is None without `out`."""
+class Schedule:
+    """Counts of iterations. Chunks end on their multiples, wherever a run was resumed."""
 
-    summary: dict[str, Any]
-    run_dir: Path | None
+    total: int
+    log_every: int
+    checkpoint_every: int | None
+    keep_checkpoints: int | None
 
+    def next_stop(self, done: int) -> int:
+        periods = filter(None, (self.log_every, self.checkpoint_every))
+        return min(self.total, *((done // period + 1) * period for period in periods))
 
-Callback = Callable[[Report], Any]
+    def wants_checkpoint(self, done: int, seconds_since_last: float) -> bool:
+        if self.checkpoint_every:
+            return done % self.checkpoint_every == 0
+        return seconds_since_last > _SECONDS_BETWEEN_CHECKPOINTS
 
 
 class Run:
-    """One training run of several seeds."""
+    """All the seeds of some journals, trained as one program.
+
+    A seed that fails keeps its last good state while the others go on. When none is left the run
+    raises its error, unless it is `tolerant`.
+    """
 
     def __init__(
-        self, runner: Runner | HostRunner, iterations: int, folder: RunFolder | None
+        self,
+        runner: Runner | HostRunner,
+        schedule: Schedule,
+        journals: Sequence[Journal],
+        restore: Callable[[TrainState], TrainState] | None = None,
+        tolerant: bool = False,
     ) -> None:
         self._runner, self._algorithm = runner, runner.algorithm
-        self._seeds, self._iterations, self._folder = runner.seeds, iterations, folder
-        self._rows: list[Row] = []
-        self._seconds = 0.0
-        self._times = np.zeros(len(self._seeds))
+        self._schedule, self._journals, self._tolerant = schedule, journals, tolerant
+        self._owners = [(journal, seed) for journal in journals for seed in journal.seeds]
+        self._done = journals[0].saved_step // self._algorithm.steps_per_iteration
         started = time.perf_counter()
-        self._states, self._done = runner.start(), 0
+        self._states = runner.start([owner.hyperparameters for owner, _ in self._owners], restore)
+        self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
 
     @property
     def _steps(self) -> int:
         return self._done * self._algorithm.steps_per_iteration
 
+    @property
+    def _alive(self) -> list[int]:
+        owners = enumerate(self._owners)
+        return [slot for slot, (journal, seed) in owners if seed not in journal.failures]
+
     def train(self, callbacks: Sequence[Callback], progress: bool | None) -> None:
         """Run to the end or until a callback returns True. The last good state is always saved."""
-        total_steps = self._iterations * self._algorithm.steps_per_iteration
-        try:
-            with progress_display(total_steps, progress) as show:
-                while self._done < self._iterations:
-                    show(self._advance())
-                    report = Report(**self._report_fields())
-                    stops = [callback(report) for callback in callbacks]
-                    if any(map(_is_true, stops)):
-                        break
-        finally:
-            if self._folder and self._done:
-                checkpoints.save(self._folder, self._steps, self._algorithm.agent, self._states)
-                plot_curves(self._rows, self._folder.curves)
-            elif self._folder:
-                self._folder.abandon()
+        total_steps = self._schedule.total * self._algorithm.steps_per_iteration
+        # A process that left alone would leave the others waiting for it.
+        with Interrupts(patient=hosts.several()) as interrupts:
+            try:
+                with progress_display(
+                    self._steps, total_steps, hosts.is_writer() and progress
+                ) as show:
+                    self._loop(callbacks, show, interrupts)
+            finally:
+                with interrupts.held():
+                    self._save()
+                    for journal in self._journals:
+                        journal.plot()
+            interrupts.raise_pending()
 
-    def finish(self, evaluator: Evaluator) -> Result:
-        """Evaluate every seed and write the summary."""
-        scores = [
-            evaluator(seed_state(self._states, index).weights, evaluation_key(seed)).summary()
-            for index, seed in enumerate(self._seeds)
+    def finish(self, evaluator: Evaluator) -> list[Result]:
+        """Evaluate every seed that is left, and write the summaries."""
+        scores, errors = {}, {}
+        for slot in self._runner.turns(self._alive):
+            weights, seed = seed_state(self._readable, slot).weights, self._owners[slot][1]
+            try:
+                scores[slot] = evaluator(weights, evaluation_key(seed))
+            except TrainingError as error:
+                errors[slot] = error
+        self._fail(errors)
+        return [
+            self._result(journal, list(map(scores.get, journal.slots)))
+            for journal in self._journals
         ]
-        summary = {
-            "steps": self._steps,
-            "seeds": list(self._seeds),
-            "steps_per_second": self._steps * len(self._seeds) / self._seconds,
-            "compile_seconds": self._compile_seconds,
-            "eval": {name: [score[name] for score in scores] for name in scores[0]},
-        }
-        if self._folder:
-            self._folder.write_summary(summary)
-        run_dir = self._folder.path if self._folder else None
-        return Result(**self._report_fields(), summary=summary, run_dir=run_dir)
 
-    def _report_fields(self) -> dict[str, Any]:
-        return {
-            "steps": self._steps,
-            "metrics": list(self._rows),
-            "_algorithm": self._algorithm,
-            "_states": self._states,
-        }
+    def _loop(self, callbacks: Sequence[Callback], show: Callable, interrupts: Interrupts) -> None:
+        saved_at = time.monotonic()
+        while self._done < self._schedule.total and self._alive:
+            show(self._advance(interrupts))
+            if self._schedule.wants_checkpoint(self._done, time.monotonic() - saved_at):
+                with interrupts.held():
+                    self._save()
+                saved_at = time.monotonic()
+            answers = [
+                callback(Report(**self._report_fields(journal)))
+                for callback in callbacks
+                for journal in self._journals
+            ]
+            stop, signal = hosts.agree(any(map(_is_true, answers)), interrupts.pending)
+            if signal:
+                interrupts.pending = signal
+                interrupts.raise_pending()
+            if stop:
+                break
 
-    def _advance(self) -> list[Row]:
-        iterations = min(self._runner.chunk, self._iterations - self._done)
+    def _advance(self, interrupts: Interrupts) -> list[Row]:
+        alive, iterations = self._alive, self._schedule.next_stop(self._done) - self._done
         started = time.perf_counter()
-        states, metrics = self._runner.advance(self._states, iterations)
+        states, logs = self._runner.advance_slots(self._states, iterations, alive)
         seconds = time.perf_counter() - started
 
-        shape = self._algorithm.settings.rollout_steps, self._algorithm.envs.num_envs
-        rows = []
-        for index, seed in enumerate(self._seeds):
-            own = {name: values[index] for name, values in metrics.items()}
-            diagnostics.check_chunk(own, seed, self._done, shape)
-            rows.append(summarize(own))
-        if not self._done:
-            for text in diagnostics.settings_warnings(self._algorithm, rows[0]["duration"]):
-                warnings.warn(text, stacklevel=4)
-
-        steps = iterations * self._algorithm.steps_per_iteration
-        self._states, self._done = states, self._done + iterations
-        self._seconds += seconds
-        self._times += [row.pop("elapsed") for row in rows]
-        speed = {"wall_time": self._seconds, "steps_per_second": steps * len(rows) / seconds}
-        rows = [
-            {"step": self._steps, "seed": seed, "time": float(elapsed), **row, **speed}
-            for seed, elapsed, row in zip(self._seeds, self._times, rows, strict=True)
-        ]
-        self._rows += rows
-        if self._folder:
-            self._folder.append_metrics(rows)
+        chunks, errors = self._checked(logs)
+        if len(chunks) < len(self._owners):
+            good = np.isin(range(len(self._owners)), list(chunks))
+            states = self._runner.merge(good, states, self._states)
+        readable = self._runner.readable(states)
+        per_iteration = self._algorithm.steps_per_iteration
+        step, speed = (
+            (self._done + iterations) * per_iteration,
+            iterations * per_iteration * len(alive) / seconds,
+        )
+        with interrupts.held():
+            self._fail(errors)
+            # The log comes first: a checkpoint must never be ahead of it.
+            rows = [
+                row
+                for journal in self._journals
+                for row in journal.log(step, chunks, seconds, speed)
+            ]
+            self._states, self._readable, self._done = states, readable, self._done + iterations
         return rows
+
+    def _checked(self, logs: dict[int, Any]) -> tuple[dict[int, Row], dict[int, TrainingError]]:
+        """Sort each slot's metrics, or error, into summarised chunks and errors."""
+        settings = self._algorithm.settings
+        shape = settings.rollout_steps, self._algorithm.envs.num_envs
+        chunks, errors, advice = {}, {}, []
+        for slot, log in logs.items():
+            journal, seed = self._owners[slot]
+            try:
+                if isinstance(log, TrainingError):
+                    raise log
+                diagnostics.check_chunk(log, seed, self._done, shape)
+            except TrainingError as error:
+                errors[slot] = error
+                continue
+            chunks[slot] = summarize(log)
+            if not self._done and slot == journal.slots[0]:
+                duration = chunks[slot]["duration"]
+                advice += diagnostics.settings_warnings(settings, journal.hyperparameters, duration)
+        for text in dict.fromkeys(advice):
+            warnings.warn(text, stacklevel=2)
+        return chunks, errors
+
+    def _fail(self, errors: dict[int, TrainingError]) -> None:
+        if errors and len(errors) == len(self._alive) and not self._tolerant:
+            raise errors[min(errors)]
+        for slot, error in errors.items():
+            journal, seed = self._owners[slot]
+            journal.failures[seed] = str(error)
+            warnings.warn(f"seed {seed} stopped at its last good state: {error}", stacklevel=2)
+
+    def _save(self) -> None:
+        keep = self._schedule.keep_checkpoints
+        for journal in self._journals:
+            journal.save(self._steps, self._algorithm.agent, self._readable, keep)
+
+    def _result(self, journal: Journal, scores: list[Any]) -> Result:
+        seconds = max(other.seconds for other in self._journals)
+        summary = {
+            "steps": self._steps,
+            "seeds": list(journal.seeds),
+            "steps_per_second": self._steps * len(self._owners) / seconds if seconds else 0.0,
+            "compile_seconds": self._compile_seconds,
+            "eval": summarize_scores(scores),
+            "failures": [journal.failures.get(seed) for seed in journal.seeds],
+        }
+        if journal.folder:
+            write_json(journal.folder.summary, summary)
+        run_dir = journal.folder.path if journal.folder else None
+        return Result(**self._report_fields(journal), summary=summary, run_dir=run_dir)
+
+    def _report_fields(self, journal: Journal) -> dict[str, Any]:
+        return {
+            "steps": self._steps,
+            "metrics": list(journal.rows),
+            "_agent": self._algorithm.agent,
+            "_states": self._readable,
+            "_slots": journal.slots,
+        }
 
 
 def _is_true(result: Any) -> bool:
     """Only a boolean stops a run: `lambda report: file.write(...)` returns a count."""
     is_boolean = isinstance(result, bool) or getattr(result, "dtype", None) == np.bool_
     return is_boolean and bool(np.all(result))
-
-
-def evaluation_key(seed: int) -> jax.Array:
-    """Return a key whose stream training never draws from: `init` splits its key in three."""
-    return jax.random.fold_in(jax.random.key(seed), 2**31)

@@ -16,6 +16,7 @@ from jaxgae.learn.rewards import ValueUnits
 from jaxgae.networks.agent import Agent, Context, Weights
 from jaxgae.networks.modules import initial_memory
 from jaxgae.records import PyTree, Record, select
+from jaxgae.run.exporting import export_policy
 
 Explore = bool | Literal["random"]
 
@@ -137,6 +138,15 @@ class Policy:
         ):
             raise ValueError("pass previous_duration: the time since each member last decided")
         return _value(self._agent, batch, self._weights, self._units, context)
+
+    def export(self, *, explore: Explore = False, masked: bool = False) -> jax.export.Exported:
+        """Return `act` for a batch of any size, as a program that runs without this package.
+
+        Its `serialize()` gives bytes for `jax.export.deserialize`. With `masked` it takes a flat
+        `action_mask`. docs/policies.md lists its arguments.
+        """
+        exploration_of(explore)
+        return export_policy(self, self._agent, explore, masked)
 
     def _context(
         self,

@@ -58,6 +58,9 @@ class HostEnvs:
         finally:
             self._rehearsing = False
 
+    def render(self, state: None) -> Any:
+        return self._group.render()
+
     def close(self) -> None:
         for group in self._groups:
             group.close()

@@ -32,6 +32,8 @@ class Group(Protocol):
         """Return the keys of the first step's `info` that look like an overlooked duration."""
         ...
 
+    def render(self) -> Any: ...
+
     def close(self) -> None: ...
 
 
@@ -82,6 +84,9 @@ class LocalGroup:
 
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys
+
+    def render(self) -> Any:
+        return self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
 
     def close(self) -> None:
         for env in self._envs:

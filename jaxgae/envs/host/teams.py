@@ -47,6 +47,7 @@ class ParallelTeam(gymnasium.Env):
                 "pettingzoo.utils.aec_to_parallel"
             )
         self.parallel, self.keys, self.names = env, keys, list(env.possible_agents)
+        self.render_mode = getattr(env.unwrapped, "render_mode", None)
         self.reward_at = getattr(env.unwrapped, "reward_at", "start")
         self.observation_space = self._shared_space("observation", "pad_observations_v0")
         self.action_space = self._shared_space("action", "pad_action_space_v0")
@@ -70,6 +71,9 @@ class ParallelTeam(gymnasium.Env):
         present = cut if over else [name for name in staying if name not in cut]
         roll = self._roll(observations, rewards, infos, present)
         return roll, 0.0, over and not cut, over and bool(cut), self._team_info(infos)
+
+    def render(self) -> Any:
+        return self.parallel.render()
 
     def close(self) -> None:
         self.parallel.close()
@@ -98,7 +102,8 @@ class ParallelTeam(gymnasium.Env):
         )
 
     def _team_info(self, infos: dict) -> dict:
-        time, merged = self.keys.time, {}
+        time = self.keys.time
+        merged: dict[str, Any] = {}
         agreed = time.clock or time.duration or "d_ts", self.keys.group_reward or "group_reward"
         for name, info in infos.items():
             for key, value in info.items() if isinstance(info, Mapping) else [(name, info)]:

@@ -104,6 +104,10 @@ class VectorGroup:
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys
 
+    def render(self) -> Any:
+        frames = self._env.render() if self._env.render_mode == "rgb_array" else None
+        return frames and frames[0]
+
     def close(self) -> None:
         vars(self._base).pop("_add_info", None)
         if not self._borrowed:

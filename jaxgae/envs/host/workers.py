@@ -66,6 +66,9 @@ class WorkerGroup:
     def unused_time_keys(self) -> list[str]:
         return self._call("unused_time_keys", [()])[0]
 
+    def render(self) -> Any:
+        return self._call("render", [()])[0]
+
     def close(self) -> None:
         for worker in self._workers:
             for stream in filter(None, (worker.stdin, worker.stdout)):

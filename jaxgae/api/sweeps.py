@@ -1,0 +1,149 @@
+"""Training every combination of some settings, and ranking them."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import flax.linen as nn
+
+from jaxgae.api.launching import Launch
+from jaxgae.build.algorithms import program_of
+from jaxgae.build.factories import find_factory
+from jaxgae.config import Config, ConfigSource
+from jaxgae.config.loading import with_values
+from jaxgae.errors import ConfigError, require
+from jaxgae.learn.trajectory import Transform
+from jaxgae.run import hosts, plots
+from jaxgae.run.folder import RunFolder, write_json
+from jaxgae.run.intervals import mean_and_half_width
+from jaxgae.run.results import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CURVES = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """`table` and `results` have an entry for each combination, the best first.
+
+    A row of the table holds the combination's `settings`, the `mean` over seeds of the evaluation
+    named by `ranked_by` with the `half_width` of its 95% interval, the `scores` of each seed, the
+    number of `failed_seeds`, and the name of its run `folder`.
+    """
+
+    ranked_by: str
+    table: list[dict[str, Any]]
+    results: list[Result] = dataclasses.field(repr=False)
+
+    def to_pandas(self) -> Any:
+        """Return the table as a DataFrame, with a column for each swept key."""
+        rows = [{**row["settings"], **row} for row in self.table]
+        return require("pandas", "notebook").DataFrame(rows).drop(columns="settings")
+
+    def plot(self) -> "Figure":
+        """Draw the learning curves of the ten best combinations."""
+        logs = {
+            ", ".join(f"{key}={value}" for key, value in row["settings"].items()): result.metrics
+            for row, result in zip(self.table[:_MOST_CURVES], self.results, strict=False)
+            if result.metrics
+        }
+        return plots.compare(logs, None if self.ranked_by == "return" else self.ranked_by, "step")
+
+
+def sweep(
+    config: ConfigSource,
+    grid: Mapping[str, Iterable[Any]],
+    *,
+    env: Any = None,
+    network: nn.Module | None = None,
+    transform: Transform | None = None,
+    out: str | os.PathLike[str] | None = None,
+    rank_by: str | None = None,
+    progress: bool | None = None,
+) -> Sweep:
+    """Train `num_seeds` seeds for every combination in `grid`, such as {"time.lam": [0.9, 1]}.
+
+    Combinations that differ only in `seed` and scalars train together as one compiled program.
+    `rank_by` is "return" or "reward_rate"; by default the return, where episodes end. `out` gets
+    a run folder for each combination. The other arguments are as in `train`.
+    """
+    if rank_by not in (None, "return", "reward_rate"):
+        raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
+    combinations = _combinations(grid)
+    configs = [with_values(config, settings) for settings in combinations]
+    if env is None:
+        for each in configs:
+            find_factory(each.env.id)
+    root = None if out is None else RunFolder(out)
+    if root and hosts.is_writer():
+        root.check_unused()
+    digits = len(str(len(configs) - 1))
+    folders = [root and RunFolder(root.path / f"{i:0{digits}}") for i in range(len(configs))]
+
+    launch = Launch(env, network, transform, (), progress)
+    results: dict[int, Result] = {}
+    for indices in _groups(configs):
+        own = [configs[i] for i in indices], [folders[i] for i in indices]
+        results.update(zip(indices, launch.fresh(*own, tolerant=True), strict=True))
+    ranked = _ranked(combinations, [results[i] for i in range(len(configs))], rank_by)
+    if root and hosts.is_writer():
+        _write(ranked, root.path)
+    return ranked
+
+
+def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    axes = []
+    for key, values in grid.items():
+        listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        axes.append([x.tolist() if hasattr(x, "tolist") else x for x in values] if listed else [])
+        if not axes[-1]:
+            raise ConfigError(f"grid[{key!r}] must be a list of values, not {values!r}")
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def _groups(configs: list[Config]) -> Iterable[list[int]]:
+    groups = defaultdict(list)
+    for index, config in enumerate(configs):
+        groups[program_of(config)].append(index)
+    return groups.values()
+
+
+def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:
+    evaluations = [result.summary["eval"] for result in results]
+    if by is None:
+        ends = any(score is not None for scores in evaluations for score in scores["return"])
+        by = "return" if ends else "reward_rate"
+    table: list[dict[str, Any]] = []
+    for settings, scores, result in zip(combinations, evaluations, results, strict=True):
+        mean, half_width = mean_and_half_width(scores[by])
+        table.append(
+            {
+                "settings": settings,
+                "mean": mean,
+                "half_width": half_width,
+                "scores": scores[by],
+                "failed_seeds": sum(map(bool, result.summary["failures"])),
+                "folder": result.run_dir and result.run_dir.name,
+            }
+        )
+
+    def badness(index: int) -> tuple[int, float]:
+        # A mean over the surviving seeds alone would flatter settings that diverge.
+        row = table[index]
+        return row["failed_seeds"], math.inf if row["mean"] is None else -row["mean"]
+
+    order = sorted(range(len(table)), key=badness)
+    return Sweep(by, [table[i] for i in order], [results[i] for i in order])
+
+
+def _write(ranked: Sweep, path: Path) -> None:
+    write_json(path / "sweep.json", {"ranked_by": ranked.ranked_by, "table": ranked.table})
+    if any(result.metrics for result in ranked.results[:_MOST_CURVES]):
+        plots.save(ranked.plot(), path / "sweep.png")

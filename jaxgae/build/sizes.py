@@ -1,0 +1,39 @@
+"""A lower bound on a run's memory, from its config alone or with its agent's spaces too."""
+
+import itertools
+import math
+
+import jax
+
+from jaxgae import spaces
+from jaxgae.config import Config
+from jaxgae.networks.agent import Agent
+from jaxgae.networks.observations import is_image
+from jaxgae.run import memory
+
+# Reward, duration, flags, action, log-probability, noise, values and targets.
+_ROW_BYTES = 48
+_EVALUATION_BYTES_PER_EPISODE = 1600
+
+
+def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) -> None:
+    """`copies` is the number of configs that train side by side."""
+    members, observation, inputs = 1, 0, 1
+    if agent:
+        members = agent.architecture.members or 1
+        leaves = [leaf for (leaf,) in spaces.leaves(agent.observation_space)]
+        observation = sum(math.prod(x.shape) * spaces.observed_dtype(x).itemsize for x in leaves)
+        inputs = sum(math.prod(leaf.shape) for leaf in leaves if not is_image(leaf))
+    widths = config.network.hidden if agent and not agent.has_own_torso else ()
+    parameters = sum(a * b for a, b in itertools.pairwise((inputs, *widths)))
+    if config.network.memory != "none":
+        parameters += 3 * config.network.memory_size**2
+    parameters *= 1 if config.network.shared else 2
+
+    seeds, envs = copies * config.num_seeds, config.env.num_envs * members
+    # Adam holds two more copies of the parameters, and the critic sees a whole rollout at once.
+    states = seeds * (3 * 4 * parameters + envs * (observation + _ROW_BYTES))
+    row = _ROW_BYTES + observation + 4 * max(widths, default=0)
+    at_once = 1 if jax.default_backend() == "cpu" else seeds
+    memory.check_fits(states + at_once * envs * config.learner.rollout_steps * row)
+    memory.check_fits((config.eval.episodes or 0) * _EVALUATION_BYTES_PER_EPISODE, "eval.episodes")

@@ -1,0 +1,5 @@
+"""The `jaxgae` command."""
+
+from jaxgae.cli.commands import app
+
+__all__ = ["app"]

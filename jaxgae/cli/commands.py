@@ -1,0 +1,187 @@
+"""The commands and their arguments. The trainer is imported late, so that `--help` is quick."""
+
+import datetime
+import enum
+import itertools
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+import jaxgae
+from jaxgae.cli import process
+from jaxgae.cli.output import plain_messages, print_ranking, print_scores, print_summary
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+ConfigName = Annotated[str, typer.Argument(help="A TOML file, or the name of a shipped config.")]
+RunDir = Annotated[Path, typer.Argument(help="A run folder.")]
+NewFolder = Annotated[Path | None, typer.Option(help="A new folder. By default, one under runs/.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as time.lam=0.9."),
+]
+
+
+class Explore(enum.StrEnum):
+    GREEDY = "greedy"
+    SAMPLE = "sample"
+    RANDOM = "random"
+
+
+@app.callback()
+def main(
+    distributed: Annotated[
+        bool, typer.Option("--distributed", help="Share the run among the hosts of a cluster job.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, typer.Option(help="HOST:PORT of process 0, to launch the hosts by hand.")
+    ] = None,
+    num_processes: Annotated[int | None, typer.Option(min=1, help="With --coordinator.")] = None,
+    process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator.")] = None,
+) -> None:
+    """Reinforcement learning in JAX for decisions that take time."""
+    process.use_every_core()
+    process.keep_compiled_programs()
+    if distributed or coordinator or num_processes or process_id is not None:
+        with plain_messages():
+            process.join_hosts(coordinator, num_processes, process_id)
+
+
+@app.command()
+def train(config: ConfigName, overrides: Overrides = None, out: NewFolder = None) -> None:
+    """Train a policy, evaluate it and write a run folder."""
+    out = out or _new_folder(config)
+    with plain_messages(out):
+        result = jaxgae.train(jaxgae.Config.load(config, *overrides or ()), out=out, progress=True)
+    _finish(result.summary, out)
+
+
+@app.command()
+def resume(
+    run_dir: RunDir,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[total_steps=N] [max_devices=N]")
+    ] = None,
+) -> None:
+    """Continue a run from its last good checkpoint, or extend a finished one."""
+    from jaxgae.config.loading import parse_override
+
+    with plain_messages(run_dir):
+        changes = dict(map(parse_override, overrides or ()))
+        if others := changes.keys() - {"total_steps", "max_devices"}:
+            raise jaxgae.ConfigError(
+                f"resume can change total_steps and max_devices, not {min(others)}"
+            )
+        result = jaxgae.resume(run_dir, **changes, progress=True)
+    _finish(result.summary, run_dir)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: RunDir,
+    overrides: Overrides = None,
+    explore: Annotated[Explore, typer.Option(help="How to choose actions.")] = Explore.GREEDY,
+    episodes: Annotated[int | None, typer.Option(help="In place of eval.episodes.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Draws the episodes.")] = 0,
+    gif: Annotated[Path | None, typer.Option(help="Render an episode of the first seed.")] = None,
+) -> None:
+    """Score every seed of a run on fresh episodes."""
+    from jaxgae.api.stored import stored_config
+    from jaxgae.run.evaluation import summarize_scores
+    from jaxgae.run.folder import RunFolder
+
+    overrides = [*(overrides or ()), *([] if episodes is None else [f"eval.episodes={episodes}"])]
+    way: Any = {Explore.GREEDY: False, Explore.SAMPLE: True, Explore.RANDOM: "random"}[explore]
+    with plain_messages():
+        if others := [text for text in overrides if not text.startswith(("env.", "eval."))]:
+            raise jaxgae.ConfigError(f"eval can change the env and eval sections, not {others[0]}")
+        config = stored_config(RunFolder(run_dir).read_config(), *overrides)
+        scores = [
+            jaxgae.evaluate(
+                jaxgae.load_policy(run_dir, seed_index=index),
+                config,
+                explore=way,
+                seed=seed,
+                gif=None if index else gif,
+            )
+            for index in range(config.num_seeds)
+        ]
+    seeds = range(config.seed, config.seed + config.num_seeds)
+    print_scores(seeds, summarize_scores(scores), [None] * len(seeds))
+
+
+@app.command()
+def plot(
+    run_dirs: Annotated[list[Path], typer.Argument(help="Run folders.")],
+    metric: Annotated[
+        str | None, typer.Option(help="A key of the log. By default the return, or else the rate.")
+    ] = None,
+    x: Annotated[str, typer.Option(help="step, time (simulated) or wall_time.")] = "step",
+    out: Annotated[Path, typer.Option(help="The image to write.")] = Path("plot.png"),
+) -> None:
+    """Draw learning curves: each run's mean over its seeds, with a 95% band."""
+    with plain_messages():
+        jaxgae.plot(run_dirs, metric=metric, x=x, out=out)
+    typer.echo(f"figure: {out}")
+
+
+@app.command()
+def sweep(
+    config: ConfigName,
+    grid: Annotated[
+        list[str], typer.Argument(metavar="KEY=A,B,C...", help="Values to try for each key.")
+    ],
+    out: NewFolder = None,
+    rank_by: Annotated[str | None, typer.Option(help="return or reward_rate.")] = None,
+) -> None:
+    """Train every combination of some settings, and rank them."""
+    from jaxgae.config.loading import parse_axis, read_settings
+
+    out = out or _new_folder(config)
+    with plain_messages():
+        axes = list(map(parse_axis, grid))
+        fixed = [text for text, (_, values) in zip(grid, axes, strict=True) if len(values) == 1]
+        swept = {key: values for key, values in axes if len(values) != 1}
+        if twice := [a for (a, _), (b, _) in itertools.combinations(axes, 2) if a == b]:
+            raise jaxgae.ConfigError(f"{twice[0]} is given twice: list its values as KEY=A,B,C")
+        ranked = jaxgae.sweep(
+            read_settings(config, fixed), swept, out=out, rank_by=rank_by, progress=True
+        )
+    if jax.process_index() == 0:
+        print_ranking(ranked.ranked_by, ranked.table)
+        typer.echo(f"sweep folder: {out}")
+    if all(row["failed_seeds"] for row in ranked.table):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(
+    env_id: Annotated[str, typer.Argument(help="As env.id in a config.")],
+    overrides: Overrides = None,
+) -> None:
+    """Try an environment with random actions, and say what is wrong with it."""
+    from jaxgae.run import checking
+
+    with plain_messages():
+        config = jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())
+    findings = checking.check(lambda: jaxgae.make_algorithm(config))
+    labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
+    for label, lines in labelled.items():
+        for line in lines:
+            typer.echo(label + line)
+    if findings.problems:
+        raise typer.Exit(1)
+    typer.echo("no problems found")
+
+
+def _new_folder(config: str) -> Path:
+    return Path("runs", f"{Path(config).stem}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+
+
+def _finish(summary: dict[str, Any], run_dir: Path) -> None:
+    if jax.process_index() == 0:
+        print_summary(summary, run_dir)
+    if any(summary["failures"]):
+        raise typer.Exit(1)

@@ -1,0 +1,45 @@
+"""Setting up JAX for the command's own process. The library never does this."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from jaxgae.errors import ConfigError
+
+_MOST_CPU_DEVICES = 8
+_CACHE_BYTES = 10**9
+
+
+def use_every_core() -> None:
+    """Give JAX a CPU device for each core: XLA's own threads gain little on small networks."""
+    chosen = jax.config.values["jax_num_cpu_devices"] >= 0
+    if not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        # A container may see far more cores than it may use, and devices wait for each other.
+        jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
+
+
+def keep_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless the user has set it up."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxgae")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # A read-only home only makes starts slower.
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """JAX finds what is None in a Slurm job, an MPI launch or a TPU pod."""
+    try:
+        jax.distributed.initialize(coordinator, num_processes, process_id)
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"cannot join the other hosts: {error} Outside Slurm, MPI and TPU pods, give "
+            "--coordinator, --num-processes and --process-id"
+        ) from None

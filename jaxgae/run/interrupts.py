@@ -1,0 +1,51 @@
+"""Ctrl-C and SIGTERM as exceptions that cannot arrive halfway through a write."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+
+class Interrupts:
+    """Raises KeyboardInterrupt or SystemExit at once, or if `patient` only in `raise_pending`.
+
+    A signal for which the caller has a handler of their own is left alone.
+    """
+
+    def __init__(self, patient: bool) -> None:
+        self.pending, self._held = 0, patient
+        self._taken: list[signal.Signals] = []
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._taken = [kind for kind, own in _DEFAULTS.items() if signal.getsignal(kind) == own]
+        for kind in self._taken:
+            signal.signal(kind, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for kind in self._taken:
+            signal.signal(kind, _DEFAULTS[kind])  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        before, self._held = self._held, True
+        try:
+            yield
+        finally:
+            self._held = before
+
+    def raise_pending(self) -> None:
+        if self.pending:
+            self._held = True  # A second Ctrl-C must not cut the saving short.
+            if self.pending == signal.SIGINT:
+                raise KeyboardInterrupt
+            raise SystemExit(128 + self.pending)
+
+    def _handle(self, kind: int, _: Any) -> None:
+        self.pending = kind
+        if not self._held:
+            self.raise_pending()
