@@ -1,70 +1,99 @@
 """PPO's speed on CartPole beside rejax's, in alternating runs.
 
-    python -m experiments.benchmarks.against_rejax [--envs 64] [--rounds 5] [--peer-python PATH]
-
 Both train separate 64x64 tanh actors and critics in float32 on 128-step rollouts, with 4 epochs of
-4 minibatches. Each run is a new process without a compilation cache. rejax needs an older gymnax,
-so it gets its own virtual environment, which is made on first use.
+4 minibatches and a constant learning rate. Each run is a new process without a compilation cache.
+The return is that of sampled actions, after the timing. rejax needs an older gymnax, so it gets its
+own virtual environment, which is made on first use.
 """
 
 import functools
+import os
+import sys
 import time
+from typing import Any
 
-from experiments.benchmarks.alternating import Figures, main
+from experiments.benchmarks.alternating import Figures, Options, last_line, main
 
-STEPS = 2**19
+CORES = min(os.cpu_count() or 1, 8)
 
 
-def time_jaxgae(num_envs: int, devices: int) -> Figures:
+def steps_per_seed(options: Options) -> int:
+    return max(2**19 if options.seeds == 1 else 2**17, 2**13 * options.envs)
+
+
+def time_jaxgae(options: Options, devices: int) -> Figures:
     import jax
 
     import jaxgae
 
     jax.config.update("jax_num_cpu_devices", devices)
-    overrides = f"env.num_envs={num_envs}", f"total_steps={STEPS}", "eval.episodes=1"
-    summary = jaxgae.train(jaxgae.Config.load("cartpole", *overrides), progress=False).summary
-    return {"speed": summary["steps_per_second"], "compile": summary["compile_seconds"]}
+    config = {
+        "total_steps": steps_per_seed(options),
+        "num_seeds": options.seeds,
+        "env": {"id": "CartPole", "num_envs": options.envs},
+        "learner": {"learning_rate_schedule": "constant"},
+        "eval": {"episodes": 1},
+    }
+    result = jaxgae.train(config, progress=False)
+    return {
+        "speed": result.summary["steps_per_second"],
+        "compile": result.summary["compile_seconds"],
+        "return": jaxgae.evaluate(result.policy(), "cartpole", explore=True).mean_return,
+    }
 
 
-def time_rejax(num_envs: int) -> Figures:
-    import jax
+def rejax_ppo(steps: int, **settings: Any) -> Any:
     import rejax
 
-    ppo = rejax.PPO.create(
-        env="CartPole-v1",
-        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
-        total_timesteps=STEPS,
-        eval_freq=STEPS,
-        skip_initial_evaluation=True,
-        num_envs=num_envs,
-        num_steps=128,
-        num_epochs=4,
-        num_minibatches=4,
-        learning_rate=2.5e-4,
-        max_grad_norm=0.5,
-        normalize_observations=True,
-        normalize_rewards=True,
-    )
-    # Evaluation is outside the timing on both sides.
-    train = jax.jit(ppo.replace(eval_callback=lambda *_: 0).train)
-    key, started = jax.random.PRNGKey(0), time.perf_counter()
-    program = train.lower(key).compile()
+    shared = {
+        "env": "CartPole-v1",
+        "agent_kwargs": {"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+        "total_timesteps": steps,
+        "eval_freq": steps,
+        "skip_initial_evaluation": True,
+        "num_steps": 128,
+        "num_epochs": 4,
+        "num_minibatches": 4,
+        "learning_rate": 2.5e-4,
+        "max_grad_norm": 0.5,
+        "normalize_observations": True,
+        "normalize_rewards": True,
+    }
+    return rejax.PPO.create(**(shared | settings))
+
+
+def time_rejax(options: Options) -> Figures:
+    import jax
+
+    several = options.seeds > 1
+    jax.config.update("jax_num_cpu_devices", CORES if several else 1)
+    ppo = rejax_ppo(steps_per_seed(options), num_envs=options.envs)
+    train, keys = ppo.replace(eval_callback=lambda *_: 0).train, jax.random.PRNGKey(0)
+    if several:
+        keys = jax.random.split(keys, options.seeds).reshape(jax.local_device_count(), -1, 2)
+    started = time.perf_counter()
+    program = (jax.pmap(jax.vmap(train)) if several else jax.jit(train)).lower(keys).compile()
     compiled = time.perf_counter()
-    jax.block_until_ready(program(key))
-    return {"speed": STEPS / (time.perf_counter() - compiled), "compile": compiled - started}
+    state, _ = jax.block_until_ready(program(keys))
+    speed = options.seeds * steps_per_seed(options) / (time.perf_counter() - compiled)
+    state = jax.tree.map(lambda x: jax.device_get(x)[0, 0], state) if several else state
+    _, returns = jax.jit(lambda state: ppo.eval_callback(ppo, state, state.rng))(state)
+    return {"speed": speed, "compile": compiled - started, "return": float(returns.mean())}
 
 
 def peer_packages() -> list[str]:
-    import jax
-
-    accelerator = {"gpu": "[cuda13]", "tpu": "[tpu]"}.get(jax.default_backend(), "")
-    return ["rejax==0.1.3", "gymnax<1", f"jax{accelerator}=={jax.__version__}"]
+    # In a child, as a process that has looked for its accelerator holds most of its memory.
+    backend, version = last_line(
+        sys.executable, "-c", "import jax; print(jax.default_backend(), jax.__version__)"
+    ).split()
+    accelerator = {"gpu": "[cuda13]", "tpu": "[tpu]"}.get(backend, "")
+    return ["rejax==0.1.3", "gymnax<1", f"jax{accelerator}=={version}"]
 
 
 if __name__ == "__main__":
     contestants = {
         "rejax": time_rejax,
-        "jaxgae, 1 CPU device": functools.partial(time_jaxgae, devices=1),
-        "jaxgae, 2 CPU devices": functools.partial(time_jaxgae, devices=2),
+        "jaxgae as a library": functools.partial(time_jaxgae, devices=1),
+        "jaxgae as the command": functools.partial(time_jaxgae, devices=CORES),
     }
     main(__spec__.name, __doc__, contestants, peer_packages)

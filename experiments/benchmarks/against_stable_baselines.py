@@ -3,36 +3,47 @@
     python -m experiments.benchmarks.against_stable_baselines [--envs 4] [--rounds 5]
 
 Both step the environments in one process, and train separate 64x64 tanh actors and critics on
-128-step rollouts, with 4 epochs of 4 minibatches.
+128-step rollouts, with 4 epochs of 4 minibatches. The return is of the last 100 episodes of
+training.
 """
 
 import time
 
-from experiments.benchmarks.alternating import Figures, main
+from experiments.benchmarks.alternating import Figures, Options, main
 
 
 def total_steps(num_envs: int) -> int:
     return max(2**15, 2**11 * num_envs)
 
 
-def time_stable_baselines(num_envs: int) -> Figures:
+def time_stable_baselines(options: Options) -> Figures:
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
+    num_envs = options.envs
     envs = make_vec_env("CartPole-v1", num_envs, seed=0)
     ppo = PPO("MlpPolicy", envs, 2.5e-4, 128, 32 * num_envs, 4, ent_coef=0.01, seed=0, device="cpu")
     started = time.perf_counter()
     ppo.learn(total_steps(num_envs))
-    return {"speed": ppo.num_timesteps / (time.perf_counter() - started), "compile": 0}
+    speed = ppo.num_timesteps / (time.perf_counter() - started)
+    returns = [episode["r"] for episode in ppo.ep_info_buffer]
+    return {"speed": speed, "compile": 0, "return": float(sum(returns) / len(returns))}
 
 
-def time_jaxgae(num_envs: int) -> Figures:
+def time_jaxgae(options: Options) -> Figures:
     import jaxgae
 
-    env = {"id": "gymnasium:CartPole-v1", "num_envs": num_envs}
-    config = {"total_steps": total_steps(num_envs), "env": env, "eval": {"episodes": 1}}
-    summary = jaxgae.train(config, progress=False).summary
-    return {"speed": summary["steps_per_second"], "compile": summary["compile_seconds"]}
+    env = {"id": "gymnasium:CartPole-v1", "num_envs": options.envs}
+    config = {"total_steps": total_steps(options.envs), "env": env, "eval": {"episodes": 1}}
+    result = jaxgae.train(
+        config | {"learner": {"learning_rate_schedule": "constant"}}, progress=False
+    )
+    returns = [row["return"] for row in result.metrics for _ in range(row["episodes"])][-100:]
+    return {
+        "speed": result.summary["steps_per_second"],
+        "compile": result.summary["compile_seconds"],
+        "return": sum(returns) / len(returns),
+    }
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Timing contestants in turn, each run in a new process, because only ratios repeat well."""
+"""Timing contestants in turn, because only ratios repeat well."""
 
 import argparse
 import json
@@ -6,41 +6,76 @@ import resource
 import statistics
 import subprocess
 import sys
+import time
 import venv
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 Figures = dict[str, float]
+Options = argparse.Namespace
 
 
 def main(
     module: str,
     description: str,
-    contestants: dict[str, Callable[[int], Figures]],
+    contestants: dict[str, Callable[[Options], Figures]],
     peer_packages: Callable[[], list[str]],
 ) -> None:
-    """The first contestant is the peer, which runs in a virtual environment of its own."""
+    """Run each contestant in a new process. The first is the peer, in an environment of its own."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--envs", type=int, default=64)
+    parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-python", help="a Python that already has the peer installed")
     parser.add_argument("--contestant", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.contestant:
-        print(json.dumps(contestants[options.contestant](options.envs)))
+        print(json.dumps(contestants[options.contestant](options)))
         return
 
     peer = next(iter(contestants))
-    peer_python = options.peer_python or _install(peer, peer_packages())
+    peer_python = options.peer_python or install(peer, peer_packages())
     runs: dict[str, list[Figures]] = {name: [] for name in contestants}
     for _ in range(options.rounds):
         for name, own in runs.items():
             python = peer_python if name == peer else sys.executable
-            command = [python, "-m", module, "--envs", str(options.envs), "--contestant", name]
-            output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-            own.append(json.loads(output.splitlines()[-1]))
+            own.append(
+                json.loads(last_line(python, "-m", module, *sys.argv[1:], "--contestant", name))
+            )
             print(name, own[-1], file=sys.stderr)
     _print_table(runs, peer)
+
+
+def last_line(*command: str, **options: Any) -> str:
+    ran = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options)
+    return ran.stdout.splitlines()[-1]
+
+
+def seconds_in_turn(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Time compiled calls in this process, each repeated for about 50 ms a round."""
+    import jax
+
+    def timed(call: Callable[[], Any], repeats: int) -> float:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            jax.block_until_ready(call())
+        return (time.perf_counter() - started) / repeats
+
+    for call in calls.values():
+        timed(call, 1)
+    repeats = {name: 1 + int(0.05 / timed(call, 1)) for name, call in calls.items()}
+    rows = [{name: timed(calls[name], repeats[name]) for name in calls} for _ in range(rounds)]
+    return {name: [row[name] for row in rows] for name in calls}
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def median_and_range(values: Sequence[float], digits: int = 2) -> str:
+    middle, low, high = (f"{x(values):.{digits}f}" for x in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})"
 
 
 def peak_megabytes() -> float:
@@ -53,7 +88,7 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def _install(peer: str, packages: list[str]) -> str:
+def install(peer: str, packages: list[str]) -> str:
     python = Path(f".venv-{peer}", "bin", "python")
     if not python.exists():
         venv.create(python.parents[1], with_pip=True)
@@ -62,11 +97,11 @@ def _install(peer: str, packages: list[str]) -> str:
 
 
 def _print_table(runs: dict[str, list[Figures]], peer: str) -> None:
-    print(f"| | steps a second | times {peer} (range) | compile, s |\n|---|---|---|---|")
+    print(f"| | steps a second | times {peer} (range) | compile, s | return |\n" + "|---" * 5 + "|")
     for name, own in runs.items():
-        ratios = [a["speed"] / b["speed"] for a, b in zip(own, runs[peer], strict=True)]
+        speedups = ratios(*([run["speed"] for run in each] for each in (own, runs[peer])))
         median = {key: statistics.median(run[key] for run in own) for key in own[0]}
         print(
-            f"| {name} | {median['speed']:,.0f} | {statistics.median(ratios):.2f} "
-            f"({min(ratios):.2f} to {max(ratios):.2f}) | {median['compile']:.1f} |"
+            f"| {name} | {median['speed']:,.0f} | {median_and_range(speedups)} "
+            f"| {median['compile']:.1f} | {median['return']:.0f} |"
         )

@@ -1,0 +1,68 @@
+"""Seconds from launching a process to an evaluated CartPole policy, with a warm compilation cache.
+
+jaxgae runs as its command, with configs/cartpole_quick.toml, and so also writes a run folder.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from experiments.benchmarks.against_rejax import peer_packages, rejax_ppo
+from experiments.benchmarks.alternating import install, last_line, median_and_range
+
+TARGET = 475
+REJAX_TUNED = {"steps": 65_536, "num_envs": 32, "num_steps": 64, "learning_rate": 3e-3}
+
+
+def rejax_return(seed: int) -> float:
+    import jax
+
+    _, (_, returns) = jax.jit(rejax_ppo(**REJAX_TUNED).train)(jax.random.PRNGKey(seed))
+    return float(returns.mean())
+
+
+def launch(python: str | None, seed: int, scratch: str) -> tuple[float, float]:
+    """Return seconds and the return: rejax's with its `python`, or else jaxgae's."""
+    variables = {
+        **os.environ,
+        "JAX_COMPILATION_CACHE_DIR": scratch,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    out, started = Path(tempfile.mkdtemp(dir=scratch)), time.perf_counter()
+    if python:
+        score = float(last_line(python, "-m", __spec__.name, "--rejax", str(seed), env=variables))
+    else:
+        command = "-m", "jaxgae", "train", "cartpole_quick", f"seed={seed}", "--out", str(out)
+        last_line(sys.executable, *command, env=variables)
+        score = json.loads((out / "summary.json").read_text())["eval"]["return"][0]
+    return time.perf_counter() - started, score
+
+
+def main(peer_python: str, seeds: int) -> None:
+    pythons = {"rejax": peer_python, "jaxgae": None}
+    with tempfile.TemporaryDirectory() as scratch:
+        rounds = [
+            {name: launch(python, seed, scratch) for name, python in pythons.items()}
+            for seed in (0, *range(seeds))
+        ]
+    print(f"| | cold, s | warm, s (range) | seeds that reach {TARGET} |\n|---|---|---|---|")
+    for name in pythons:
+        seconds, scores = zip(*(each[name] for each in rounds[1:]), strict=True)
+        reached = f"{sum(score >= TARGET for score in scores)} of {seeds}"
+        print(f"| {name} | {rounds[0][name][0]:.1f} | {median_and_range(seconds, 1)} | {reached} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--peer-python", help="a Python that already has rejax installed")
+    parser.add_argument("--rejax", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.rejax is None:
+        main(options.peer_python or install("rejax", peer_packages()), options.seeds)
+    else:
+        print(rejax_return(options.rejax))
