@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import chex
 import numpy as np
@@ -14,13 +15,13 @@ from tests.toys import Bandit, settings
 
 CONFIG = settings("total_steps=2048", "num_seeds=2", "time.lam_per=decision", "max_devices=null")
 ENV = Bandit(rewards=(1.0, 2.0), durations=(1.0, 10.0))
+GRID = {"time.gamma": np.array([0.0, 0.9]), "learner.learning_rate": [1e30, 3e-3]}
 
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    grid = {"time.gamma": np.array([0.0, 0.9]), "learner.learning_rate": [1e30, 3e-3]}
     with pytest.warns(UserWarning, match="stopped at its last good state"):
-        return jaxgae.sweep(CONFIG, grid, env=ENV, out=tmp_path_factory.mktemp("sweep"))
+        return jaxgae.sweep(CONFIG, GRID, env=ENV, out=tmp_path_factory.mktemp("sweep"))
 
 
 def test_the_ranking(swept):
@@ -41,7 +42,18 @@ def test_a_member_gets_the_result_that_it_would_get_alone(swept, tmp_path):
     alone = jaxgae.train(with_values(CONFIG, swept.table[0]["settings"]), env=ENV, out=tmp_path)
     member = swept.results[0]
     chex.assert_trees_all_close(arrays(member.run_dir), arrays(tmp_path), rtol=1e-3, atol=1e-4)
-    assert member.policy(1).value([1800.0]) == pytest.approx(alone.policy(1).value([1800.0]), 1e-3)
+    np.testing.assert_allclose(*(run.policy(1).value([1800.0]) for run in (member, alone)), 1e-3)
+
+
+@pytest.mark.slow
+def test_running_it_again_finishes_it(swept, tmp_path):
+    root = shutil.copytree(swept.results[0].run_dir.parent, tmp_path / "copy")
+    shutil.rmtree(root / "3")
+    with pytest.raises(jaxgae.ConfigError, match="a different sweep"):
+        jaxgae.sweep(CONFIG, {"seed": [1, 2]}, env=ENV, out=root)
+    with pytest.warns(UserWarning, match="failed earlier"):
+        assert jaxgae.sweep(CONFIG, GRID, env=ENV, out=root).table == swept.table
+    assert len(jaxgae.plot(root).axes[0].lines) == 2
 
 
 def test_only_what_changes_the_program_starts_another():
@@ -69,11 +81,12 @@ def test_commas_split_values_but_not_lists_or_text(text, values):
     assert parse_axis(f"key={text}") == ("key", values)
 
 
-def test_the_command_checks_every_combination_before_it_trains(tmp_path):
-    arguments = ["sweep", "cartpole", "time.lam=0.9,1.5", "--out", str(tmp_path / "sweep")]
+@pytest.mark.parametrize("axis", ["time.lam=0.9,1.5", "algorithm=ppo,mappo"])
+def test_the_command_checks_every_combination_before_it_trains(axis, tmp_path):
+    arguments = ["sweep", "cartpole", axis, "--out", str(tmp_path / "sweep")]
     outcome = CliRunner().invoke(app, arguments)
     assert (outcome.exit_code, list(tmp_path.iterdir())) == (2, [])
-    assert "time.lam" in outcome.output
+    assert axis.split(",")[1] in outcome.output
 
 
 @pytest.mark.slow

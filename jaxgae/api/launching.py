@@ -44,22 +44,23 @@ class Launch:
         self, configs: Sequence[Config], folders: Sequence[RunFolder | None], tolerant: bool = False
     ) -> list[Result]:
         """Train from the start. The configs may differ only in their seed and scalars."""
-        for config, folder in zip(configs, folders, strict=True):
-            check_loggers(config, folder)
+        for config in configs:
+            check_loggers(config, folders[0])
         folders = [folder if hosts.is_writer() else None for folder in folders]
-        for folder in filter(None, folders):
-            folder.check_unused()
+        with hosts.together():
+            for taken in filter(None, folders):
+                taken.check_unused()
         with self.algorithm(configs[0], len(configs)) as algorithm, contextlib.ExitStack() as stack:
             configs = [fitted(config, algorithm.envs.num_envs) for config in configs]
-            journals = []
-            for index, (config, folder) in enumerate(zip(configs, folders, strict=True)):
-                journals.append(new_journal(config, folder, index))
-                if folder:
-                    description = describe(config, self.env is not None, self.transform is not None)
-                    stack.enter_context(folder.locked())
-                    folder.create(description)
-                    stack.enter_context(_abandoned_if_empty(journals[-1], folder))
-                    stack.enter_context(tracking(journals[-1], description))
+            journals = list(map(new_journal, configs, folders, range(len(configs))))
+            with hosts.together():
+                for config, journal in zip(configs, journals, strict=True):
+                    if folder := journal.folder:
+                        own = self.env is not None, self.transform is not None
+                        stack.enter_context(folder.locked())
+                        folder.create(description := describe(config, *own))
+                        stack.enter_context(_abandoned_if_empty(journal, folder))
+                        stack.enter_context(tracking(journal, description))
             return self.run(configs[0], algorithm, journals, tolerant=tolerant)
 
     @contextlib.contextmanager
@@ -94,7 +95,8 @@ class Launch:
             )
         run = Run(runner, schedule, journals, restore, tolerant)
         if begin:
-            begin()
+            with hosts.together():
+                begin()
         run.train(self.callbacks, self.progress)
         limits = config.eval.episodes, config.eval.max_steps
         return run.finish(Evaluator(algorithm.envs, algorithm.agent, *limits))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import flax.linen as nn
 
 from jaxgae import spaces
+from jaxgae.api.stored import stored_config
 from jaxgae.build.environments import make_envs, make_rendering_env
-from jaxgae.config import ConfigSource, load_config
+from jaxgae.build.sizes import check_evaluation_memory
+from jaxgae.config import Config, ConfigSource, load_config
 from jaxgae.envs.batched import Environments
 from jaxgae.errors import ConfigError
 from jaxgae.networks.agent import Agent
@@ -31,7 +34,11 @@ def load_policy(
     run_dir: str | os.PathLike[str], *, seed_index: int = 0, network: nn.Module | None = None
 ) -> Policy:
     """Load one seed's policy from a run's last good checkpoint. This needs no environment."""
-    return checkpoints.last_good(RunFolder(run_dir)).policy(seed_index, network)
+    checkpoint = checkpoints.last_good(RunFolder(run_dir))
+    policy = checkpoint.policy(seed_index, network)
+    if failure := checkpoint.failures[seed_index]:
+        warnings.warn(f"this is the last good state of a seed that failed: {failure}", stacklevel=2)
+    return policy
 
 
 def evaluate(
@@ -45,19 +52,34 @@ def evaluate(
 ) -> Evaluation:
     """Score a policy on fresh episodes, as the `[env]` and `[eval]` sections of `config` say.
 
-    The same `seed` gives every policy the same start states. `explore` is as in `Policy.act`.
-    With `gif`, one more episode is rendered to that file.
+    `config` may be a run folder. The same `seed` gives every policy the same start states.
+    `explore` is as in `Policy.act`. With `gif`, one more episode is rendered to that file.
     """
+    if isinstance(config, str | os.PathLike) and (folder := RunFolder(config)).config.is_file():
+        config = stored_config(folder.read_config(), has_env=env is not None)
     config = load_config({} if config is None else config)
-    exploration = exploration_of(explore)
+    return evaluate_alike([policy], config, env, explore, seed, gif)[0]
+
+
+def evaluate_alike(
+    policies: Sequence[Policy],
+    config: Config,
+    env: Any,
+    explore: Explore,
+    seed: int,
+    gif: str | os.PathLike[str] | None,
+) -> list[Evaluation]:
+    """Score policies of one architecture with one compiled program. The first is filmed."""
+    check_evaluation_memory(config)
+    first, exploration = policies[0], exploration_of(explore)
     if gif is not None:
         with contextlib.closing(make_rendering_env(config.env, env)) as envs:
-            agent = _agent_for(policy, envs)
-            film(envs, agent, policy._weights, exploration, evaluation_key(seed), Path(gif))
+            agent = _agent_for(first, envs)
+            film(envs, agent, first._weights, exploration, evaluation_key(seed), Path(gif))
     with contextlib.closing(make_envs(config.env, env)) as envs:
         limits = config.eval.episodes, config.eval.max_steps
-        evaluator = Evaluator(envs, _agent_for(policy, envs), *limits, exploration)
-        return evaluator(policy._weights, evaluation_key(seed))
+        evaluator = Evaluator(envs, _agent_for(first, envs), *limits, exploration)
+        return [evaluator(policy._weights, evaluation_key(seed)) for policy in policies]
 
 
 def plot(
@@ -70,7 +92,7 @@ def plot(
     """Draw each run's mean over its seeds, with a 95% band.
 
     Args:
-        runs: A run folder or a result, a list of them, or a dict of them by label.
+        runs: A run folder, sweep folder or result, a list of them, or a dict of them by label.
         metric: A key of the log. By default "return", or "reward_rate" where no episode ends.
         x: "step", "time" (simulated) or "wall_time".
         out: An image file to write.
@@ -78,6 +100,7 @@ def plot(
     if isinstance(runs, str | os.PathLike | Report):
         runs = [runs]
     if not isinstance(runs, Mapping):
+        runs = [member for run in runs for member in _members(run)]
         runs = {_label(run, index, runs): run for index, run in enumerate(runs)}
     logs = {}
     for label, run in runs.items():
@@ -88,6 +111,13 @@ def plot(
     if out is not None:
         plots.save(figure, Path(out))
     return figure
+
+
+def _members(run: Plottable) -> list[Plottable]:
+    """A sweep's folder stands for those of its runs that have a log."""
+    if isinstance(run, Report) or not RunFolder(run).sweep_plan.exists():
+        return [run]
+    return [log.parent for log in sorted(Path(run).glob("*/metrics.jsonl")) if log.stat().st_size]
 
 
 def _label(run: Plottable, index: int, runs: Sequence[Plottable]) -> str:

@@ -5,6 +5,7 @@ import platform
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxgae.config import Config, load_config
 from jaxgae.errors import ConfigError
@@ -23,7 +24,7 @@ def describe(config: Config, own_env: bool, own_transform: bool) -> dict[str, An
         "format_version": FORMAT_VERSION,
         **settings,
         "own_transform": own_transform,
-        "unstored_kwargs": [key for key, value in config.env.kwargs.items() if not _is_data(value)],
+        "kwargs_types": _types(config.env.kwargs),
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
         "num_devices": jax.device_count(),
@@ -36,28 +37,56 @@ def stored_config(stored: dict[str, Any], *overrides: str, has_env: bool = False
         raise ConfigError(
             f"this run has format version {stored['format_version']}, and needs a newer jaxgae"
         )
-    config = load_config(
-        {key: stored[key] for key in Config.model_fields if key in stored}, overrides
-    )
-    if unstored := stored.get("unstored_kwargs"):
-        if not has_env:
-            raise ConfigError(
-                f"env.kwargs.{unstored[0]} was a Python object, which a run folder cannot hold: "
-                "pass the finished environment as env= from Python"
-            )
-        return load_config(config, ["env.kwargs={}"])
+    settings = {key: stored[key] for key in Config.model_fields if key in stored}
+    if "kwargs_types" in stored:
+        try:
+            kwargs = _typed(settings["env"]["kwargs"], stored["kwargs_types"])
+        except _NotData as error:
+            if not has_env:
+                raise ConfigError(
+                    f"env.kwargs held a {error}, which a run folder cannot store: pass the "
+                    "finished environment as env= from Python"
+                ) from None
+            kwargs = {}
+        settings["env"] = {**settings["env"], "kwargs": kwargs}
+    config = load_config(settings, overrides)
     if config.env.id is None and not has_env:
         raise ConfigError("this run's environment was given as env=: pass it again from Python")
     return config
 
 
-def _is_data(value: Any) -> bool:
-    """Whether JSON gives the value back, but for tuples and arrays becoming lists."""
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_data(part) for key, part in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_is_data, value))
-    return value is None or isinstance(value, str | int | float) or hasattr(value, "tolist")
+class _NotData(Exception):
+    pass
+
+
+def _types(value: Any) -> list[Any] | None:
+    """Record what JSON forgets: it turns tuples and arrays into lists, and objects into text."""
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return ["dict", {key: _types(part) for key, part in value.items()}]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, list(map(_types, value))]
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biuf":
+        return ["jax" if isinstance(value, jax.Array) else "numpy", str(value.dtype)]
+    return (
+        None
+        if type(value) in (type(None), str, bool, int, float)
+        else ["object", type(value).__name__]
+    )
+
+
+def _typed(value: Any, types: list[Any] | None) -> Any:
+    match types:
+        case None:
+            return value
+        case ["dict", parts]:
+            return {key: _typed(part, parts.get(key)) for key, part in value.items()}
+        case ["list" | "tuple" as kind, parts]:
+            return (list if kind == "list" else tuple)(map(_typed, value, parts))
+        case ["numpy", dtype]:
+            return np.array(value, dtype)[()]
+        case ["jax", dtype]:
+            return jax.numpy.array(value, dtype)
+    raise _NotData(types[1])
 
 
 def _version(package: str) -> str | None:

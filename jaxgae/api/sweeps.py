@@ -1,25 +1,26 @@
 """Training every combination of some settings, and ranking them."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 
-from jaxgae.api.launching import Launch
+from jaxgae.api.launching import Launch, check_loggers
+from jaxgae.api.resuming import resume_run
 from jaxgae.build.algorithms import program_of
-from jaxgae.build.factories import find_factory
 from jaxgae.config import Config, ConfigSource
 from jaxgae.config.loading import with_values
 from jaxgae.errors import ConfigError, require
 from jaxgae.learn.trajectory import Transform
 from jaxgae.run import hosts, plots
-from jaxgae.run.folder import RunFolder, write_json
+from jaxgae.run.folder import RunFolder, as_json, write_json
 from jaxgae.run.intervals import mean_and_half_width
 from jaxgae.run.results import Result
 
@@ -72,30 +73,53 @@ def sweep(
 
     Combinations that differ only in `seed` and scalars train together as one compiled program.
     `rank_by` is "return" or "reward_rate"; by default the return, where episodes end. `out` gets
-    a run folder for each combination. The other arguments are as in `train`.
+    a run folder for each combination; if it holds this same sweep, that is finished. The
+    other arguments are as in `train`.
     """
     if rank_by not in (None, "return", "reward_rate"):
         raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
     configs = [with_values(config, settings) for settings in combinations]
-    if env is None:
-        for each in configs:
-            find_factory(each.env.id)
+    launch = Launch(env, network, transform, (), progress)
     root = None if out is None else RunFolder(out)
-    if root and hosts.is_writer():
-        root.check_unused()
     digits = len(str(len(configs) - 1))
     folders = [root and RunFolder(root.path / f"{i:0{digits}}") for i in range(len(configs))]
+    groups = _groups(configs)
+    for indices in groups:  # A mistake in the last must not wait for the others to train.
+        check_loggers(configs[indices[0]], root)
+        with launch.algorithm(configs[indices[0]], len(indices)):
+            pass
 
-    launch = Launch(env, network, transform, (), progress)
     results: dict[int, Result] = {}
-    for indices in _groups(configs):
-        own = [configs[i] for i in indices], [folders[i] for i in indices]
-        results.update(zip(indices, launch.fresh(*own, tolerant=True), strict=True))
-    ranked = _ranked(combinations, [results[i] for i in range(len(configs))], rank_by)
-    if root and hosts.is_writer():
-        _write(ranked, root.path)
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if root and hosts.is_writer():
+                stack.enter_context(_claimed(root, configs))
+            begun = {i: each for i, each in enumerate(folders) if each and each.config.exists()}
+        for index, folder in begun.items():
+            results[index] = resume_run(launch, folder, tolerant=True)
+        for indices in groups:
+            if new := [i for i in indices if i not in begun]:
+                own = [configs[i] for i in new], [folders[i] for i in new]
+                results.update(zip(new, launch.fresh(*own, tolerant=True), strict=True))
+        ranked = _ranked(combinations, [results[i] for i in range(len(configs))], rank_by)
+        if root and hosts.is_writer():
+            _write(ranked, root.path)
     return ranked
+
+
+@contextlib.contextmanager
+def _claimed(root: RunFolder, configs: list[Config]) -> Iterator[None]:
+    """Hold a new folder, or that of this very sweep."""
+    plan = [config.model_dump(exclude_defaults=True) for config in configs]
+    if not root.sweep_plan.exists():
+        root.check_unused()
+    with root.locked():
+        if not root.sweep_plan.exists():
+            write_json(root.sweep_plan, plan)
+        elif root.sweep_plan.read_text(encoding="utf-8") != as_json(plan):
+            raise ConfigError(f"{root.path} holds a different sweep: choose another folder")
+        yield
 
 
 def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
@@ -108,11 +132,11 @@ def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
 
 
-def _groups(configs: list[Config]) -> Iterable[list[int]]:
+def _groups(configs: list[Config]) -> list[list[int]]:
     groups = defaultdict(list)
     for index, config in enumerate(configs):
         groups[program_of(config)].append(index)
-    return groups.values()
+    return list(groups.values())
 
 
 def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:

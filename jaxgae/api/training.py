@@ -1,24 +1,19 @@
 """Training and resuming."""
 
-import contextlib
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 
-from jaxgae.api.launching import Launch, check_loggers, fitted, new_journal, tracking
-from jaxgae.api.stored import stored_config
+from jaxgae.api.launching import Launch, fitted
+from jaxgae.api.resuming import resume_run
 from jaxgae.build.algorithms import build_algorithm
 from jaxgae.build.environments import make_envs
-from jaxgae.config import Config, ConfigSource, load_config
-from jaxgae.errors import ConfigError
+from jaxgae.config import ConfigSource, load_config
 from jaxgae.learn.algorithm import Algorithm
 from jaxgae.learn.trajectory import Transform
-from jaxgae.run import checkpoints, hosts
-from jaxgae.run.folder import RunFolder, write_json
+from jaxgae.run.folder import RunFolder
 from jaxgae.run.results import Callback, Result
 
 
@@ -66,43 +61,8 @@ def resume(
     A run folder holds no code, so give the `env`, `network` and `transform` that `train` had.
     `max_devices` replaces the config's. The other arguments are as in `train`.
     """
-    folder = RunFolder(run_dir)
-    folder.read_config()  # Before the lock, which would create a folder that is not there.
-    writer = hosts.is_writer()
-    with folder.locked() if writer else contextlib.nullcontext():
-        stored = folder.read_config()
-        config = _resumed_config(stored, env is not None, total_steps, max_devices)
-        check_loggers(config, folder)
-        if stored.get("own_transform", transform is not None) != (transform is not None):
-            trained = "with" if stored["own_transform"] else "without"
-            raise ConfigError(f"this run was trained {trained} a transform: transform= must match")
-        checkpoint = checkpoints.last_good(folder) if folder.list_checkpoints() else None
-        step = checkpoint.step if checkpoint else 0
-        if step > config.iterations * config.env.num_envs * config.learner.rollout_steps:
-            raise ConfigError(
-                f"total_steps is {config.total_steps:,}, but the run is already at {step:,}"
-            )
-        rows = folder.read_metrics(step)
-        _tell_of_losses(step, folder.has_rows_after(rows))
-
-        launch = Launch(env, network, transform, callbacks, progress)
-        with launch.algorithm(config) as algorithm, contextlib.ExitStack() as stack:
-            if checkpoint:
-                checkpoint.check_network(network is not None)
-            failures = checkpoint.failures if checkpoint else {}
-            journal = new_journal(
-                config, folder if writer else None, rows=rows, failures=failures, saved_step=step
-            )
-
-            def begin() -> None:
-                if writer:
-                    folder.rewind(step, rows)
-                    write_json(folder.config, {**stored, "total_steps": config.total_steps})
-                    stack.enter_context(tracking(journal, stored))
-
-            return launch.run(
-                config, algorithm, [journal], checkpoint.states if checkpoint else None, begin
-            )[0]
+    launch = Launch(env, network, transform, callbacks, progress)
+    return resume_run(launch, RunFolder(run_dir), total_steps, max_devices)
 
 
 def make_algorithm(
@@ -116,32 +76,3 @@ def make_algorithm(
     config = load_config(config)
     envs = make_envs(config.env, env)
     return build_algorithm(fitted(config, envs.num_envs), envs, network, transform)
-
-
-def _resumed_config(
-    stored: dict[str, Any], has_env: bool, total_steps: int | None, max_devices: int | None
-) -> Config:
-    if (
-        max_devices is None
-        and stored.get("device") == jax.devices()[0].device_kind == "cpu"
-        and not hosts.several()
-    ):
-        # The command and a script see one CPU as different numbers of devices, which changes
-        # the rounding.
-        limits = filter(None, (stored.get("max_devices"), stored.get("num_devices")))
-        max_devices = min(limits, default=None)
-    changes = {"total_steps": total_steps, "max_devices": max_devices}
-    given = {key: value for key, value in changes.items() if value is not None}
-    return stored_config({**stored, **given}, has_env=has_env)
-
-
-def _tell_of_losses(step: int, went_further: bool) -> None:
-    if not step:
-        warnings.warn(
-            "the run stopped before its first checkpoint, so it starts again", stacklevel=3
-        )
-    elif went_further:
-        warnings.warn(
-            f"the run went on past its last good checkpoint, so it resumes from step {step:,}",
-            stacklevel=3,
-        )

@@ -107,13 +107,10 @@ def _from_gymnasium(
     keys = TimeKeys(section.duration_key, section.clock_key)
     borrowed = None if make else env
     make = make or _copier(env)
-    if (
-        borrowed
-        and isinstance(env.unwrapped, EzPickle)
-        and (section.num_envs > 1 or section.workers)
-    ):
+    inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
+    if borrowed and isinstance(inner, EzPickle) and (section.num_envs > 1 or section.workers):
         warnings.warn(
-            f"copies of {type(env.unwrapped).__name__} are rebuilt from its constructor's "
+            f"copies of {type(inner).__name__} are rebuilt from its constructor's "
             "arguments, without any later change to it: pass a factory instead",
             stacklevel=4,
         )

@@ -36,4 +36,8 @@ def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) ->
     row = _ROW_BYTES + observation + 4 * max(widths, default=0)
     at_once = 1 if jax.default_backend() == "cpu" else seeds
     memory.check_fits(states + at_once * envs * config.learner.rollout_steps * row)
+    check_evaluation_memory(config)
+
+
+def check_evaluation_memory(config: Config) -> None:
     memory.check_fits((config.eval.episodes or 0) * _EVALUATION_BYTES_PER_EPISODE, "eval.episodes")

@@ -88,7 +88,9 @@ def evaluate(
     gif: Annotated[Path | None, typer.Option(help="Render an episode of the first seed.")] = None,
 ) -> None:
     """Score every seed of a run on fresh episodes."""
+    from jaxgae.api.policies import evaluate_alike
     from jaxgae.api.stored import stored_config
+    from jaxgae.run import checkpoints
     from jaxgae.run.evaluation import summarize_scores
     from jaxgae.run.folder import RunFolder
 
@@ -98,18 +100,16 @@ def evaluate(
         if others := [text for text in overrides if not text.startswith(("env.", "eval."))]:
             raise jaxgae.ConfigError(f"eval can change the env and eval sections, not {others[0]}")
         config = stored_config(RunFolder(run_dir).read_config(), *overrides)
-        scores = [
-            jaxgae.evaluate(
-                jaxgae.load_policy(run_dir, seed_index=index),
-                config,
-                explore=way,
-                seed=seed,
-                gif=None if index else gif,
-            )
-            for index in range(config.num_seeds)
-        ]
-    seeds = range(config.seed, config.seed + config.num_seeds)
-    print_scores(seeds, summarize_scores(scores), [None] * len(seeds))
+        checkpoint = checkpoints.last_good(RunFolder(run_dir))
+        failures = checkpoint.failures
+        good = {i: checkpoint.policy(i, None) for i, failure in enumerate(failures) if not failure}
+        if not good:
+            raise jaxgae.TrainingError(f"every seed of this run failed: {failures[0]}")
+        scores = dict(
+            zip(good, evaluate_alike([*good.values()], config, None, way, seed, gif), strict=True)
+        )
+    by_seed = summarize_scores([scores.get(index) for index in range(len(failures))])
+    print_scores(range(config.seed, config.seed + len(failures)), by_seed, failures)
 
 
 @app.command()
@@ -140,7 +140,7 @@ def sweep(
     from jaxgae.config.loading import parse_axis, read_settings
 
     out = out or _new_folder(config)
-    with plain_messages():
+    with plain_messages(out):
         axes = list(map(parse_axis, grid))
         fixed = [text for text, (_, values) in zip(grid, axes, strict=True) if len(values) == 1]
         swept = {key: values for key, values in axes if len(values) != 1}

@@ -26,9 +26,11 @@ def plain_messages(run_dir: Path | None = None) -> Iterator[None]:
             typer.echo(f"error: {error}", err=True)
             raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
         except (KeyboardInterrupt, SystemExit):
+            place = shlex.quote(str(run_dir and run_dir.absolute()))
             if run_dir and (run_dir / "config.json").exists():
-                place = shlex.quote(str(run_dir.absolute()))
                 typer.echo(f"stopped; to go on: jaxgae resume {place}", err=True)
+            elif run_dir and (run_dir / "plan.json").exists():
+                typer.echo(f"stopped; to go on, repeat the command with --out {place}", err=True)
             raise
 
 

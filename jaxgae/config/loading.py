@@ -17,6 +17,16 @@ from jaxgae.errors import ConfigError
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 MAX_CONFIG_BYTES = 1 << 20
+# What other libraries call our keys.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "gae_lambda": "lam",
+    "lambda": "lam",
+    "n_steps": "rollout_steps",
+    "num_steps": "rollout_steps",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the shipped configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -172,7 +182,8 @@ def _explain(error: Any) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         keys = list(all_keys())
-        moved = [known for known in keys if known.split(".")[-1] == error["loc"][-1]]
+        name = _OTHER_NAMES.get(error["loc"][-1], error["loc"][-1])
+        moved = [known for known in keys if known.split(".")[-1] == name]
         sections = {known.rpartition(".")[0] for known in keys}
         hint = f" (did you mean {moved[0]}?)" if moved else nearest(key, [*keys, *sections])
         return f"unknown key {key}{hint}"

@@ -11,7 +11,10 @@ DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life")
 def _number(value: Any) -> Any:
     if isinstance(value, bool | str):
         comma = isinstance(value, str) and "," in value
-        raise ValueError("expected a number" + (" with a decimal point, not a comma" * comma))
+        raise ValueError(
+            "expected a number"
+            + (" without commas: use a decimal point (0.99) or underscores (500_000)" * comma)
+        )
     return value
 
 

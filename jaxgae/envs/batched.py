@@ -17,6 +17,12 @@ from jaxgae.records import PyTree, Record, Team, TimeStep
 
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
 _LARGEST_BULK_RESET_BYTES = 512
+_TEAM_HINTS = {
+    "observation": "a team sets num_members, and gives one for each member",
+    "reward": "a team sets num_members, and gives one for each member or a group_reward",
+    "duration": "a team has one duration, and marks who acts next as deciding",
+    "terminated": "a team ends together, and a member leaves by not being present",
+}
 
 
 class Outcome(Record):
@@ -213,5 +219,8 @@ def reward_timing(env: Any, override: RewardAt | None) -> RewardAt:
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     array = jnp.asarray(value).astype(dtype)
     if array.shape != shape:
-        raise ConfigError(f"the environment's {name} has shape {array.shape} instead of {shape}")
+        hint = f" ({_TEAM_HINTS[name]})" if name in _TEAM_HINTS and array.ndim != len(shape) else ""
+        raise ConfigError(
+            f"the environment's {name} has shape {array.shape} instead of {shape}{hint}"
+        )
     return array

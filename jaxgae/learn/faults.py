@@ -28,7 +28,7 @@ def first_fault(agent: Agent, rows: Rows, may_terminate: bool = True) -> jax.Arr
     nothing_allowed = jnp.broadcast_to(~allowed.any(-1).all(-1), rows.log_prob.shape)
     ended = timestep.terminated
     if timestep.present is not None and agent.architecture.critic == "own":
-        ended |= _anywhere(rows.context.present & ~timestep.present, shape)
+        ended = ended | _anywhere(rows.context.present & ~timestep.present, shape)
     found = (
         _not_finite(rows.context.observation, shape)
         | (_not_finite(timestep.observation, shape) & ~timestep.terminated),

@@ -16,6 +16,11 @@ def as_trajectory(
 ) -> Trajectory:
     context, timestep = rows.context, rows.timestep
     previous = context.previous.get("action")
+    if context.present is not None and next_values.shape == context.present.shape:
+        critique, next_values = (
+            select(context.present, critique),
+            select(timestep.present, next_values),
+        )
     return Trajectory(
         observation=context.observation,
         action=actions.to_action(rows.sample),
@@ -37,7 +42,7 @@ def as_trajectory(
         present=context.present,
         deciding=context.deciding,
         next_present=timestep.present,
-        baseline=critique.baseline,
+        baseline=select(context.deciding, critique.baseline),
     )
 
 

@@ -56,7 +56,7 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
     _describe(rows, findings)
     findings.problems += _outside_space(envs, rows)
     findings.warnings += diagnostics.settings_warnings(
-        algorithm.settings, algorithm.hyperparameters, rows.timestep.duration.mean()
+        algorithm.settings, algorithm.hyperparameters, _real(rows, rows.timestep.duration).mean()
     )
     if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
         findings.warnings.append(
@@ -82,9 +82,14 @@ def _random_rows(algorithm: Algorithm) -> list[Rows]:
     return jax.device_get([rows, run()])
 
 
+def _real(rows: Rows, values: Any) -> Any:
+    return values if rows.real is None else values[rows.real]
+
+
 def _describe(rows: Rows, findings: Findings) -> None:
     timestep = rows.timestep
     for name, values in (("rewards", rows.total_reward), ("durations", timestep.duration)):
+        values = _real(rows, values)
         findings.facts.append(
             f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
         )

@@ -39,7 +39,7 @@ def save(
     agent: Agent,
     states: TrainState,
     slots: range,
-    failures: dict[int, str],
+    failures: list[str | None],
 ) -> None:
     """Write the states in `slots` as `checkpoints/<step>`, which appears only once it is whole."""
     rewards, rate = jax.device_get((states.rewards, states.hyperparameters.discount_rate))
@@ -54,7 +54,7 @@ def save(
         "action_space": spaces.to_json(agent.actions.space),
         "architecture": dataclasses.asdict(agent.architecture),
         "own_network": agent.has_own_torso,
-        "failures": {str(seed): message for seed, message in failures.items()},
+        "failures": failures,
     }
     description["sha256"] = _digest(description, arrays)
     with replacing(folder.checkpoints / str(step), folder.path / ".partial-checkpoint") as partial:
@@ -89,7 +89,10 @@ def last_good(folder: RunFolder) -> "Checkpoint":
             warnings.warn(f"{problem}, so that of step {checkpoint.step:,} is used", stacklevel=3)
         return checkpoint
     if problems:
-        raise ConfigError(f"{problems[0]}, and there is no good one before it")
+        raise ConfigError(
+            f"{problems[0]}, and there is no good one before it: restore a copy, or train "
+            f"again in a new folder"
+        )
     raise ConfigError(f"{folder.path} is not a run folder with a checkpoint")
 
 
@@ -114,8 +117,9 @@ class Checkpoint:
         return self.description["step"]
 
     @property
-    def failures(self) -> dict[int, str]:
-        return {int(seed): text for seed, text in self.description.get("failures", {}).items()}
+    def failures(self) -> list[str | None]:
+        """Why each seed stopped early, or None."""
+        return self.description.get("failures") or [None] * self.description["num_seeds"]
 
     def check_network(self, has_own: bool) -> None:
         if self.description["own_network"] != has_own:

@@ -23,6 +23,7 @@ class RunFolder:
         self.config = self.path / "config.json"
         self.curves = self.path / "curves.png"
         self.metrics = self.path / "metrics.jsonl"
+        self.sweep_plan = self.path / "plan.json"
         self.summary = self.path / "summary.json"
 
     def check_unused(self) -> None:
@@ -55,14 +56,19 @@ class RunFolder:
         self.checkpoints.mkdir()
 
     def abandon(self) -> None:
-        """Empty the folder of a run that failed before it learned, so that it can be used again."""
-        for path in list(self._contents()):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        """Undo `create` for a run that failed before it learned. Others' files stay."""
+        for name in ("checkpoints", "metrics.jsonl", "tensorboard", "wandb", "config.json"):
+            _remove(self.path / name)
 
     def read_config(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self.config.read_text(encoding="utf-8")))
         except (FileNotFoundError, NotADirectoryError):
+            if self.sweep_plan.exists():
+                raise ConfigError(
+                    f"{self.path} is a sweep: name one of its run folders, or finish it by "
+                    "running the same sweep into it"
+                ) from None
             raise ConfigError(f"{self.path} is not a run folder: it has no config.json") from None
         except (TypeError, ValueError) as error:
             raise ConfigError(f"{self.config} is damaged: {error}") from None
@@ -116,25 +122,37 @@ def _lines(rows: list[Row]) -> str:
 @contextlib.contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yield a temporary file or folder that becomes `path` only once it has been written whole."""
+    if scratch is None and path.is_dir():
+        raise ConfigError(f"{path} is a folder, not a file to write")
     partial = scratch or path.with_name(_PARTIAL + path.name)
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(partial)
     try:
         yield partial
+        flush_to_disk(partial)
         partial.replace(path)
     finally:
         _remove(partial)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file, or all in a folder, outlast a power cut."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("r+b") as opened:
+            os.fsync(opened)
 
 
 def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-def write_json(path: Path, data: Any) -> None:
+def as_json(data: Any) -> str:
     def plain(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else repr(value)
 
+    return json.dumps(data, indent=2, default=plain, skipkeys=True) + "\n"
+
+
+def write_json(path: Path, data: Any) -> None:
     with replacing(path) as partial:
-        partial.write_text(
-            json.dumps(data, indent=2, default=plain, skipkeys=True) + "\n", encoding="utf-8"
-        )
+        partial.write_text(as_json(data), encoding="utf-8")

@@ -1,8 +1,13 @@
 """Keeping the processes of a `jax.distributed` run in step."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from jaxgae.errors import TrainingError
 
 
 def several() -> bool:
@@ -19,3 +24,15 @@ def agree(*numbers: int) -> list[int]:
     if not several():
         return list(numbers)
     return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """If one process fails inside, fail in all, rather than leave them waiting for it."""
+    try:
+        yield
+    except Exception:
+        agree(1)
+        raise
+    if agree(0) == [1]:
+        raise TrainingError("another host stopped with an error")

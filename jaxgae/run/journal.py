@@ -9,7 +9,7 @@ from jaxgae.learn.algorithm import TrainState
 from jaxgae.learn.settings import Hyperparameters
 from jaxgae.networks.agent import Agent
 from jaxgae.run import checkpoints
-from jaxgae.run.folder import RunFolder
+from jaxgae.run.folder import RunFolder, flush_to_disk
 from jaxgae.run.logs import Row
 from jaxgae.run.plots import plot_curves
 from jaxgae.run.trackers import Tracker
@@ -57,7 +57,9 @@ class Journal:
     def save(self, step: int, agent: Agent, states: TrainState, keep: int | None) -> None:
         if self.folder and step > self.saved_step:
             with self._writing():
-                checkpoints.save(self.folder, step, agent, states, self.slots, self.failures)
+                flush_to_disk(self.folder.metrics)
+                failures = [self.failures.get(seed) for seed in self.seeds]
+                checkpoints.save(self.folder, step, agent, states, self.slots, failures)
                 self.saved_step = step
                 checkpoints.prune(self.folder, keep)
 

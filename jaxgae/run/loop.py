@@ -111,16 +111,17 @@ class Run:
     def _loop(self, callbacks: Sequence[Callback], show: Callable, interrupts: Interrupts) -> None:
         saved_at = time.monotonic()
         while self._done < self._schedule.total and self._alive:
-            show(self._advance(interrupts))
-            if self._schedule.wants_checkpoint(self._done, time.monotonic() - saved_at):
-                with interrupts.held():
-                    self._save()
-                saved_at = time.monotonic()
-            answers = [
-                callback(Report(**self._report_fields(journal)))
-                for callback in callbacks
-                for journal in self._journals
-            ]
+            with hosts.together():
+                show(self._advance(interrupts))
+                if self._schedule.wants_checkpoint(self._done, time.monotonic() - saved_at):
+                    with interrupts.held():
+                        self._save()
+                    saved_at = time.monotonic()
+                answers = [
+                    callback(Report(**self._report_fields(journal)))
+                    for callback in callbacks
+                    for journal in self._journals
+                ]
             stop, signal = hosts.agree(any(map(_is_true, answers)), interrupts.pending)
             if signal:
                 interrupts.pending = signal

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -189,6 +190,8 @@ class Policy:
             first = np.ones(shape, bool)
             recalled, sample = initial_memory(architecture, shape), agent.actions.zeros(shape)
         else:
+            if any(leaf.shape[: len(batch)] != batch for leaf in jax.tree.leaves(memory)):
+                raise ValueError(f"memory comes from a batch of another shape than {batch}")
             recalled, sample, *undecided = jax.tree.map(merged, memory)
             first = undecided[0] | ~present if members else np.zeros(shape, bool)
         return batch, Context(
@@ -254,6 +257,8 @@ def _as_batch(space: Space, observation: PyTree) -> tuple[tuple[int, ...], PyTre
     batches: set[tuple[int, ...]] = set()
 
     def as_array(leaf: Any, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            raise ValueError(f"observation is a dict, but its space is {leaf}: stack its values")
         value = jnp.asarray(value) if _is_traced(value) else np.asarray(value)
         split = value.ndim - len(leaf.shape)
         if split < 0 or value.shape[split:] != leaf.shape:

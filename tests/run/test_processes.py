@@ -27,6 +27,11 @@ TRAIN = (
     "checkpoint_every=10_240",
 )
 PATIENCE = 300
+# A shell that runs these tests in the background has turned Ctrl-C off.
+COMMAND = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "from jaxgae.cli import app; app()"
+)
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +41,11 @@ def start(tmp_path_factory):
 
         def launch(*arguments, devices=1, **more):
             process = subprocess.Popen(
-                [sys.executable, "-m", "jaxgae", *map(str, arguments)],
+                [sys.executable, "-c", COMMAND, *map(str, arguments)],
                 env={**os.environ, **variables, "JAX_NUM_CPU_DEVICES": str(devices), **more},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
-                # A shell that runs these tests in the background has turned Ctrl-C off.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
             stack.enter_context(process)
             stack.callback(process.kill)

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import jaxgae
+from jaxgae.api.stored import describe, stored_config
 from jaxgae.run import checkpoints
-from jaxgae.run.folder import RunFolder
+from jaxgae.run.folder import RunFolder, as_json
 from tests.run.folders import assert_same_run, log, steps_saved
 from tests.scripted import Scripted
 from tests.toys import Bandit, settings
@@ -114,6 +115,34 @@ def test_only_damaged_checkpoints_are_an_error_and_stay(copy):
     assert steps_saved(copy) == [768, 1536, 2048]
 
 
+def test_a_finished_run_without_checkpoints_is_not_overwritten(copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(jaxgae.ConfigError, match="are gone"):
+        jaxgae.resume(copy)
+
+
+def test_a_failed_start_removes_only_its_own_files(tmp_path):
+    class Crashing(Scripted):
+        def step(self, action):
+            (tmp_path / "dump.txt").touch()
+            raise RuntimeError
+
+    with pytest.raises(jaxgae.TrainingError):
+        jaxgae.train(settings(), env=Crashing, out=tmp_path)
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["dump.txt"]
+
+
+def test_environment_arguments_come_back_with_their_types():
+    def stored(**kwargs):
+        config = jaxgae.Config.load({"env": {"id": "python:a:b", "kwargs": kwargs}})
+        return json.loads(as_json(describe(config, False, False)))
+
+    kwargs = {"rates": np.int8([1, 2]), "sizes": [(3, 4.5)], "deep": {"x": jnp.ones(1), "y": None}}
+    assert repr(stored_config(stored(**kwargs)).env.kwargs) == repr(kwargs)
+    with pytest.raises(jaxgae.ConfigError, match="held a set"):
+        stored_config(stored(names={1}))
+
+
 def test_a_folder_that_is_not_a_run(tmp_path):
     with pytest.raises(jaxgae.ConfigError, match="not a run folder"):
         jaxgae.resume(tmp_path / "missing")
@@ -167,8 +196,10 @@ def test_one_bad_seed_does_not_take_the_others_with_it(tmp_path):
     assert [count < 5 for count in rows] == in_training
     saved = checkpoints.last_good(RunFolder(tmp_path))
     assert saved.arrays["state.iteration"].tolist() == rows
-    assert sorted(saved.failures) == np.flatnonzero(in_training).tolist()
+    assert list(map(bool, saved.failures)) == in_training
     chex.assert_tree_all_finite(saved.arrays)
+    with pytest.warns(UserWarning, match="a seed that failed"):
+        jaxgae.load_policy(tmp_path, seed_index=in_training.index(True))
 
 
 def test_a_lone_seed_that_diverges_keeps_its_last_good_state(tmp_path):

@@ -53,7 +53,9 @@ def rows():
 
 @pytest.fixture(scope="module")
 def trajectory(rows):
-    return as_trajectory(jax.device_put(rows), shared_agent()[0].actions, Critique(value=0), 0)
+    return as_trajectory(
+        jax.device_put(rows), shared_agent()[0].actions, Critique(value=0), np.zeros(())
+    )
 
 
 def test_who_is_there_and_who_decides(rows):
@@ -159,7 +161,8 @@ def test_a_pettingzoo_team_that_terminates():
         (lambda seen, infos: infos["b"].update(d_ts=9), "different values of 'd_ts'"),
         (lambda seen, infos: infos["c"].update(group_reward=1), "values of 'group_reward'"),
         (lambda seen, infos: infos["b"].pop("deciding"), "no 'deciding'"),
-        (lambda seen, infos: infos["c"].update(action_mask=[0, 0]), "allows nothing"),
+        (lambda seen, infos: infos["c"].update(action_mask=[0, 0]), "allows nothing, for 'c'"),
+        (lambda seen, infos: infos["c"].pop("action_mask"), "mask only sometimes"),
         (lambda seen, infos: seen.pop("b"), "no observation for 'b'"),
         (lambda seen, infos: seen["b"].fill(np.nan), "not finite"),
     ],
@@ -167,6 +170,26 @@ def test_a_pettingzoo_team_that_terminates():
 def test_a_misreport_is_named(spoil, message):
     with pytest.raises(jaxgae.TrainingError, match=f"environment 0 at its step 3 .*{message}"):
         collect(ZooTeam(spoil=spoil))
+
+
+class Careless(ZooTeam):
+    """Flags every possible member, and pays `tribute` at the end to the one that left."""
+
+    tribute = 0
+
+    def step(self, actions):
+        observations, rewards, ended, cut, infos = super().step(actions)
+        if self.count == 4:
+            rewards["a"], cut["a"] = self.tribute, True
+        return observations, rewards, ended, cut, infos
+
+
+def test_a_member_that_left_neither_returns_nor_is_paid(rows):
+    env = Careless()
+    chex.assert_trees_all_equal(collect(env), rows)
+    env.tribute = 100
+    with pytest.raises(jaxgae.TrainingError, match="paid 100 to 'a', who is not in the team"):
+        collect(env)
 
 
 class Unequal(ZooTeam):
@@ -199,3 +222,5 @@ def test_check_describes_a_team():
     outcome = CliRunner().invoke(app, arguments)
     assert outcome.exit_code == 0, outcome.output
     assert "team: 3 members, on their own clocks" in outcome.output
+    assert "0 terminations, 250 truncations" in outcome.output
+    assert "will not repeat" not in outcome.output

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 import gymnasium
@@ -28,6 +29,7 @@ class TeamKeys:
 class Roll:
     """What a reset or step said of each possible member. An absent one has blanks."""
 
+    names: list[Any]
     observations: list[Any]
     rewards: list[Any]
     infos: list[Mapping[str, Any]]
@@ -62,11 +64,17 @@ class ParallelTeam(gymnasium.Env):
     def step(self, action: Any) -> tuple[Roll, float, bool, bool, dict]:
         env = self.parallel
         actions = dict(zip(self.names, spaces.unstack(self.action_space, action), strict=True))
-        observations, rewards, terminations, truncations, infos = env.step(
-            {name: actions[name] for name in env.agents}
-        )
+        actions = {name: actions[name] for name in env.agents}
+        observations, rewards, terminations, truncations, infos = env.step(actions)
+        involved = [name for name in self.names if name in actions or name in env.agents]
+        for name, reward in rewards.items():
+            if name not in involved and reward != 0:
+                raise Misreport(
+                    f"paid {reward} to {name!r}, who is not in the team: credit members that "
+                    'have left through info["group_reward"]'
+                )
         staying = [name for name in env.agents if not terminations.get(name)]
-        cut = [name for name, flag in truncations.items() if flag and not terminations.get(name)]
+        cut = [name for name in involved if truncations.get(name) and not terminations.get(name)]
         over = all(name in cut for name in staying)
         present = cut if over else [name for name in staying if name not in cut]
         roll = self._roll(observations, rewards, infos, present)
@@ -95,6 +103,7 @@ class ParallelTeam(gymnasium.Env):
             if name not in observations:
                 raise Misreport(f"gave no observation for {name!r}")
         return Roll(
+            names=self.names,
             observations=[observations.get(name, self._blank) for name in self.names],
             rewards=[rewards.get(name, 0.0) for name in self.names],
             infos=[infos.get(name, {}) for name in self.names],
@@ -154,7 +163,7 @@ class TeamGroup(LocalGroup):
         if (key := self._keys.group_reward) and key not in info:
             raise Misreport(f"gave no {key!r} in info, whose keys are {list(info)}")
         shared = reader.reward(info.get(key or "group_reward", 0.0))
-        rewards = [reader.reward(reward) for reward in roll.rewards]
+        rewards = _for_each(roll, reader.reward, roll.rewards)
         outcome = rewards, reader.duration(info), terminated, truncated
         now = roll.present, self._deciding(roll, over=terminated or truncated)
         if not (terminated or truncated):
@@ -175,12 +184,24 @@ class TeamGroup(LocalGroup):
         return roll.present & np.array([bool(info.get(key, True)) for info in roll.infos])
 
     def _mask(self, reader: Reader, roll: Roll, deciding: np.ndarray) -> np.ndarray | None:
-        given = [mask if due else None for mask, due in zip(_masks(roll), deciding, strict=True)]
-        if self._masked:
-            return np.array([reader.flat_mask(mask) for mask in given])
-        if any(mask is not None for mask in given):
-            raise Misreport("gave an action mask only sometimes: give one on reset and every step")
-        return None
+        given = _masks(roll)
+        if any((mask is not None) != self._masked for mask in compress(given, deciding)):
+            raise Misreport(
+                "gave an action mask only sometimes: give one on reset, and on every step to "
+                "each member that must decide"
+            )
+        due = [mask if decides else None for mask, decides in zip(given, deciding, strict=True)]
+        return np.array(_for_each(roll, reader.flat_mask, due)) if self._masked else None
+
+
+def _for_each(roll: Roll, read: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    results = []
+    for name, value in zip(roll.names, values, strict=True):
+        try:
+            results.append(read(value))
+        except Misreport as error:
+            raise Misreport(f"{error}, for {name!r}") from None
+    return results
 
 
 def _masks(roll: Roll) -> list[Any]:

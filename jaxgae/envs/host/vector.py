@@ -78,7 +78,7 @@ class VectorGroup:
             ) from error
 
         if self._has_fillers:
-            results = zip(finals, rewards, terminated, truncated, strict=True)
+            results = zip(finals, rewards, terminated, truncated, self._method_masks(), strict=True)
             self._last = [
                 self._step_or_filler(index, *result, _info_of(infos, index))
                 for index, result in enumerate(results)
@@ -114,16 +114,23 @@ class VectorGroup:
             self._env.close()
 
     def _step_or_filler(
-        self, index: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: dict
+        self,
+        index: int,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        method: Any,
+        info: dict,
     ) -> Step:
         reader, last = self._readers[index], self._last[index]
         with reader.blamed():
             if last.terminated or last.truncated:
                 reader.start_episode(info)
-                step = Step.first(observation, reader.mask(observation, info, None))
+                step = Step.first(observation, reader.mask(observation, info, method))
                 return step._replace(attendance=Attendance(True, True, True, True))
             goes_on = not (terminated or truncated)
-            mask = reader.mask(observation, info, None) if goes_on else last.next_mask
+            mask = reader.mask(observation, info, method) if goes_on else last.next_mask
             outcome = reader.reward(reward), reader.duration(info), terminated, truncated
             attendance = Attendance(True, True, goes_on, goes_on)
             return Step(observation, *outcome, observation, mask, attendance)
@@ -132,7 +139,7 @@ class VectorGroup:
         self, observations: list[Any], infos: dict, fresh: np.ndarray, ongoing: dict | None = None
     ) -> list[tuple[Any, Any]]:
         """Pair observations with masks. `infos` describes fresh episodes, `ongoing` the rest."""
-        masks = self._base.call("action_masks") if self._has_mask_method else None
+        masks = self._method_masks()
         starts = []
         for index, (reader, observation) in enumerate(
             zip(self._readers, observations, strict=True)
@@ -141,16 +148,22 @@ class VectorGroup:
             with reader.blamed():
                 if fresh[index]:
                     reader.start_episode(info)
-                method = masks[index] if masks else None
-                starts.append((observation, reader.mask(observation, info, method)))
+                starts.append((observation, reader.mask(observation, info, masks[index])))
         return starts
+
+    def _method_masks(self) -> Any:
+        if not self._has_mask_method:
+            return [None] * len(self._readers)
+        return self._base.call("action_masks") if self._standard else self._base.action_masks()
 
     def _split(self, observations: Any) -> list[Any]:
         return list(iterate(self._env.observation_space, copy.deepcopy(observations)))
 
     def _attribute(self, name: str, default: Any, probe: bool = False) -> Any:
-        """Read an attribute of the first sub-environment; with `probe`, only whether it exists."""
-        if not self._standard or not self._base.call("has_wrapper_attr", name)[0]:
+        """Read an attribute of the environments; with `probe`, only whether it exists."""
+        if not self._standard:
+            return hasattr(self._base, name) if probe else getattr(self._base, name, default)
+        if not self._base.call("has_wrapper_attr", name)[0]:
             return default
         return probe or self._base.get_attr(name)[0]
 
@@ -171,8 +184,15 @@ class VectorGroup:
 
 def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
     """Take one environment's entries from a batched `info`, where `_key` marks who has `key`."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _info_of(value, index)
+        is_batched = isinstance(value, list | tuple) or np.ndim(value)
+        return value[index] if is_batched else value
+
     return {
-        key: _info_of(value, index) if isinstance(value, dict) else value[index]
+        key: own(value)
         for key, value in infos.items()
         if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][index])
     }

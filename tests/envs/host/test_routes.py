@@ -86,14 +86,28 @@ def test_asynchronous_vector_environments(expected, mode):
 class Native(VectorEnv):
     """As `make_vec` may give: it resets on the next step, and cannot reset one alone."""
 
+    reward_at = "end"
+
     def __init__(self):
         self.inner = SyncVectorEnv([Scripted] * 2)
-        self.reset, self.step, self.num_envs = self.inner.reset, self.inner.step, 2
+        self.reset, self.num_envs = self._without_masks(self.inner.reset), 2
+        self.step = self._without_masks(self.inner.step)
         for name in ("observation_space", "single_observation_space", "single_action_space"):
             setattr(self, name, getattr(self.inner, name))
 
+    def action_masks(self):
+        return np.array(self.inner.call("_mask"))
+
+    def _without_masks(self, method):
+        def call(*arguments, **keywords):
+            *results, infos = method(*arguments, **keywords)
+            return *results, {"wall_time": infos["wall_time"], "unbatched": 3}
+
+        return call
+
 
 def test_the_filler_rows_of_a_native_vector_are_absent():
+    assert make_envs(settings().env, Native()).reward_at == "end"
     rows = collect(Native(), "env.clock_key=wall_time")
     real, timestep = rows.context.present, rows.timestep
     np.testing.assert_array_equal(real[1:], ~rows.done[:-1])
