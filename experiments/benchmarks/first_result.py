@@ -1,11 +1,12 @@
 """Seconds from launching a process to an evaluated CartPole policy, with a warm compilation cache.
 
-jaxgae runs as its command, with configs/cartpole_quick.toml, and so also writes a run folder.
+jaxgae uses configs/cartpole_quick.toml. As the command it also writes a checkpoint and a plot.
 """
 
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,28 +26,41 @@ def rejax_return(seed: int) -> float:
     return float(returns.mean())
 
 
-def launch(python: str | None, seed: int, scratch: str) -> tuple[float, float]:
-    """Return seconds and the return: rejax's with its `python`, or else jaxgae's."""
+def jaxgae_return(seed: int) -> float:
+    import jaxgae
+
+    config = jaxgae.Config.load("cartpole_quick", f"seed={seed}")
+    return jaxgae.train(config, progress=False).summary["eval"]["return"][0]
+
+
+def launch(name: str, python: str, seed: int, scratch: str) -> tuple[float, float]:
+    """Return the seconds and the return."""
     variables = {
         **os.environ,
         "JAX_COMPILATION_CACHE_DIR": scratch,
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     out, started = Path(tempfile.mkdtemp(dir=scratch)), time.perf_counter()
-    if python:
-        score = float(last_line(python, "-m", __spec__.name, "--rejax", str(seed), env=variables))
+    if name in SCRIPTS:
+        score = float(
+            last_line(python, "-m", __spec__.name, "--script", name, str(seed), env=variables)
+        )
     else:
         command = "-m", "jaxgae", "train", "cartpole_quick", f"seed={seed}", "--out", str(out)
-        last_line(sys.executable, *command, env=variables)
+        last_line(python, *command, env=variables, stderr=subprocess.DEVNULL)
         score = json.loads((out / "summary.json").read_text())["eval"]["return"][0]
     return time.perf_counter() - started, score
 
 
+SCRIPTS = {"rejax": rejax_return, "jaxgae as a library": jaxgae_return}
+
+
 def main(peer_python: str, seeds: int) -> None:
-    pythons = {"rejax": peer_python, "jaxgae": None}
+    pythons = {"rejax": peer_python}
+    pythons |= dict.fromkeys(("jaxgae as a library", "jaxgae as the command"), sys.executable)
     with tempfile.TemporaryDirectory() as scratch:
         rounds = [
-            {name: launch(python, seed, scratch) for name, python in pythons.items()}
+            {name: launch(name, python, seed, scratch) for name, python in pythons.items()}
             for seed in (0, *range(seeds))
         ]
     print(f"| | cold, s | warm, s (range) | seeds that reach {TARGET} |\n|---|---|---|---|")
@@ -60,9 +74,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--peer-python", help="a Python that already has rejax installed")
-    parser.add_argument("--rejax", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--script", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.rejax is None:
+    if options.script is None:
         main(options.peer_python or install("rejax", peer_packages()), options.seeds)
     else:
-        print(rejax_return(options.rejax))
+        print(SCRIPTS[options.script[0]](int(options.script[1])))

@@ -28,6 +28,8 @@ from jaxgae.run.runner import Runner
 
 _LOG_ROWS = 100
 _LONGEST_CHUNK_STEPS = 2**18
+# With less of each minibatch, CPU devices lose more by waiting for each other than they gain.
+_LEAST_CPU_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +92,9 @@ class Launch:
         if isinstance(algorithm.envs, HostEnvs):
             runner = HostRunner(algorithm, seeds, algorithm.envs)
         else:
-            runner = Runner(
-                algorithm, seeds, schedule.log_every, jax.devices()[: config.max_devices]
-            )
+            on_one_cpu = jax.default_backend() == "cpu" and not hosts.several()
+            devices, least = jax.devices()[: config.max_devices], _LEAST_CPU_ROWS * on_one_cpu
+            runner = Runner(algorithm, seeds, schedule.log_every, devices, least)
         run = Run(runner, schedule, journals, restore, tolerant)
         if begin:
             with hosts.together():

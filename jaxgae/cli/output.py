@@ -82,4 +82,4 @@ def _described(intervals: dict[str, tuple[float | None, float | None]]) -> list[
 
 
 def _interval(mean: float, spread: float | None) -> str:
-    return f"{mean:.5g}" + ("" if spread is None else f" +- {spread:.2g}")
+    return f"{mean:.5g}" + ("" if spread is None else f" +- {float(f'{spread:.2g}'):g}")

@@ -44,7 +44,7 @@ class Algorithm:
         transform: Transform | None = None,
     ) -> None:
         self.envs, self.agent, self.settings = envs, agent, settings
-        self.hyperparameters = hyperparameters
+        self.hyperparameters, self.transform = hyperparameters, transform
         self._rollout = Rollout(envs, agent, settings.rollout_steps, "sample")
         self._advantages = Advantages(settings, envs.reward_at, transform)
         # With host environments `step` runs in Python, around this one compiled piece.
@@ -54,6 +54,11 @@ class Algorithm:
     def steps_per_iteration(self) -> int:
         """The number of environment steps that one `step` takes."""
         return self.settings.rollout_steps * self.envs.num_envs
+
+    @property
+    def rows_per_iteration(self) -> int:
+        """The same, counting each member of a team."""
+        return self.steps_per_iteration * (self.agent.architecture.members or 1)
 
     def init(self, key: jax.Array) -> TrainState:
         """Return the state before any learning."""
@@ -99,7 +104,7 @@ class Algorithm:
         hyper = state.hyperparameters.scheduled(settings, state.iteration)
 
         # A terminal value is never used, unless a transform says that the episode goes on.
-        wanted = rows.done if self._advantages.transform else rows.done & ~rows.timestep.terminated
+        wanted = rows.done if self.transform else rows.done & ~rows.timestep.terminated
         values = critic_values(agent, weights, rows, state.rollout.context, wanted)
         rewards, targets = self._advantages(state.rewards, hyper, rows, agent.actions, *values)
 

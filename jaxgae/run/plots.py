@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -31,7 +31,9 @@ _PANELS = (
 
 def plot_curves(rows: list[Row], path: Path) -> None:
     """Draw six panels, with a line for each seed. Metrics that a task lacks make way for others."""
-    figure = _new_figure(11, 6)
+    # Fixed margins: an automatic layout would draw the figure twice at the end of every run.
+    figure = _new_figure(11, 6, None)
+    figure.subplots_adjust(0.07, 0.08, 0.98, 0.95, wspace=0.3, hspace=0.4)
     panels = [name for name in _PANELS if any(row[name] is not None for row in rows)]
     for axes, name in zip(figure.subplots(2, 3).flat, panels, strict=False):
         for seed in sorted({row["seed"] for row in rows}):
@@ -61,7 +63,7 @@ def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
             raise ConfigError(
                 f"{label} has no {metric!r} to plot, but has {', '.join(sorted(keys))}"
             )
-    figure = _new_figure(8, 4.5)
+    figure = _new_figure(8, 4.5, "constrained")
     axes, lines = figure.subplots(), []
     for rows in logs.values():
         places, means, half_widths = _over_seeds(rows, metric, x)
@@ -98,10 +100,10 @@ def _over_seeds(rows: list[Row], metric: str, x: str) -> np.ndarray:
     return np.array(points, float).T
 
 
-def _new_figure(width: float, height: float) -> "Figure":
+def _new_figure(width: float, height: float, layout: Literal["constrained"] | None) -> "Figure":
     from matplotlib.figure import Figure  # Slow to import, and only needed at the end.
 
-    return Figure(figsize=(width, height), layout="constrained")
+    return Figure(figsize=(width, height), layout=layout)
 
 
 def _shown_in_notebooks(figure: "Figure") -> "Figure":

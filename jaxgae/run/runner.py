@@ -17,15 +17,22 @@ from jaxgae.records import PyTree, select
 from jaxgae.run import hosts, memory
 from jaxgae.run.compiling import effort
 
+_CPU_ROWS_AT_ONCE = 4096
+
 
 class Runner:
     """Advances states with a leading seed axis by up to `chunk` iterations at a time."""
 
     def __init__(
-        self, algorithm: Algorithm, seeds: Sequence[int], chunk: int, devices: Sequence[jax.Device]
+        self,
+        algorithm: Algorithm,
+        seeds: Sequence[int],
+        chunk: int,
+        devices: Sequence[jax.Device],
+        least_rows: int = 0,
     ) -> None:
         self.algorithm, self._seeds, self._chunk = algorithm, seeds, chunk
-        self._placement = Placement.choose(algorithm, len(seeds), devices)
+        self._placement = Placement.choose(algorithm, len(seeds), devices, least_rows)
         self._everywhere = NamedSharding(self._placement.mesh, PartitionSpec())
         self._step = jax.jit(algorithm.step)
         self._gather = jax.jit(lambda states: states, out_shardings=self._everywhere)
@@ -93,10 +100,17 @@ class Runner:
             # A traced count lets the last, shorter chunk reuse the program.
             return jax.lax.fori_loop(0, iterations, iterate, (state, log))
 
-        # One seed at a time stays in a CPU's cache; an accelerator wants them all at once.
-        if jax.default_backend() == "cpu":
-            return jax.lax.map(run_seed, states)
-        return jax.vmap(run_seed)(states)
+        together = self._seeds_at_once(len(states.iteration))
+        return jax.lax.map(run_seed, states, batch_size=together if together > 1 else None)
+
+    def _seeds_at_once(self, seeds: int) -> int:
+        """An accelerator wants all; a CPU enough to share overheads within its cache."""
+        if jax.default_backend() != "cpu":
+            return seeds
+        if self.algorithm.transform:  # It may call the host in ways that vmap refuses.
+            return 1
+        most = max(_CPU_ROWS_AT_ONCE // self.algorithm.rows_per_iteration, 1)
+        return max(count for count in range(1, most + 1) if seeds % count == 0)
 
 
 def with_hyperparameters(states: Any, each: Sequence[Hyperparameters]) -> TrainState:

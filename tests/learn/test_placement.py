@@ -37,3 +37,9 @@ def test_devices_do_not_change_the_result():
 def test_seeds_are_split_first_and_only_evenly(seeds, num_envs, grid):
     algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", f"env.num_envs={num_envs}"))
     assert Placement.choose(algorithm, seeds, jax.devices()).mesh.devices.shape == grid
+
+
+def test_a_small_minibatch_is_not_split():
+    algorithm = jaxgae.make_algorithm("cartpole")
+    sizes = [Placement.choose(algorithm, 1, jax.devices(), rows).mesh.size for rows in (64, 65)]
+    assert sizes == [2, 1]
