@@ -22,9 +22,10 @@ from jaxgae.run.evaluation import Evaluator
 from jaxgae.run.folder import RunFolder
 from jaxgae.run.host_runner import HostRunner
 from jaxgae.run.journal import Journal
-from jaxgae.run.loop import Run, Schedule
+from jaxgae.run.loop import Run
 from jaxgae.run.results import Callback, Result
 from jaxgae.run.runner import Runner
+from jaxgae.run.schedule import Schedule
 
 _LOG_ROWS = 100
 _LONGEST_CHUNK_STEPS = 2**18
@@ -113,10 +114,8 @@ def new_journal(
     config: Config, folder: RunFolder | None, index: int = 0, **earlier: Any
 ) -> Journal:
     count = config.num_seeds
-    seeds, slots = (
-        range(config.seed, config.seed + count),
-        range(index * count, (index + 1) * count),
-    )
+    seeds = range(config.seed, config.seed + count)
+    slots = range(index * count, (index + 1) * count)
     return Journal(seeds, slots, hyperparameters_of(config), folder, **earlier)
 
 

@@ -1,6 +1,5 @@
 """The host loop: compiled chunks, with checks, logs, callbacks and checkpoints between them."""
 
-import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,27 +19,7 @@ from jaxgae.run.logs import Row, summarize
 from jaxgae.run.progress import progress_display
 from jaxgae.run.results import Callback, Report, Result
 from jaxgae.run.runner import Runner, seed_state
-
-_SECONDS_BETWEEN_CHECKPOINTS = 600
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """Counts of iterations. Chunks end on their multiples, wherever a run was resumed."""
-
-    total: int
-    log_every: int
-    checkpoint_every: int | None
-    keep_checkpoints: int | None
-
-    def next_stop(self, done: int) -> int:
-        periods = filter(None, (self.log_every, self.checkpoint_every))
-        return min(self.total, *((done // period + 1) * period for period in periods))
-
-    def wants_checkpoint(self, done: int, seconds_since_last: float) -> bool:
-        if self.checkpoint_every:
-            return done % self.checkpoint_every == 0
-        return seconds_since_last > _SECONDS_BETWEEN_CHECKPOINTS
+from jaxgae.run.schedule import Schedule
 
 
 class Run:
@@ -79,12 +58,11 @@ class Run:
     def train(self, callbacks: Sequence[Callback], progress: bool | None) -> None:
         """Run to the end or until a callback returns True. The last good state is always saved."""
         total_steps = self._schedule.total * self._algorithm.steps_per_iteration
+        progress = hosts.is_writer() and progress
         # A process that left alone would leave the others waiting for it.
         with Interrupts(patient=hosts.several()) as interrupts:
             try:
-                with progress_display(
-                    self._steps, total_steps, hosts.is_writer() and progress
-                ) as show:
+                with progress_display(self._steps, total_steps, progress) as show:
                     self._loop(callbacks, show, interrupts)
             finally:
                 with interrupts.held():
@@ -140,19 +118,14 @@ class Run:
             good = np.isin(range(len(self._owners)), list(chunks))
             states = self._runner.merge(good, states, self._states)
         readable = self._runner.readable(states)
-        per_iteration = self._algorithm.steps_per_iteration
-        step, speed = (
-            (self._done + iterations) * per_iteration,
-            iterations * per_iteration * len(alive) / seconds,
-        )
+        steps = iterations * self._algorithm.steps_per_iteration
+        step, speed = self._steps + steps, steps * len(alive) / seconds
+        rows = []
         with interrupts.held():
             self._fail(errors)
             # The log comes first: a checkpoint must never be ahead of it.
-            rows = [
-                row
-                for journal in self._journals
-                for row in journal.log(step, chunks, seconds, speed)
-            ]
+            for journal in self._journals:
+                rows += journal.log(step, chunks, seconds, speed)
             self._states, self._readable, self._done = states, readable, self._done + iterations
         return rows
 

@@ -12,6 +12,8 @@ import jaxgae
 from jaxgae import TimeStep
 from tests.toys import Bandit, settings
 
+pytestmark = pytest.mark.slow
+
 LEARNS = "env.num_envs=32", "learner.rollout_steps=16", "learner.epochs=4", "eval.episodes=1000"
 REMEMBERS = "network.memory_size=16", "total_steps=40_960"
 

@@ -8,6 +8,8 @@ import pytest
 import jaxgae
 from tests.toys import Bandit, settings
 
+pytestmark = pytest.mark.slow
+
 OBSERVATION = [1800.0]
 
 

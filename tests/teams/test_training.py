@@ -14,6 +14,8 @@ from jaxgae.run.runner import Runner, seed_state
 from tests.teams.scripts import JaxTeam, ZooTeam
 from tests.toys import Everything, settings
 
+pytestmark = pytest.mark.slow
+
 SMALL = "network.attention_size=8", "network.attention_heads=1", "network.memory_size=4"
 
 

@@ -11,6 +11,7 @@ from tests.scripted import Scripted
 from tests.toys import settings
 
 
+@pytest.mark.slow
 def test_gymnasiums_frozen_lake_values_for_every_lambda():
     values = []
     for lam in (0, 0.9, 1):
