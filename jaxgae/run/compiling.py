@@ -13,5 +13,9 @@ def effort(level: int) -> dict[str, Any]:
     """
     if jax.default_backend() != "cpu":
         return {}
-    # Where a CPU has 512-bit vectors, using them makes tanh, and so a trainer, about 4% faster.
-    return {"xla_backend_optimization_level": level, "xla_cpu_prefer_vector_width": 512}
+    return {
+        "xla_backend_optimization_level": level,
+        # Each is worth a few percent: a wider tanh where the CPU has it, and fewer copies in loops.
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_copy_insertion_use_region_analysis": True,
+    }
