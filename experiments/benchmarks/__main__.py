@@ -1,5 +1,7 @@
 """Run every benchmark of JAX environments on the device that JAX finds, at sizes that fill it."""
 
+import argparse
+import importlib.util
 import subprocess
 import sys
 
@@ -10,10 +12,29 @@ DESCRIBE = "import jax; print(jax.default_backend(), jax.devices()[0].device_kin
 CPU_SIZES = ((64, 1), (4, 1), (4, 16))
 ACCELERATOR_SIZES = ((4096, 1), (65_536, 1), (4096, 16), (64, 1024))
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--peer-python", help="a Python that already has rejax installed")
+peer_python = parser.parse_args().peer_python
+peer = ["--peer-python", peer_python] if peer_python else []
+if importlib.util.find_spec("rlax") is None:
+    sys.exit("the estimator's benchmark needs rlax: pip install rlax")
+
 device = last_line(sys.executable, "-c", DESCRIBE)
 print(device)
 sizes = CPU_SIZES if device.startswith("cpu") else ACCELERATOR_SIZES
-commands = [f"against_rejax --envs {envs} --seeds {seeds} --rounds 3" for envs, seeds in sizes]
-for command in (*commands, "estimator", f"costs --envs {sizes[0][0]}", "first_result", "teams"):
-    print(f"\n{command}\n", flush=True)
-    subprocess.run([sys.executable, "-m", *f"experiments.benchmarks.{command}".split()], check=True)
+commands = [
+    *(
+        ["against_rejax", f"--envs={n}", f"--seeds={seeds}", "--rounds=3", *peer]
+        for n, seeds in sizes
+    ),
+    ["first_result", *peer],
+    ["estimator"],
+    ["costs", f"--envs={sizes[0][0]}"],
+    ["teams"],
+]
+failed = []
+for name, *arguments in commands:
+    print("\n", name, *arguments, "\n", flush=True)
+    if subprocess.call([sys.executable, "-m", f"experiments.benchmarks.{name}", *arguments]):
+        failed.append(name)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

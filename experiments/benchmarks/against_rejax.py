@@ -7,14 +7,16 @@ own virtual environment, which is made on first use.
 """
 
 import functools
+import math
 import os
 import sys
 import time
 from typing import Any
 
-from experiments.benchmarks.alternating import Figures, Options, last_line, main
+from experiments.benchmarks.alternating import Figures, Options, last_line, main, train_timed
 
-CORES = min(os.cpu_count() or 1, 8)
+# As the command counts them.
+CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 8)
 
 
 def steps_per_seed(options: Options) -> int:
@@ -32,14 +34,12 @@ def time_jaxgae(options: Options, devices: int) -> Figures:
         "num_seeds": options.seeds,
         "env": {"id": "CartPole", "num_envs": options.envs},
         "learner": {"learning_rate_schedule": "constant"},
-        "eval": {"episodes": 1},
+        # Like the peer, one seed gets one accelerator.
+        "max_devices": 1 if devices == options.seeds == 1 else None,
     }
-    result = jaxgae.train(config, progress=False)
-    return {
-        "speed": result.summary["steps_per_second"],
-        "compile": result.summary["compile_seconds"],
-        "return": jaxgae.evaluate(result.policy(), "cartpole", explore=True).mean_return,
-    }
+    result, figures = train_timed(config)
+    score = jaxgae.evaluate(result.policy(), "cartpole", explore=True)
+    return {**figures, "return": score.mean_return}
 
 
 def rejax_ppo(steps: int, **settings: Any) -> Any:
@@ -70,7 +70,8 @@ def time_rejax(options: Options) -> Figures:
     ppo = rejax_ppo(steps_per_seed(options), num_envs=options.envs)
     train, keys = ppo.replace(eval_callback=lambda *_: 0).train, jax.random.PRNGKey(0)
     if several:
-        keys = jax.random.split(keys, options.seeds).reshape(jax.local_device_count(), -1, 2)
+        devices = math.gcd(options.seeds, jax.local_device_count())
+        keys = jax.random.split(keys, options.seeds).reshape(devices, -1, 2)
     started = time.perf_counter()
     program = (jax.pmap(jax.vmap(train)) if several else jax.jit(train)).lower(keys).compile()
     compiled = time.perf_counter()
@@ -78,7 +79,12 @@ def time_rejax(options: Options) -> Figures:
     speed = options.seeds * steps_per_seed(options) / (time.perf_counter() - compiled)
     state = jax.tree.map(lambda x: jax.device_get(x)[0, 0], state) if several else state
     _, returns = jax.jit(lambda state: ppo.eval_callback(ppo, state, state.rng))(state)
-    return {"speed": speed, "compile": compiled - started, "return": float(returns.mean())}
+    return {
+        "speed": speed,
+        "compile": compiled - started,
+        "return": float(returns.mean()),
+        "accelerated": jax.default_backend() != "cpu",
+    }
 
 
 def peer_packages() -> list[str]:
@@ -96,4 +102,4 @@ if __name__ == "__main__":
         "jaxgae as a library": functools.partial(time_jaxgae, devices=1),
         "jaxgae as the command": functools.partial(time_jaxgae, devices=CORES),
     }
-    main(__spec__.name, __doc__, contestants, peer_packages)
+    main(__spec__.name, __doc__, contestants, peer_packages, takes_seeds=True)

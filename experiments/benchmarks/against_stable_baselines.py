@@ -2,14 +2,13 @@
 
     python -m experiments.benchmarks.against_stable_baselines [--envs 4] [--rounds 5]
 
-Both step the environments in one process, and train separate 64x64 tanh actors and critics on
-128-step rollouts, with 4 epochs of 4 minibatches. The return is of the last 100 episodes of
-training.
+Both run on the CPU in one process, and train separate 64x64 tanh actors and critics on 128-step
+rollouts, with 4 epochs of 4 minibatches. The return is of the last 100 episodes of training.
 """
 
 import time
 
-from experiments.benchmarks.alternating import Figures, Options, main
+from experiments.benchmarks.alternating import Figures, Options, main, train_timed
 
 
 def total_steps(num_envs: int) -> int:
@@ -27,23 +26,26 @@ def time_stable_baselines(options: Options) -> Figures:
     ppo.learn(total_steps(num_envs))
     speed = ppo.num_timesteps / (time.perf_counter() - started)
     returns = [episode["r"] for episode in ppo.ep_info_buffer]
-    return {"speed": speed, "compile": 0, "return": float(sum(returns) / len(returns))}
+    return {
+        "speed": speed,
+        "compile": 0,
+        "accelerated": False,
+        "return": float(sum(returns) / len(returns)),
+    }
 
 
 def time_jaxgae(options: Options) -> Figures:
-    import jaxgae
+    import jax
 
-    env = {"id": "gymnasium:CartPole-v1", "num_envs": options.envs}
-    config = {"total_steps": total_steps(options.envs), "env": env, "eval": {"episodes": 1}}
-    result = jaxgae.train(
-        config | {"learner": {"learning_rate_schedule": "constant"}}, progress=False
-    )
-    returns = [row["return"] for row in result.metrics for _ in range(row["episodes"])][-100:]
-    return {
-        "speed": result.summary["steps_per_second"],
-        "compile": result.summary["compile_seconds"],
-        "return": sum(returns) / len(returns),
+    jax.config.update("jax_platforms", "cpu")
+    config = {
+        "total_steps": total_steps(options.envs),
+        "env": {"id": "gymnasium:CartPole-v1", "num_envs": options.envs},
+        "learner": {"learning_rate_schedule": "constant"},
     }
+    result, figures = train_timed(config)
+    returns = [row["return"] for row in result.metrics for _ in range(row["episodes"])][-100:]
+    return {**figures, "return": sum(returns) / len(returns)}
 
 
 if __name__ == "__main__":

@@ -21,11 +21,13 @@ def main(
     description: str,
     contestants: dict[str, Callable[[Options], Figures]],
     peer_packages: Callable[[], list[str]],
+    takes_seeds: bool = False,
 ) -> None:
     """Run each contestant in a new process. The first is the peer, in an environment of its own."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--envs", type=int, default=64)
-    parser.add_argument("--seeds", type=int, default=1)
+    if takes_seeds:
+        parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-python", help="a Python that already has the peer installed")
     parser.add_argument("--contestant", help=argparse.SUPPRESS)
@@ -44,7 +46,29 @@ def main(
                 json.loads(last_line(python, "-m", module, *sys.argv[1:], "--contestant", name))
             )
             print(name, own[-1], file=sys.stderr)
+            if own[-1]["accelerated"] != runs[peer][0]["accelerated"]:
+                sys.exit(f"only one of {peer} and {name} found the accelerator")
     _print_table(runs, peer)
+
+
+def train_timed(config: dict[str, Any]) -> tuple[Any, Figures]:
+    """Time jaxgae from the end of its first chunk to that of its last, the host's work included."""
+    import jax
+
+    import jaxgae
+
+    marks = []
+    result = jaxgae.train(
+        {**config, "eval": {"episodes": 1}},
+        callbacks=[lambda report: marks.append((report.steps, time.perf_counter()))],
+        progress=False,
+    )
+    (first, started), (last, ended) = marks[0], marks[-1]
+    return result, {
+        "speed": (last - first) * len(result.summary["seeds"]) / (ended - started),
+        "compile": result.summary["compile_seconds"],
+        "accelerated": jax.default_backend() != "cpu",
+    }
 
 
 def last_line(*command: str, **options: Any) -> str:

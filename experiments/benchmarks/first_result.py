@@ -1,6 +1,7 @@
 """Seconds from launching a process to an evaluated CartPole policy, with a warm compilation cache.
 
 jaxgae uses configs/cartpole_quick.toml. As the command it also writes a checkpoint and a plot.
+Both score the greedy policy on 128 episodes.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from experiments.benchmarks.against_rejax import peer_packages, rejax_ppo
 from experiments.benchmarks.alternating import install, last_line, median_and_range
@@ -19,10 +21,21 @@ TARGET = 475
 REJAX_TUNED = {"steps": 65_536, "num_envs": 32, "num_steps": 64, "learning_rate": 3e-3}
 
 
+def rejax_greedy(ppo: Any, state: Any, key: Any) -> Any:
+    from rejax.evaluate import evaluate
+
+    def act(observation: Any, _: Any) -> Any:
+        normalized = ppo.normalize_obs(state.obs_rms_state, observation)[None]
+        return ppo.actor.apply(state.actor_ts.params, normalized, method="_action_dist").mode()[0]
+
+    return evaluate(act, key, ppo.env, ppo.env_params, 128, 500)
+
+
 def rejax_return(seed: int) -> float:
     import jax
 
-    _, (_, returns) = jax.jit(rejax_ppo(**REJAX_TUNED).train)(jax.random.PRNGKey(seed))
+    ppo = rejax_ppo(**REJAX_TUNED).replace(eval_callback=rejax_greedy)
+    _, (_, returns) = jax.jit(ppo.train)(jax.random.PRNGKey(seed))
     return float(returns.mean())
 
 
@@ -37,7 +50,7 @@ def launch(name: str, python: str, seed: int, scratch: str) -> tuple[float, floa
     """Return the seconds and the return."""
     variables = {
         **os.environ,
-        "JAX_COMPILATION_CACHE_DIR": scratch,
+        "JAX_COMPILATION_CACHE_DIR": str(Path(scratch, name)),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     out, started = Path(tempfile.mkdtemp(dir=scratch)), time.perf_counter()

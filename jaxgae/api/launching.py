@@ -30,7 +30,7 @@ from jaxgae.run.schedule import Schedule
 _LOG_ROWS = 100
 _LONGEST_CHUNK_STEPS = 2**18
 # With less of each minibatch, CPU devices lose more by waiting for each other than they gain.
-_LEAST_CPU_ROWS = 256
+LEAST_CPU_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Launch:
             runner = HostRunner(algorithm, seeds, algorithm.envs)
         else:
             on_one_cpu = jax.default_backend() == "cpu" and not hosts.several()
-            devices, least = jax.devices()[: config.max_devices], _LEAST_CPU_ROWS * on_one_cpu
+            devices, least = jax.devices()[: config.max_devices], LEAST_CPU_ROWS * on_one_cpu
             runner = Runner(algorithm, seeds, schedule.log_every, devices, least)
         run = Run(runner, schedule, journals, restore, tolerant)
         if begin:

@@ -56,7 +56,7 @@ def evaluate(
     `explore` is as in `Policy.act`. With `gif`, one more episode is rendered to that file.
     """
     if isinstance(config, str | os.PathLike) and (folder := RunFolder(config)).config.is_file():
-        config = stored_config(folder.read_config(), has_env=env is not None)
+        config = stored_config(folder.read_config(), env=env)
     config = load_config({} if config is None else config)
     return evaluate_alike([policy], config, env, explore, seed, gif)[0]
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 
-from jaxgae.api.launching import Launch, check_loggers, new_journal, tracking
+from jaxgae.api.launching import LEAST_CPU_ROWS, Launch, check_loggers, new_journal, tracking
 from jaxgae.api.stored import stored_config
 from jaxgae.config import Config
 from jaxgae.errors import ConfigError
+from jaxgae.learn.algorithm import Algorithm
+from jaxgae.learn.placement import grid
 from jaxgae.run import checkpoints, hosts
 from jaxgae.run.checkpoints import Checkpoint
 from jaxgae.run.folder import RunFolder, write_json
@@ -36,7 +38,7 @@ def resume_run(
             journal = _journal(folder, config, checkpoint)
         algorithm = stack.enter_context(launch.algorithm(config))
         if max_devices is None and not algorithm.envs.on_host:
-            _warn_of_fewer_devices(stored)
+            _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
 
         def begin() -> None:
             if journal.folder:
@@ -59,7 +61,7 @@ def _config(
     if max_devices is None:
         changes["max_devices"] = _cpu_devices(stored)
     given = {key: value for key, value in changes.items() if value is not None}
-    return stored_config({**stored, **given}, has_env=launch.env is not None)
+    return stored_config({**stored, **given}, env=launch.env)
 
 
 def _cpu_devices(stored: dict[str, Any]) -> int | None:
@@ -69,8 +71,9 @@ def _cpu_devices(stored: dict[str, Any]) -> int | None:
     return min(filter(None, (stored.get("max_devices"), stored.get("num_devices"))), default=None)
 
 
-def _warn_of_fewer_devices(stored: dict[str, Any]) -> None:
-    if (before := _cpu_devices(stored) or 0) > jax.device_count():
+def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: int) -> None:
+    before, _, _ = grid(algorithm, seeds, _cpu_devices(stored) or 1, LEAST_CPU_ROWS)
+    if before > jax.device_count():
         _tell(
             f"the run started with {before} CPU devices and now has {jax.device_count()}, which "
             "may change its rounding. To keep it exact, start with "

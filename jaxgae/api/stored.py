@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgae.build.environments import is_factory
 from jaxgae.config import Config, load_config
 from jaxgae.errors import ConfigError
 from jaxgae.run.checkpoints import FORMAT_VERSION
@@ -31,8 +32,8 @@ def describe(config: Config, own_env: bool, own_transform: bool) -> dict[str, An
     }
 
 
-def stored_config(stored: dict[str, Any], *overrides: str, has_env: bool = False) -> Config:
-    """Return the config in a config.json, which must name the environment unless `has_env`."""
+def stored_config(stored: dict[str, Any], *overrides: str, env: Any = None) -> Config:
+    """Return the config in a config.json, which must name the environment unless `env` does."""
     if stored.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise ConfigError(
             f"this run has format version {stored['format_version']}, and needs a newer jaxgae"
@@ -42,15 +43,15 @@ def stored_config(stored: dict[str, Any], *overrides: str, has_env: bool = False
         try:
             kwargs = _typed(settings["env"]["kwargs"], stored["kwargs_types"])
         except _NotData as error:
-            if not has_env:
+            if env is None or isinstance(env, str) or is_factory(env):
                 raise ConfigError(
                     f"env.kwargs held a {error}, which a run folder cannot store: pass the "
-                    "finished environment as env= from Python"
+                    "finished environment, not a factory, as env= from Python"
                 ) from None
             kwargs = {}
         settings["env"] = {**settings["env"], "kwargs": kwargs}
     config = load_config(settings, overrides)
-    if config.env.id is None and not has_env:
+    if config.env.id is None and env is None:
         raise ConfigError("this run's environment was given as env=: pass it again from Python")
     return config
 

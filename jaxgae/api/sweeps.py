@@ -3,8 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
 import os
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -94,7 +97,7 @@ def sweep(
     with contextlib.ExitStack() as stack:
         with hosts.together():
             if root and hosts.is_writer():
-                stack.enter_context(_claimed(root, configs))
+                stack.enter_context(_claimed(root, configs, launch))
             begun = {i: each for i, each in enumerate(folders) if each and each.config.exists()}
         for index, folder in begun.items():
             results[index] = resume_run(launch, folder, tolerant=True)
@@ -109,9 +112,12 @@ def sweep(
 
 
 @contextlib.contextmanager
-def _claimed(root: RunFolder, configs: list[Config]) -> Iterator[None]:
+def _claimed(root: RunFolder, configs: list[Config], launch: Launch) -> Iterator[None]:
     """Hold a new folder, or that of this very sweep."""
-    plan = [config.model_dump(exclude_defaults=True) for config in configs]
+    given = {name: _kind(getattr(launch, name)) for name in ("env", "network", "transform")}
+    settings = [config.model_dump(exclude_defaults=True) for config in configs]
+    # An object's address differs in every process.
+    plan = json.loads(re.sub(r" at 0x[0-9a-f]+", "", as_json({**given, "configs": settings})))
     if not root.sweep_plan.exists():
         root.check_unused()
     with root.locked():
@@ -119,7 +125,15 @@ def _claimed(root: RunFolder, configs: list[Config]) -> Iterator[None]:
             write_json(root.sweep_plan, plan)
         elif root.sweep_plan.read_text(encoding="utf-8") != as_json(plan):
             raise ConfigError(f"{root.path} holds a different sweep: choose another folder")
+        else:
+            warnings.warn(f"{root.path} holds this sweep already, so it goes on", stacklevel=5)
         yield
+
+
+def _kind(given: Any) -> str | None:
+    if given is None or isinstance(given, str):
+        return given
+    return getattr(given, "__qualname__", type(given).__qualname__)
 
 
 def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:

@@ -33,7 +33,7 @@ def make_envs(section: EnvSection, env: Any) -> Environments:
     if env is None or isinstance(env, str):
         env = find_factory(env or section.id)
     make = None
-    if _is_factory(env):
+    if is_factory(env):
         make = functools.partial(call_factory, env, section.kwargs)
         env = make()
     if hasattr(env, "possible_agents"):
@@ -51,14 +51,14 @@ def make_rendering_env(section: EnvSection, env: Any) -> Environments:
     section = section.model_copy(update={"num_envs": 1, "workers": 0})
     envs = make_envs(section, env)
     factory = find_factory(env or section.id) if env is None or isinstance(env, str) else env
-    if not envs.on_host or not _is_factory(factory) or not _takes(factory, "render_mode"):
+    if not envs.on_host or not is_factory(factory) or not _takes(factory, "render_mode"):
         return envs
     envs.close()
     kwargs = {**section.kwargs, "render_mode": "rgb_array"}
     return make_envs(section.model_copy(update={"kwargs": kwargs}), factory)
 
 
-def _is_factory(env: Any) -> bool:
+def is_factory(env: Any) -> bool:
     return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
 
 

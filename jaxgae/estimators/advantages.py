@@ -62,7 +62,7 @@ def gae(
         reward_at: When r is paid: at the step's "start" (w = 1), at its "end" (w = g) or "spread"
             evenly through it (w = (1 - g) / (discount_rate * dt)).
         time_axis: The axis of length T, in the arguments and in the results.
-        method: "scan" is sequential, "associative" has depth log T, and "auto" chooses.
+        method: "scan" is sequential, "associative" has depth log T, and "auto" is "scan".
         stop_gradient: Make the results constants for differentiation.
 
     Returns:

@@ -28,23 +28,7 @@ class Placement:
     def choose(
         cls, algorithm: Algorithm, seeds: int, devices: Sequence[jax.Device], least_rows: int = 0
     ) -> "Placement":
-        """Use as many devices as divide the work. Seeds come first, as they never communicate.
-
-        A seed is split only so far as leaves each device `least_rows` of a minibatch.
-        """
-        settings = algorithm.settings
-        sequences = settings.rollout_steps // settings.sequence_length
-        groups = algorithm.envs.num_envs // envs_per_group(sequences, settings.minibatches)
-        minibatch = algorithm.rows_per_iteration // settings.minibatches
-        counts = range(1, len(devices) + 1)
-        grids = [
-            (rows * columns, rows, columns)
-            for rows in counts
-            for columns in counts[: len(devices) // rows]
-            if seeds % rows == 0 and groups % columns == 0
-            if columns == 1 or minibatch >= columns * least_rows
-        ]
-        size, rows, columns = max(grids)
+        size, rows, columns = grid(algorithm, seeds, len(devices), least_rows)
         if len({device.process_index for device in devices[:size]}) < jax.process_count():
             raise ConfigError(
                 f"this run can use only {size} of {jax.device_count()} devices, which leaves a "
@@ -72,6 +56,27 @@ class Placement:
             )(states, count)
 
         return distributed
+
+
+def grid(algorithm: Algorithm, seeds: int, devices: int, least_rows: int) -> tuple[int, int, int]:
+    """Return how many devices divide the work: in all, by seed and by environment.
+
+    Seeds come first, as they never communicate. A seed is split only so far as leaves each device
+    `least_rows` of a minibatch.
+    """
+    settings = algorithm.settings
+    sequences = settings.rollout_steps // settings.sequence_length
+    groups = algorithm.envs.num_envs // envs_per_group(sequences, settings.minibatches)
+    minibatch = algorithm.rows_per_iteration // settings.minibatches
+    counts = range(1, devices + 1)
+    grids = [
+        (rows * columns, rows, columns)
+        for rows in counts
+        for columns in counts[: devices // rows]
+        if seeds % rows == 0 and groups % columns == 0
+        if columns == 1 or minibatch >= columns * least_rows
+    ]
+    return max(grids)
 
 
 def _specs(states: TrainState) -> PyTree:

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from jaxgae.errors import TrainingError
 from jaxgae.learn.algorithm import TrainState
 from jaxgae.learn.settings import Hyperparameters
@@ -34,6 +36,13 @@ class Journal:
     @property
     def seconds(self) -> float:
         return self.rows[-1]["wall_time"] if self.rows else 0.0
+
+    @property
+    def steps_per_second(self) -> float:
+        """Of all that trained together, averaged over the time, however often it was resumed."""
+        speeds = {row["wall_time"]: row["steps_per_second"] for row in self.rows}
+        weights = np.diff([0, *speeds])
+        return float(np.average([*speeds.values()], weights=weights)) if speeds else 0.0
 
     def log(self, step: int, chunks: dict[int, Row], seconds: float, speed: float) -> list[Row]:
         """Add a row for each seed that has a summarised chunk in `chunks`, by slot."""

@@ -165,11 +165,10 @@ class Run:
             journal.save(self._steps, self._algorithm.agent, self._readable, keep)
 
     def _result(self, journal: Journal, scores: list[Any]) -> Result:
-        seconds = max(other.seconds for other in self._journals)
         summary = {
             "steps": self._steps,
             "seeds": list(journal.seeds),
-            "steps_per_second": self._steps * len(self._owners) / seconds if seconds else 0.0,
+            "steps_per_second": journal.steps_per_second,
             "compile_seconds": self._compile_seconds,
             "eval": summarize_scores(scores),
             "failures": [journal.failures.get(seed) for seed in journal.seeds],

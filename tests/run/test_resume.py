@@ -140,7 +140,8 @@ def test_environment_arguments_come_back_with_their_types():
     kwargs = {"rates": np.int8([1, 2]), "sizes": [(3, 4.5)], "deep": {"x": jnp.ones(1), "y": None}}
     assert repr(stored_config(stored(**kwargs)).env.kwargs) == repr(kwargs)
     with pytest.raises(jaxgae.ConfigError, match="held a set"):
-        stored_config(stored(names={1}))
+        stored_config(stored(names={1}), env=Bandit)
+    assert stored_config(stored(names={1}), env=Bandit()).env.kwargs == {}
 
 
 def test_a_folder_that_is_not_a_run(tmp_path):
