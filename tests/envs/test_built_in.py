@@ -20,7 +20,8 @@ def test_every_exported_environment_is_registered_under_its_name():
 def test_an_environment_can_be_traced_and_mapped_over(name):
     env = BUILT_IN[name]()
     env.action_space.seed(0)
-    action = env.action_space.sample()
+    members = (env.num_members,) if hasattr(env, "num_members") else ()
+    action = np.broadcast_to(env.action_space.sample(), members + env.action_space.shape)
 
     def two_steps(env, key):
         assert env.observation_space.contains(env.observation_space.sample())
@@ -38,7 +39,7 @@ def test_an_environment_can_be_traced_and_mapped_over(name):
     with jax.debug_key_reuse(True):
         steps = jax.jit(jax.vmap(two_steps, (in_axes, 0)))(stacked, keys)
     assert steps.reward.shape == steps.duration.shape == (2, 2)
-    assert env.observation_space.contains(np.asarray(steps.observation)[0, 1])
+    assert env.observation_space.contains(np.asarray(steps.observation)[0, 1, *[0] * len(members)])
     assert np.all(steps.duration > 0)
 
 

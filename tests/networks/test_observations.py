@@ -3,6 +3,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jaxgae import TimeStep
 from jaxgae.networks import observations
 from jaxgae.networks.agent import Agent
 from jaxgae.networks.architecture import Architecture
@@ -42,5 +43,8 @@ def test_dict_key_order_does_not_change_the_network():
     observation = {"b": np.float32([[0.2]]), "a": np.float32([[0.9]])}
     agents = [Agent(Dict(order), Discrete(2), Architecture()) for order in (parts, parts[::-1])]
     weights = jax.jit(agents[0].init)(jax.random.key(0))
-    first, second = (agent.value(weights, agent.start(observation, None)) for agent in agents)
+    first, second = (
+        agent.critique(weights, agent.start(TimeStep(observation=observation))).value
+        for agent in agents
+    )
     assert first == second
