@@ -66,6 +66,10 @@ class Team:
     own_clocks: bool
 
 
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def select(condition: Any, chosen: PyTree, otherwise: PyTree = None) -> PyTree:
     """`where` over trees, with the condition on the leading axes. `otherwise` defaults to 0."""
 

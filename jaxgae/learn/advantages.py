@@ -122,8 +122,9 @@ class Advantages:
             traced = durations if settings.lam_per == "time" else jnp.ones_like(durations)
             discounts = jnp.where(rate > 0, discounts, decay(hyper.trace_rate, traced))
         if settings.scale_rewards:
-            done = trajectory.terminated | trajectory.truncated
-            returns = state.returns.update(rewards, discounts, done, trajectory.present)
+            returns = state.returns.update(
+                rewards, discounts, trajectory.group_done, trajectory.present
+            )
             state = state.replace(returns=returns)
         return state, rewards
 

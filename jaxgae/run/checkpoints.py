@@ -24,7 +24,7 @@ from jaxgae.learn.algorithm import TrainState
 from jaxgae.learn.rewards import ValueUnits
 from jaxgae.networks.agent import Agent
 from jaxgae.networks.architecture import Architecture
-from jaxgae.records import PyTree
+from jaxgae.records import PyTree, is_key
 from jaxgae.run.folder import RunFolder, replacing, write_json
 from jaxgae.run.policy import Policy
 
@@ -164,13 +164,13 @@ def _unflatten(arrays: Arrays, prefix: str, template: PyTree) -> PyTree:
         if name not in arrays:
             raise ConfigError(f"the checkpoint does not fit this run: it lacks {name}")
         array: Any = arrays[name]
-        array = jax.random.wrap_key_data(array) if _is_key(leaf) else array
+        array = jax.random.wrap_key_data(array) if is_key(leaf) else array
         if array.shape != leaf.shape:
             raise ConfigError(
                 f"the checkpoint does not fit this run: {name} has shape {array.shape} "
                 f"instead of {leaf.shape}"
             )
-        return array if _is_key(leaf) else jax.device_put(array.astype(leaf.dtype))
+        return array if is_key(leaf) else jax.device_put(array.astype(leaf.dtype))
 
     tree = jax.tree.map_with_path(fill, template)
     if unused:
@@ -180,7 +180,7 @@ def _unflatten(arrays: Arrays, prefix: str, template: PyTree) -> PyTree:
 
 def _flatten(tree: PyTree, prefix: str) -> Arrays:
     return {
-        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
         if leaf.size  # Orbax refuses empty arrays.
     }
@@ -189,10 +189,6 @@ def _flatten(tree: PyTree, prefix: str) -> Arrays:
 def _name(prefix: str, path: Any) -> str:
     # The names become paths inside Orbax's store, and users choose the keys of Dict spaces.
     return quote(f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}", safe="")
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _digest(description: dict[str, Any], arrays: Arrays) -> str:

@@ -101,7 +101,7 @@ class RunFolder:
         for checkpoint in self.list_checkpoints():
             if int(checkpoint.name) > step:
                 aside = self.path / f"damaged-checkpoint-{checkpoint.name}"
-                shutil.rmtree(aside, ignore_errors=True)
+                _remove(aside)
                 checkpoint.rename(aside)
         with replacing(self.metrics) as partial:
             partial.write_text(_lines(rows), encoding="utf-8", newline="")

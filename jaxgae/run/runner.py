@@ -13,7 +13,7 @@ from jaxgae.learn.algorithm import Algorithm, TrainState
 from jaxgae.learn.metrics import Metrics
 from jaxgae.learn.placement import Placement
 from jaxgae.learn.settings import Hyperparameters
-from jaxgae.records import PyTree, select
+from jaxgae.records import PyTree, is_key, select
 from jaxgae.run import hosts, memory
 from jaxgae.run.compiling import effort
 
@@ -134,6 +134,6 @@ def _place(leaf: Any, sharding: NamedSharding) -> jax.Array:
 
 
 def _through_host(leaf: Any, to_device: Callable[[np.ndarray], jax.Array]) -> jax.Array:
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf):
         return jax.random.wrap_key_data(to_device(np.asarray(jax.random.key_data(leaf))))
     return to_device(np.asarray(leaf))

@@ -14,7 +14,7 @@ from jaxgae import masks
 from jaxgae.errors import TrainingError
 
 # The key that RLlib uses.
-_DEFAULT_DURATION_KEY = "d_ts"
+DEFAULT_DURATION_KEY = "d_ts"
 _SOUNDS_LIKE_TIME = re.compile(
     r"(^|_)(dt|tau|now|time|timestamp|clock|duration|elapsed|sojourn|delta_?t)($|_)", re.IGNORECASE
 )
@@ -96,14 +96,14 @@ class Reader:
         return value
 
     def duration(self, info: Mapping[str, Any]) -> float:
-        if self._untimed and _DEFAULT_DURATION_KEY not in info:
+        if self._untimed and DEFAULT_DURATION_KEY not in info:
             return 1.0
         if self._keys.clock:
             # In float64: two Unix times half a minute apart are equal in float32.
             before, self._clock = self._clock, _number(info, self._keys.clock, "info")
             duration = self._clock - before
         elif self._duration_key or self._finds_default_key(info):
-            duration = _number(info, self._duration_key or _DEFAULT_DURATION_KEY, "info")
+            duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
         else:
             self._untimed = True
             return 1.0
@@ -113,7 +113,8 @@ class Reader:
 
     def mask(self, observation: Any, info: Mapping[str, Any], method: Any) -> np.ndarray | None:
         """Return the flat mask, if any. `method` is the environment's `action_masks`."""
-        if self._masked is False and method is None and "action_mask" not in info:
+        may_have_one = method is not None or "action_mask" in info or hasattr(observation, "get")
+        if self._masked is False and not may_have_one:
             return None
         mask = masks.given_or_observed(info.get("action_mask"), observation)
         if mask is None:
@@ -136,12 +137,12 @@ class Reader:
         return flat
 
     def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
-        if _DEFAULT_DURATION_KEY not in info:
+        if DEFAULT_DURATION_KEY not in info:
             self.unused_time_keys = [key for key in info if _SOUNDS_LIKE_TIME.search(str(key))]
             return False
         if self._untimed:
-            raise Misreport(f"gave info[{_DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
-        self._duration_key = _DEFAULT_DURATION_KEY
+            raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
+        self._duration_key = DEFAULT_DURATION_KEY
         return True
 
 

@@ -11,7 +11,14 @@ import numpy as np
 
 from jaxgae import masks, spaces
 from jaxgae.envs.host.groups import Description, LocalGroup
-from jaxgae.envs.host.reading import Attendance, Misreport, Reader, Step, TimeKeys
+from jaxgae.envs.host.reading import (
+    DEFAULT_DURATION_KEY,
+    Attendance,
+    Misreport,
+    Reader,
+    Step,
+    TimeKeys,
+)
 from jaxgae.errors import ConfigError
 from jaxgae.records import Team
 
@@ -113,7 +120,10 @@ class ParallelTeam(gymnasium.Env):
     def _team_info(self, infos: dict) -> dict:
         time = self.keys.time
         merged: dict[str, Any] = {}
-        agreed = time.clock or time.duration or "d_ts", self.keys.group_reward or "group_reward"
+        agreed = (
+            time.clock or time.duration or DEFAULT_DURATION_KEY,
+            self.keys.group_reward or "group_reward",
+        )
         for name, info in infos.items():
             for key, value in info.items() if isinstance(info, Mapping) else [(name, info)]:
                 if key in agreed and key in merged and merged[key] != value and value == value:

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxgae.envs.host.groups import Description
-from jaxgae.envs.host.reading import Attendance, Reader, Step, TimeKeys
+from jaxgae.envs.host.reading import DEFAULT_DURATION_KEY, Attendance, Reader, Step, TimeKeys
 from jaxgae.errors import ConfigError, TrainingError
 
 
@@ -41,7 +41,7 @@ class VectorGroup:
             Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
         ]
         self._has_mask_method = self._attribute("action_masks", None, probe=True)
-        self._time_keys = {keys.duration, keys.clock, "d_ts"}
+        self._time_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
         self._add_info = self._base._add_info
         self._base._add_info = self._add_info_intact
 

@@ -14,6 +14,7 @@ from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
 from jaxgae.build.environments import make_envs
+from jaxgae.envs.host.reading import Misreport, Reader, TimeKeys
 from jaxgae.learn.rollout import Rollout
 from jaxgae.networks.agent import Agent
 from jaxgae.networks.architecture import Architecture
@@ -124,6 +125,13 @@ def test_a_mask_in_the_observation(expected):
     rows = collect(MaskInObservation, agent=agent)
     chex.assert_trees_all_equal(rows.context.action_mask, expected.context.action_mask)
     chex.assert_trees_all_equal(rows.timestep.observation["count"], expected.timestep.observation)
+
+
+def test_a_mask_that_appears_late_in_the_observation_is_refused():
+    reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
+    assert reader.mask({"count": 0}, {}, None) is None
+    with pytest.raises(Misreport, match="only sometimes"):
+        reader.mask({"count": 1, "action_mask": [1, 1, 0]}, {}, None)
 
 
 def test_an_overlooked_duration_brings_a_warning():
