@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from gymnasium import spaces
 
 import jaxgae
@@ -132,6 +131,9 @@ def test_a_users_network_and_transform(tmp_path):
 
 
 def test_an_nnx_network_plugs_in():
+    # Imported here: NNX uses JAX's internals, so it can lag behind the newest JAX.
+    from flax import nnx
+
     network = nnx.bridge.to_linen(nnx.Linear, 4, 7)
     algorithm = jaxgae.make_algorithm("cartpole", network=network)
     state, _ = jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), jax.random.key(0))
