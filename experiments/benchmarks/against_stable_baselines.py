@@ -1,12 +1,14 @@
 """PPO's speed on Gymnasium's CartPole beside Stable-Baselines3's, in alternating runs.
 
-    python -m experiments.benchmarks.against_stable_baselines [--envs 4] [--rounds 5]
+    python -m experiments.benchmarks.against_stable_baselines [--envs 4] [--rounds 15]
 
 Both run on the CPU in one process, and train separate 64x64 tanh actors and critics on 128-step
-rollouts, with 4 epochs of 4 minibatches. The return is of the last 100 episodes of training.
+rollouts, with 4 epochs of 4 minibatches, on the same version of Gymnasium. Each is timed from the
+end of its first iteration. The return is of the last 100 episodes of training.
 """
 
 import time
+from importlib.metadata import version
 
 from experiments.benchmarks.alternating import Figures, Options, main, train_timed
 
@@ -22,9 +24,10 @@ def time_stable_baselines(options: Options) -> Figures:
     num_envs = options.envs
     envs = make_vec_env("CartPole-v1", num_envs, seed=0)
     ppo = PPO("MlpPolicy", envs, 2.5e-4, 128, 32 * num_envs, 4, ent_coef=0.01, seed=0, device="cpu")
-    started = time.perf_counter()
-    ppo.learn(total_steps(num_envs))
-    speed = ppo.num_timesteps / (time.perf_counter() - started)
+    ppo.learn(1)
+    first, started = ppo.num_timesteps, time.perf_counter()
+    ppo.learn(total_steps(num_envs) - first, reset_num_timesteps=False)
+    speed = (ppo.num_timesteps - first) / (time.perf_counter() - started)
     returns = [episode["r"] for episode in ppo.ep_info_buffer]
     return {
         "speed": speed,
@@ -50,4 +53,5 @@ def time_jaxgae(options: Options) -> Figures:
 
 if __name__ == "__main__":
     contestants = {"Stable-Baselines3": time_stable_baselines, "jaxgae": time_jaxgae}
-    main(__spec__.name, __doc__, contestants, lambda: ["stable-baselines3"])
+    packages = ["stable-baselines3", f"gymnasium=={version('gymnasium')}"]
+    main(__spec__.name, __doc__, contestants, lambda: packages)
