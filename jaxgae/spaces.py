@@ -10,6 +10,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from jaxgae.errors import ConfigError
 from jaxgae.records import PyTree
 
+# Test for these first: Dict and Tuple are abstract collections, which `isinstance` is slow on.
+_LEAF_SPACES = Box, Discrete, MultiDiscrete, MultiBinary
+
 
 def map_leaves(function: Callable[..., Any], space: Space, *trees: PyTree) -> PyTree:
     """Apply `function(leaf_space, *leaf_values)` through Dict and Tuple spaces.
@@ -17,6 +20,8 @@ def map_leaves(function: Callable[..., Any], space: Space, *trees: PyTree) -> Py
     Dict keys are visited in sorted order, so the order in which they were written never matters.
     A tree that is None is None at every leaf.
     """
+    if isinstance(space, _LEAF_SPACES):
+        return function(space, *trees)
 
     def child(subspace: Space, key: Any) -> PyTree:
         return map_leaves(function, subspace, *(_child(tree, key) for tree in trees))
@@ -25,8 +30,6 @@ def map_leaves(function: Callable[..., Any], space: Space, *trees: PyTree) -> Py
         return {key: child(space[key], key) for key in sorted(space.spaces)}
     if isinstance(space, Tuple):
         return tuple(child(subspace, index) for index, subspace in enumerate(space.spaces))
-    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
-        return function(space, *trees)
     raise ConfigError(
         f"{type(space).__name__} spaces are not supported: use Box, Discrete, MultiDiscrete, "
         "MultiBinary, or a Dict or Tuple of those"
@@ -70,12 +73,13 @@ def to_host(leaf: Any, action: Any) -> np.ndarray:
 
 def unstack(space: Space, action: PyTree) -> list[Any]:
     """Split a batched action along its first axis, in the space's own dtypes."""
+    if isinstance(space, _LEAF_SPACES):
+        return list(to_host(space, action))
     if isinstance(space, Dict):
         parts = [unstack(part, action[key]) for key, part in space.items()]
         return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
-    if isinstance(space, Tuple):
-        return list(zip(*map(unstack, space.spaces, action), strict=True))
-    return list(to_host(space, action))
+    assert isinstance(space, Tuple)
+    return list(zip(*map(unstack, space.spaces, action), strict=True))
 
 
 def interchangeable(first: Space, second: Space) -> bool:

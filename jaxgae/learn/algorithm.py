@@ -7,6 +7,7 @@ import optax
 from jaxgae.envs.batched import Environments
 from jaxgae.learn import metrics as report
 from jaxgae.learn.advantages import Advantages, RewardState
+from jaxgae.learn.compiling import effort
 from jaxgae.learn.faults import first_fault
 from jaxgae.learn.metrics import Metrics
 from jaxgae.learn.rollout import Rollout, RolloutState, Rows
@@ -48,7 +49,8 @@ class Algorithm:
         self._rollout = Rollout(envs, agent, settings.rollout_steps, "sample")
         self._advantages = Advantages(settings, envs.reward_at, transform)
         # With host environments `step` runs in Python, around this one compiled piece.
-        self._compiled_learn = jax.jit(self._learn)
+        options = effort(1) if envs.on_host else None
+        self._compiled_learn = jax.jit(self._learn, compiler_options=options)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -83,7 +85,7 @@ class Algorithm:
 
     def step(self, state: TrainState) -> tuple[TrainState, Metrics]:
         """Collect one rollout and learn from it."""
-        rollout_key, update_key, key = jax.random.split(state.key, 3)
+        rollout_key, update_key, key = _three_keys(state.key)
         rollout, rows = self._rollout(state.weights, state.rollout, rollout_key)
         return self._compiled_learn(state.replace(rollout=rollout, key=key), rows, update_key)
 
@@ -142,3 +144,9 @@ class Algorithm:
         seen = rows.context.observation, rows.context.present
         statistics = update_statistics(self.agent.observation_space, weights.statistics, *seen)
         return weights.replace(statistics=statistics)
+
+
+@jax.jit
+def _three_keys(key: jax.Array) -> tuple[jax.Array, ...]:
+    """Compiled for host environments: unpacking keys in Python takes as long as several steps."""
+    return tuple(jax.random.split(key, 3))

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxgae.distributions import Exploration
 from jaxgae.envs.batched import BatchedEnv, Environments
+from jaxgae.learn.compiling import effort
 from jaxgae.learn.faults import first_fault
 from jaxgae.learn.rollout import Rollout, RolloutState, Rows
 from jaxgae.networks.agent import Agent, Weights
 from jaxgae.records import PyTree
-from jaxgae.run.compiling import effort
 from jaxgae.run.diagnostics import raise_fault
 from jaxgae.run.intervals import standard_error
 

@@ -10,12 +10,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgae.learn.algorithm import Algorithm, TrainState
+from jaxgae.learn.compiling import effort
 from jaxgae.learn.metrics import Metrics
 from jaxgae.learn.placement import Placement
 from jaxgae.learn.settings import Hyperparameters
 from jaxgae.records import PyTree, is_key, select
 from jaxgae.run import hosts, memory
-from jaxgae.run.compiling import effort
 
 _CPU_ROWS_AT_ONCE = 4096
 

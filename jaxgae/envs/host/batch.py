@@ -97,21 +97,21 @@ class HostEnvs:
         return steps
 
     def _outcome(self, steps: list[Step]) -> Outcome:
-        column = dict(zip(Step._fields, zip(*steps, strict=True), strict=True))
+        columns: Any = Step._make(zip(*steps, strict=True))
         timestep = TimeStep(
-            observation=self._stack(column["observation"]),
-            reward=np.array(column["reward"], np.float32),
-            duration=np.array(column["duration"], np.float32),
-            terminated=np.array(column["terminated"]),
-            truncated=np.array(column["truncated"]),
+            observation=self._stack(columns.observation),
+            reward=np.array(columns.reward, np.float32),
+            duration=np.array(columns.duration, np.float32),
+            terminated=np.array(columns.terminated, bool),
+            truncated=np.array(columns.truncated, bool),
         )
-        was_reset = any(column["terminated"]) or any(column["truncated"])
-        observation = self._stack(column["next_observation"]) if was_reset else timestep.observation
-        mask = None if steps[0].next_mask is None else np.array(column["next_mask"])
+        was_reset = any(columns.terminated) or any(columns.truncated)
+        observation = self._stack(columns.next_observation) if was_reset else timestep.observation
+        mask = None if steps[0].next_mask is None else np.array(columns.next_mask)
         outcome = Outcome(timestep=timestep, observation=observation, action_mask=mask)
         if steps[0].attendance is not None:
-            present, deciding, *following = np.array(column["attendance"]).swapaxes(0, 1)
-            shared = np.array(column["group_reward"], np.float32) if self.team else None
+            present, deciding, *following = np.array(columns.attendance).swapaxes(0, 1)
+            shared = np.array(columns.group_reward, np.float32) if self.team else None
             timestep = timestep.replace(present=present, deciding=deciding, group_reward=shared)
             outcome = outcome.replace(
                 timestep=timestep, present=following[0], deciding=following[1]

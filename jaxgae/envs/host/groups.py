@@ -109,10 +109,9 @@ class LocalGroup:
         if len(result) != 5:
             raise Misreport("did not return (observation, reward, terminated, truncated, info)")
         observation, reward, terminated, truncated, info = result
-        reward, duration = reader.reward(reward), reader.duration(info)
         if not (terminated or truncated):
-            mask = reader.mask(observation, info, self._mask_methods[slot])
-            return Step(observation, reward, duration, False, False, observation, mask)
+            return reader.ongoing(observation, reward, info, self._mask_methods[slot])
+        reward, duration = reader.reward(reward), reader.duration(info)
         # Some environments write the next observation into the same buffer.
         final = copy.deepcopy(observation)
         start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))

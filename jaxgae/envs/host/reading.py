@@ -89,6 +89,17 @@ class Reader:
         if self._keys.clock:
             self._clock = _number(info, self._keys.clock, "reset's info")
 
+    def ongoing(self, observation: Any, reward: Any, info: Mapping[str, Any], method: Any) -> Step:
+        """Read a step that did not end its episode."""
+        expects_nothing = self._untimed and self._masked is False and method is None
+        brings_nothing = not info and type(observation) is np.ndarray
+        if expects_nothing and brings_nothing and type(reward) is float and math.isfinite(reward):
+            # A shortcut, because beside a cheap environment every Python call shows.
+            return Step(observation, reward, 1.0, False, False, observation, None)
+        reward, duration = self.reward(reward), self.duration(info)
+        mask = self.mask(observation, info, method)
+        return Step(observation, reward, duration, False, False, observation, mask)
+
     def reward(self, reward: Any) -> float:
         value = reward if type(reward) is float else _scalar(reward, "a reward")
         if not math.isfinite(value):

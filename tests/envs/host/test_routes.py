@@ -134,6 +134,22 @@ def test_a_mask_that_appears_late_in_the_observation_is_refused():
         reader.mask({"count": 1, "action_mask": [1, 1, 0]}, {}, None)
 
 
+@pytest.mark.parametrize(
+    ("reward", "info", "message"),
+    [
+        (float("nan"), {}, "a reward that is not finite"),
+        (1.0, {"d_ts": 2.0}, "which its earlier steps lacked"),
+        (1.0, {"action_mask": [1, 1, 0]}, "only sometimes"),
+    ],
+)
+def test_checks_still_hold_after_steps_with_an_empty_info(reward, info, message):
+    reader, observation = Reader(0, TimeKeys(), ScriptedJax.action_space), np.zeros(1)
+    checked, shortcut = (reader.ongoing(observation, 0.5, {}, None) for _ in range(2))
+    assert checked == shortcut
+    with pytest.raises(Misreport, match=message):
+        reader.ongoing(observation, reward, info, None)
+
+
 def test_an_overlooked_duration_brings_a_warning():
     with pytest.warns(UserWarning, match="info has 'wall_time', 'dt'. Set env.duration_key"):
         rows = collect(Scripted(key="dt"))
