@@ -23,21 +23,18 @@ def steps_per_seed(options: Options) -> int:
     return max(2**19 if options.seeds == 1 else 2**17, 2**13 * options.envs)
 
 
-def time_jaxgae(options: Options, devices: int) -> Figures:
-    import jax
-
+def time_jaxgae(options: Options, as_command: bool) -> Figures:
     import jaxgae
 
-    jax.config.update("jax_num_cpu_devices", devices)
     config = {
         "total_steps": steps_per_seed(options),
         "num_seeds": options.seeds,
         "env": {"id": "CartPole", "num_envs": options.envs},
         "learner": {"learning_rate_schedule": "constant"},
         # Like the peer, one seed gets one accelerator.
-        "max_devices": 1 if devices == options.seeds == 1 else None,
+        "max_devices": 1 if options.seeds == 1 and not as_command else None,
     }
-    result, figures = train_timed(config)
+    result, figures = train_timed(config, as_command)
     score = jaxgae.evaluate(result.policy(), "cartpole", explore=True)
     return {**figures, "return": score.mean_return}
 
@@ -99,7 +96,7 @@ def peer_packages() -> list[str]:
 if __name__ == "__main__":
     contestants = {
         "rejax": time_rejax,
-        "jaxgae as a library": functools.partial(time_jaxgae, devices=1),
-        "jaxgae as the command": functools.partial(time_jaxgae, devices=CORES),
+        "jaxgae as a library": functools.partial(time_jaxgae, as_command=False),
+        "jaxgae as the command": functools.partial(time_jaxgae, as_command=True),
     }
     main(__spec__.name, __doc__, contestants, peer_packages, takes_seeds=True)

@@ -7,6 +7,7 @@ rollouts, with 4 epochs of 4 minibatches, on the same version of Gymnasium. Each
 end of its first iteration. The return is of the last 100 episodes of training.
 """
 
+import functools
 import time
 from importlib.metadata import version
 
@@ -37,7 +38,7 @@ def time_stable_baselines(options: Options) -> Figures:
     }
 
 
-def time_jaxgae(options: Options) -> Figures:
+def time_jaxgae(options: Options, as_command: bool) -> Figures:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
@@ -46,12 +47,16 @@ def time_jaxgae(options: Options) -> Figures:
         "env": {"id": "gymnasium:CartPole-v1", "num_envs": options.envs},
         "learner": {"learning_rate_schedule": "constant"},
     }
-    result, figures = train_timed(config)
+    result, figures = train_timed(config, as_command)
     returns = [row["return"] for row in result.metrics for _ in range(row["episodes"])][-100:]
     return {**figures, "return": sum(returns) / len(returns)}
 
 
 if __name__ == "__main__":
-    contestants = {"Stable-Baselines3": time_stable_baselines, "jaxgae": time_jaxgae}
+    contestants = {
+        "Stable-Baselines3": time_stable_baselines,
+        "jaxgae as a library": functools.partial(time_jaxgae, as_command=False),
+        "jaxgae as the command": functools.partial(time_jaxgae, as_command=True),
+    }
     packages = ["stable-baselines3", f"gymnasium=={version('gymnasium')}"]
     main(__spec__.name, __doc__, contestants, lambda: packages)

@@ -51,12 +51,15 @@ def main(
     _print_table(runs, peer)
 
 
-def train_timed(config: dict[str, Any]) -> tuple[Any, Figures]:
+def train_timed(config: dict[str, Any], as_command: bool = False) -> tuple[Any, Figures]:
     """Time jaxgae from the end of its first chunk to that of its last, the host's work included."""
     import jax
 
     import jaxgae
+    from jaxgae.cli import process
 
+    if as_command:
+        process.tune_cpu_backend()
     marks = []
     result = jaxgae.train(
         {**config, "eval": {"episodes": 1}},

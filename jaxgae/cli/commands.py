@@ -42,7 +42,7 @@ def main(
     process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator.")] = None,
 ) -> None:
     """Reinforcement learning in JAX for decisions that take time."""
-    process.use_every_core()
+    process.tune_cpu_backend()
     process.keep_compiled_programs()
     if distributed or coordinator or num_processes or process_id is not None:
         with plain_messages():

@@ -11,8 +11,10 @@ _MOST_CPU_DEVICES = 8
 _CACHE_BYTES = 10**9
 
 
-def use_every_core() -> None:
-    """Give JAX a CPU device for each core: XLA's own threads gain little on small networks."""
+def tune_cpu_backend() -> None:
+    # A host environment waits for every action, so handing the policy to a thread only costs.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # A device for each core: XLA's own threads gain little on small networks.
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0
     if not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

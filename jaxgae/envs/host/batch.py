@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ from jaxgae.envs.host.reading import Step
 from jaxgae.errors import ConfigError, TrainingError
 from jaxgae.estimators.decay import RewardAt
 from jaxgae.records import PyTree, TimeStep
+
+_POLL_SECONDS = 2e-4
 
 
 class HostEnvs:
@@ -90,6 +93,7 @@ class HostEnvs:
         return carry, jax.tree.map(_stack_rows, *rows)
 
     def _steps(self, action: PyTree) -> list[Step]:
+        _poll(jax.tree.leaves(action)[0])
         steps = self._group.step(spaces.unstack(self.action_space, action))
         self._step_counts[self._group] += 1
         if self._step_counts.total() == 1:
@@ -139,6 +143,13 @@ class HostEnvs:
             observations = [own for members in observations for own in members]
         stack = functools.partial(_stack_leaf, shape)
         return spaces.map_leaves(stack, self.observation_space, *observations)
+
+
+def _poll(array: Any) -> None:
+    """Stay awake for a moment: waking a thread takes longer than a small policy does."""
+    deadline = time.perf_counter() + _POLL_SECONDS
+    while hasattr(array, "is_ready") and not array.is_ready() and time.perf_counter() < deadline:
+        pass
 
 
 def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
