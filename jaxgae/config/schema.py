@@ -1,11 +1,13 @@
 """Every config key, with its type, range and default. docs/config.md explains them."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
 
 DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life")
+_A2C_DEFAULTS = {"epochs": 1, "minibatches": 1, "rollout_steps": 16, "learning_rate": 1e-3}
 
 
 def _number(value: Any) -> Any:
@@ -160,15 +162,16 @@ class Config(Section):
 
         return load_config(source, overrides)
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _a2c_defaults(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("algorithm") == "a2c":
-            learner = data.get("learner", {})
-            if isinstance(learner, dict):
-                defaults = {"epochs": 1, "minibatches": 1, "rollout_steps": 16}
-                return {**data, "learner": {**defaults, "learning_rate": 1e-3, **learner}}
-        return data
+    def _a2c_defaults(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        is_a2c = isinstance(data, dict) and data.get("algorithm") == "a2c"
+        if not (is_a2c and isinstance(learner := data.get("learner", {}), dict)):
+            return validate(data)
+        config = validate({**data, "learner": {**_A2C_DEFAULTS, **learner}})
+        # They are not the user's choices, so an override of `algorithm` must drop them.
+        config.learner.model_fields_set.intersection_update(learner)
+        return config
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:

@@ -94,3 +94,10 @@ def test_objects_reach_a_factory_as_they_are():
     kwargs = {"toy": Bandit(), "space": Everything.observation_space}
     loaded = Config.load(Config.load({"env": {"kwargs": kwargs}}), "seed=1").env.kwargs
     assert all(loaded[name] is value for name, value in kwargs.items())
+
+
+def test_the_defaults_of_a2c_do_not_outlive_it():
+    a2c = Config(algorithm="a2c", learner={"learning_rate": 0.01})
+    assert (a2c.learner.epochs, a2c.learner.rollout_steps) == (1, 16)
+    assert Config.load(a2c) == Config.model_validate(a2c.model_dump()) == a2c
+    assert Config.load(a2c, "algorithm=ppo") == Config(learner={"learning_rate": 0.01})
