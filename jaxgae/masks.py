@@ -55,7 +55,8 @@ def _array(mask: PyTree, batch: tuple[int, ...], size: int, xp: ModuleType) -> A
     if mask is None:
         return xp.ones((*batch, size), bool)
     try:
-        array = xp.array(mask, bool)
+        # Not a cast, which would turn an additive mask such as [0, -inf] inside out.
+        array = xp.asarray(mask) > 0
         if array.shape[: len(batch)] == batch and not isinstance(mask, Mapping):
             return array.reshape(*batch, size)
     except (TypeError, ValueError):

@@ -5,6 +5,7 @@ Action 2 is allowed only at the start, and terminates. The time limit is three s
 """
 
 import os
+import sys
 
 import gymnasium
 import jax.numpy as jnp
@@ -75,14 +76,18 @@ class Scripted(gymnasium.Env):
                 raise KeyError("broken")
             case "dies":
                 os._exit(7)
+            case "exits":
+                sys.exit(0)
             case "missing":
                 del info[self.key]
             case "negative" | "infinite" | "text":
                 info[self.key] = {"negative": -1, "infinite": np.inf, "text": "soon"}[self.failure]
             case "observation":
                 self._observe = lambda: np.full(1, np.nan)
-            case "mask":
-                self._mask = lambda: np.zeros(3)
+            case "shape":
+                self._observe = lambda: np.zeros(2)
+            case "mask" | "additive mask":
+                self._mask = lambda: np.array([0, 0, 0 if self.failure == "mask" else -np.inf])
                 info["action_mask"] = self._mask()
         return np.nan if self.failure == "reward" else 0
 
@@ -103,6 +108,24 @@ class MaskByMethod(Scripted):
 
     def _info(self):
         return {}
+
+
+class MaskByProperty(MaskByMethod):
+    @property
+    def action_masks(self):
+        return self._mask()
+
+
+class MaskByAttribute(Scripted):
+    def _info(self):
+        self.action_masks = self._mask()
+        return {}
+
+
+class DurationInArray(Scripted):
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, info | {self.key: np.array(info[self.key])}
 
 
 class MaskInObservation(gymnasium.ObservationWrapper):

@@ -14,6 +14,8 @@ NESTED = Dict(b=Tuple((Discrete(2), Box(0, 1))), a=MultiBinary(1), c=Box(0, 1))
     ("space", "mask", "expected"),
     [
         (Discrete(2), (True, False), [1, 0]),
+        (Discrete(3), [3, 0, -1], [1, 0, 0]),
+        (Discrete(2), [0, -np.inf], [0, 0]),
         (BRANCHES, ([0, 1], [1, 0, 1]), [0, 1, 1, 0, 1]),
         (BRANCHES, [np.array([0, 1]), None], [0, 1, 1, 1, 1]),
         (BRANCHES, [0, 1, 1, 0, 1], [0, 1, 1, 0, 1]),

@@ -166,7 +166,7 @@ def check(
 
     with plain_messages():
         config = jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())
-    findings = checking.check(lambda: jaxgae.make_algorithm(config))
+        findings = checking.check(lambda: jaxgae.make_algorithm(config))
     labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
     for label, lines in labelled.items():
         for line in lines:

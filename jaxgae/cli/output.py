@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -25,7 +26,10 @@ def plain_messages(run_dir: Path | None = None) -> Iterator[None]:
         except (ConfigError, TrainingError, OSError) as error:
             typer.echo(f"error: {error}", err=True)
             raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit) as stop:
+            if isinstance(stop, SystemExit) and stop.code != 128 + signal.SIGTERM:
+                typer.echo(f"error: the environment called sys.exit({stop.code!r})", err=True)
+                raise typer.Exit(1) from None
             place = shlex.quote(str(run_dir and run_dir.absolute()))
             if run_dir and (run_dir / "config.json").exists():
                 typer.echo(f"stopped; to go on: jaxgae resume {place}", err=True)

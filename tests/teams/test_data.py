@@ -164,7 +164,8 @@ def test_a_pettingzoo_team_that_terminates():
         (lambda seen, infos: infos["c"].update(action_mask=[0, 0]), "allows nothing, for 'c'"),
         (lambda seen, infos: infos["c"].pop("action_mask"), "mask only sometimes"),
         (lambda seen, infos: seen.pop("b"), "no observation for 'b'"),
-        (lambda seen, infos: seen["b"].fill(np.nan), "not finite"),
+        (lambda seen, infos: seen["b"].fill(np.nan), "not finite, for member 1"),
+        (lambda seen, infos: seen.update(c=np.zeros(2)), "does not fit: .*, for member 2"),
     ],
 )
 def test_a_misreport_is_named(spoil, message):

@@ -69,8 +69,7 @@ class HostEnvs:
             group.close()
 
     def reset(self, key: jax.Array) -> tuple[None, TimeStep]:
-        if isinstance(key, jax.core.Tracer):
-            raise ConfigError("Gymnasium environments run on the host, so not under jit or vmap")
+        _refuse_tracers(key)
         seeds = np.random.SeedSequence(jax.random.key_data(key).tolist()).generate_state(
             self.num_envs
         )
@@ -85,6 +84,7 @@ class HostEnvs:
         return None, self._outcome(self._starts if self._rehearsing else self._steps(action))
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        _refuse_tracers(inputs)
         leaves, structure = jax.tree.flatten(jax.device_get(inputs))
         rows = []
         for row in zip(*leaves, strict=True):
@@ -130,10 +130,7 @@ class HostEnvs:
                 continue
             for place in np.argwhere(~np.isfinite(part)):
                 if present is None or present[tuple(place[: present.ndim])]:
-                    raise TrainingError(
-                        f"environment {place[0]} at its step {self._step_counts[self._group]} "
-                        "gave an observation that is not finite"
-                    )
+                    raise self._bad_observation(place, "is not finite")
 
     def _stack(self, observations: Sequence[PyTree]) -> PyTree:
         """A team's observation is a list with one for each member."""
@@ -141,8 +138,28 @@ class HostEnvs:
         if self.team:
             shape += (self.team.members,)
             observations = [own for members in observations for own in members]
-        stack = functools.partial(_stack_leaf, shape)
-        return spaces.map_leaves(stack, self.observation_space, *observations)
+        try:
+            return _stacked(self.observation_space, shape, observations)
+        except ConfigError:
+            for place, own in zip(np.ndindex(shape), observations, strict=True):
+                try:
+                    _stacked(self.observation_space, (1,), [own])
+                except ConfigError as error:
+                    raise self._bad_observation(place, f"does not fit: {error}") from None
+            raise
+
+    def _bad_observation(self, place: Any, fault: str) -> TrainingError:
+        step = self._step_counts[self._group]
+        when = f"at its step {step}" if step else "on reset"
+        member = f", for member {place[1]}" if self.team else ""
+        return TrainingError(
+            f"environment {place[0]} {when} gave an observation that {fault}{member}"
+        )
+
+
+def _refuse_tracers(tree: PyTree) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        raise ConfigError("Gymnasium environments run on the host, so not under jit or vmap")
 
 
 def _poll(array: Any) -> None:
@@ -150,6 +167,10 @@ def _poll(array: Any) -> None:
     deadline = time.perf_counter() + _POLL_SECONDS
     while hasattr(array, "is_ready") and not array.is_ready() and time.perf_counter() < deadline:
         pass
+
+
+def _stacked(space: Any, shape: tuple[int, ...], observations: Sequence[PyTree]) -> PyTree:
+    return spaces.map_leaves(functools.partial(_stack_leaf, shape), space, *observations)
 
 
 def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
@@ -163,11 +184,7 @@ def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
             return stacked.reshape(shape + leaf.shape)
     except (TypeError, ValueError):
         pass
-    index = next((i for i, value in enumerate(values) if np.shape(value) != leaf.shape), 0)
-    raise TrainingError(
-        f"environment {index * shape[0] // len(values)} gave an observation that does not fit "
-        f"{leaf}: {values[index]!r}"
-    )
+    raise ConfigError(f"{values[0]!r} is not in {leaf}")
 
 
 def _stack_rows(*rows: Any) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A group of Gymnasium environments, stepped one after another in this process."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -42,6 +43,14 @@ def attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
 
 
+def _mask_method(env: gymnasium.Env) -> Callable[[], Any] | None:
+    """`action_masks` may also be a property or an attribute, which must be read at every step."""
+    found = attribute(env, "action_masks")
+    if found is None or callable(found):
+        return found
+    return functools.partial(attribute, env, "action_masks")
+
+
 class LocalGroup:
     """`borrowed` is a caller's own instance, which is theirs to close."""
 
@@ -55,7 +64,7 @@ class LocalGroup:
         self._borrowed = borrowed
         self._envs = [make() for _ in indices]
         self._readers = [Reader(index, keys, self._envs[0].action_space) for index in indices]
-        self._mask_methods = [attribute(env, "action_masks") for env in self._envs]
+        self._mask_methods: list[Callable[[], Any] | None] = [None] * len(indices)
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise ConfigError("the factory must make a new environment each time it is called")
 
@@ -99,6 +108,7 @@ class LocalGroup:
             raise Misreport("did not return (observation, info) from reset")
         observation, info = result
         self._readers[slot].start_episode(info)
+        self._mask_methods[slot] = _mask_method(self._envs[slot])
         mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
         return Step.first(observation, mask)
 

@@ -15,9 +15,12 @@ from jaxgae.errors import TrainingError
 
 # The key that RLlib uses.
 DEFAULT_DURATION_KEY = "d_ts"
-_SOUNDS_LIKE_TIME = re.compile(
-    r"(^|_)(dt|tau|now|time|timestamp|clock|duration|elapsed|sojourn|delta_?t)($|_)", re.IGNORECASE
+_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
+_TIME_WORDS = (
+    "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
+    "|seconds|minutes|hours|days"
 )
+_SOUNDS_LIKE_TIME = re.compile(f"{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +143,7 @@ class Reader:
 
     def flat_mask(self, mask: Any) -> np.ndarray:
         if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
-            flat = mask.astype(bool)
+            flat = mask > 0
         else:
             flat = masks.flatten(self._action_space, mask, (), np)
         if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():

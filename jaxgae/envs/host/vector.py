@@ -1,8 +1,9 @@
 """A ready-made Gymnasium vector environment, in any auto-reset mode, as a group."""
 
+import contextlib
 import copy
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class VectorGroup:
         self._readers = [
             Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
         ]
-        self._has_mask_method = self._attribute("action_masks", None, probe=True)
+        self._has_mask_method = False
         self._time_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
         self._add_info = self._base._add_info
         self._base._add_info = self._add_info_intact
@@ -53,7 +54,9 @@ class VectorGroup:
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         # One seed would become seed + i, and neighbouring runs would share their streams.
         seed: Any = list(seeds) if self._standard else seeds[0]
-        observations, infos = self._env.reset(seed=seed)
+        with _blamed("on reset"):
+            observations, infos = self._env.reset(seed=seed)
+            self._has_mask_method = self._attribute("action_masks", False, probe=True)
         starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
         attendance = Attendance(True, True, True, True) if self._has_fillers else None
         self._last = [Step.first(*start)._replace(attendance=attendance) for start in starts]
@@ -63,7 +66,7 @@ class VectorGroup:
         env, space = self._env, self._env.single_action_space
         for reader in self._readers:
             reader.steps += 1
-        try:
+        with _blamed(f"at its step {self._readers[0].steps}"):
             batch = concatenate(space, actions, create_empty_array(space, env.num_envs))
             observations, rewards, terminated, truncated, infos = env.step(batch)
             finals = following = self._split(observations)
@@ -71,11 +74,6 @@ class VectorGroup:
             if done.any() and not (self._resets_itself or self._has_fillers):
                 observations, next_infos = env.reset(options={"reset_mask": done.copy()})
                 following = self._split(observations)
-        except Exception as error:
-            step = self._readers[0].steps
-            raise TrainingError(
-                f"the vector environment at its step {step} raised {error!r}"
-            ) from error
 
         if self._has_fillers:
             results = zip(finals, rewards, terminated, truncated, self._method_masks(), strict=True)
@@ -154,7 +152,10 @@ class VectorGroup:
     def _method_masks(self) -> Any:
         if not self._has_mask_method:
             return [None] * len(self._readers)
-        return self._base.call("action_masks") if self._standard else self._base.action_masks()
+        if self._standard:
+            return self._base.call("action_masks")
+        found = self._base.action_masks
+        return found() if callable(found) else found
 
     def _split(self, observations: Any) -> list[Any]:
         return list(iterate(self._env.observation_space, copy.deepcopy(observations)))
@@ -175,11 +176,21 @@ class VectorGroup:
         """
         info = dict(info)
         for key in self._time_keys & info.keys():
-            if isinstance(info[key], numbers.Real):
-                info[key] = float(info[key])
+            value = info[key]
+            if isinstance(value, np.ndarray) and value.size == 1:
+                value = value.item()
+            info[key] = float(value) if isinstance(value, numbers.Real) else value
         if "final_obs" in info:
             info["final_obs"] = copy.deepcopy(info["final_obs"])
         return self._add_info(infos, info, index)
+
+
+@contextlib.contextmanager
+def _blamed(when: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TrainingError(f"the vector environment {when} raised {error!r}") from error
 
 
 def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
@@ -191,8 +202,9 @@ def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
         is_batched = isinstance(value, list | tuple) or np.ndim(value)
         return value[index] if is_batched else value
 
-    return {
-        key: own(value)
-        for key, value in infos.items()
-        if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }
+    def is_own(key: Any) -> bool:
+        if f"_{key}" in infos:
+            return bool(infos[f"_{key}"][index])
+        return not (str(key).startswith("_") and str(key)[1:] in map(str, infos))
+
+    return {key: own(value) for key, value in infos.items() if is_own(key)}

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,8 @@ from jaxgae.envs.host.groups import Description, Group
 from jaxgae.envs.host.reading import Step
 from jaxgae.errors import ConfigError, TrainingError
 
-_SECONDS_TO_CLOSE = 2
+_SECONDS_TO_ABANDON_A_CALL = 2
+_SECONDS_TO_CLOSE_AN_ENVIRONMENT = 10
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; from jaxgae.envs.host.workers import serve; serve()"
 )
@@ -33,7 +35,7 @@ class WorkerGroup:
     def __init__(self, make: Callable[[Sequence[int]], Group], num_envs: int, workers: int) -> None:
         shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
         self._shares = [share.tolist() for share in shares]
-        self._steps = 0
+        self._steps, self._idle = 0, False
         try:
             recipe = cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
@@ -74,10 +76,15 @@ class WorkerGroup:
             for stream in filter(None, (worker.stdin, worker.stdout)):
                 with contextlib.suppress(OSError):
                     stream.close()
-        for worker in self._workers:
-            try:
-                worker.wait(_SECONDS_TO_CLOSE)
-            except subprocess.TimeoutExpired:
+        allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._shares[0])
+        try:
+            for worker in self._workers:
+                worker.wait(allowed if self._idle else _SECONDS_TO_ABANDON_A_CALL)
+        except subprocess.TimeoutExpired:
+            if self._idle:
+                warnings.warn(f"killed a worker that took over {allowed} s to close", stacklevel=2)
+        finally:
+            for worker in self._workers:
                 worker.kill()
                 worker.wait()
 
@@ -88,6 +95,7 @@ class WorkerGroup:
     def _call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
         """Call the first `len(arguments)` workers at once."""
         workers: list[Any] = self._workers[: len(arguments)]
+        self._idle = False
         for worker, own in zip(workers, arguments, strict=True):
             # A dead worker is reported when its reply fails to come.
             with contextlib.suppress(BrokenPipeError):
@@ -105,6 +113,7 @@ class WorkerGroup:
             if error:
                 raise error
             replies.append(reply)
+        self._idle = True
         return replies
 
 
@@ -113,6 +122,9 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an environment prints must not land among the replies.
+    if hasattr(os, "register_at_fork"):
+        # An environment's own child would hold the pipe open, and so hide this worker's death.
+        os.register_at_fork(after_in_child=replies.close)
     group = None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:

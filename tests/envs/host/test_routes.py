@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import multiprocessing
+import time
 
 import chex
 import gymnasium
@@ -10,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
@@ -18,7 +21,15 @@ from jaxgae.envs.host.reading import Misreport, Reader, TimeKeys
 from jaxgae.learn.rollout import Rollout
 from jaxgae.networks.agent import Agent
 from jaxgae.networks.architecture import Architecture
-from tests.scripted import MaskByMethod, MaskInObservation, Scripted, ScriptedJax
+from tests.scripted import (
+    DurationInArray,
+    MaskByAttribute,
+    MaskByMethod,
+    MaskByProperty,
+    MaskInObservation,
+    Scripted,
+    ScriptedJax,
+)
 from tests.toys import settings
 
 AGENT = Agent(ScriptedJax.observation_space, ScriptedJax.action_space, Architecture(hidden=()))
@@ -58,8 +69,10 @@ def expected():
         (Scripted(), []),
         (Scripted(), ["env.workers=1"]),
         (MaskByMethod, []),
+        (MaskByProperty, []),
+        (MaskByAttribute, []),
+        (DurationInArray, []),
     ],
-    ids=["id", "id in workers", "python", "clock", "instance", "instance in a worker", "method"],
 )
 def test_single_environments(expected, env, overrides):
     chex.assert_trees_all_equal(collect(env, *overrides), expected)
@@ -68,7 +81,15 @@ def test_single_environments(expected, env, overrides):
 @pytest.mark.parametrize("mode", list(AutoresetMode))
 @pytest.mark.parametrize(
     ("make", "overrides"),
-    [(Scripted, []), (Scripted, ["env.clock_key=wall_time"]), (MaskByMethod, [])],
+    [
+        (Scripted, []),
+        (Scripted, ["env.clock_key=wall_time"]),
+        (lambda: Scripted(key="_dt"), ["env.duration_key=_dt"]),
+        (MaskByMethod, []),
+        (MaskByProperty, []),
+        (MaskByAttribute, []),
+        (DurationInArray, []),
+    ],
 )
 def test_vector_environments(expected, mode, make, overrides):
     vector = SyncVectorEnv([make] * 2, copy=False, autoreset_mode=mode)
@@ -150,6 +171,13 @@ def test_checks_still_hold_after_steps_with_an_empty_info(reward, info, message)
         reader.ongoing(observation, reward, info, None)
 
 
+def test_which_keys_sound_like_time():
+    reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
+    timely = ["hours", "simTime", "timeTaken", "DT", "delta_t"]
+    reader.duration(dict.fromkeys([*timely, "width", "known", "TimeLimit.truncated"], 1))
+    assert reader.unused_time_keys == timely
+
+
 def test_an_overlooked_duration_brings_a_warning():
     with pytest.warns(UserWarning, match="info has 'wall_time', 'dt'. Set env.duration_key"):
         rows = collect(Scripted(key="dt"))
@@ -164,6 +192,8 @@ FAILURES = {
     "reward": "gave a reward that is not finite",
     "observation": "gave an observation that is not finite",
     "mask": "gave an action mask that allows nothing",
+    "additive mask": "gave an action mask that allows nothing",
+    "shape": r"gave an observation that does not fit: array\(\[0., 0.\]\) is not in Box",
     "raises": r"raised KeyError\('broken'\)",
 }
 
@@ -175,6 +205,32 @@ def test_a_failure_names_its_cause_environment_and_step(failure):
         jaxgae.TrainingError, match=f"environment 1 at its step 5 {FAILURES[failure]}"
     ):
         collect(lambda: next(envs))
+
+
+@pytest.mark.parametrize(
+    ("misfit", "message"), [({"n": 0.5}, r"0.5 is not in Discrete\(2\)"), ({}, "a part 'n'")]
+)
+def test_an_observation_that_does_not_fit_names_its_own_environment(misfit, message):
+    space, seen = gymnasium.spaces.Dict(n=gymnasium.spaces.Discrete(2)), iter([{"n": 1}, misfit])
+    envs = make_envs(
+        settings("env.num_envs=2").env,
+        lambda: TransformObservation(Scripted(), lambda _: next(seen), space),
+    )
+    with pytest.raises(jaxgae.TrainingError, match=f"environment 1 on reset .*{message}"):
+        envs.reset(jax.random.key(0))
+
+
+def test_a_step_under_jit_is_refused():
+    rollout = Rollout(make_envs(settings().env, Scripted), AGENT, 2, "random")
+    key = jax.random.key(0)
+    with pytest.raises(jaxgae.ConfigError, match="not under jit"):
+        jax.jit(rollout.__call__)(weights(AGENT), rollout.start(key), key)
+
+
+def test_a_vector_environment_that_raises_on_reset():
+    vector = SyncVectorEnv([lambda: TransformObservation(Scripted(), lambda _: 1 / 0, None)])
+    with pytest.raises(jaxgae.TrainingError, match="on reset raised ZeroDivisionError"):
+        collect(vector)
 
 
 def test_a_vector_environment_that_omits_one_duration():
@@ -192,6 +248,49 @@ def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, message):
     with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
         collect(lambda: Scripted(failure=failure), "env.workers=2")
     assert set(psutil.Process().children()) <= before
+
+
+class Forking(Scripted):
+    """Its child lives until `signal` exists, or else makes it after a minute."""
+
+    def __init__(self, signal):
+        super().__init__(failure="dies")
+        self.signal = signal
+
+    def step(self, action):
+        if not self.steps:
+            multiprocessing.get_context("fork").Process(target=self._linger).start()
+        return super().step(action)
+
+    def _linger(self):
+        deadline = time.monotonic() + 60
+        while not self.signal.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.signal.touch()
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_simulators_child_does_not_hide_a_workers_death(tmp_path):
+    signal = tmp_path / "signal"
+    with pytest.raises(jaxgae.TrainingError, match="died at its step 5"):
+        collect(lambda: Forking(signal), "env.workers=1")
+    assert not signal.exists()
+    signal.touch()
+
+
+def test_a_worker_may_take_its_time_to_close(tmp_path):
+    def make():
+        def close():
+            if env.steps:
+                time.sleep(1.2)
+                (tmp_path / str(id(env))).touch()
+
+        env = Scripted()
+        env.close = close
+        return env
+
+    collect(make, "env.workers=1")
+    assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_only_our_own_copies_are_closed():

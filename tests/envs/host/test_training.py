@@ -77,10 +77,11 @@ class Unruly(Scripted):
             1,
             ["step 5 gave a duration"],
         ),
+        (["python:tests.scripted:Scripted", "env.kwargs.failure=exits"], 1, ["sys.exit(0)"]),
         ([f"python:{__name__}:Unruly"], 1, ["lies outside its space", "runs will not repeat"]),
         (["TwoState"], 0, ['time.lam_per = "decision"']),
     ],
-    ids=["JAX", "Gymnasium", "bad duration", "unruly", "time unit"],
+    ids=["JAX", "Gymnasium", "bad duration", "exits", "unruly", "time unit"],
 )
 def test_check_says_what_is_wrong(arguments, exit_code, phrases):
     outcome = CliRunner().invoke(app, ["check", *arguments, "env.num_envs=1"])
