@@ -70,6 +70,10 @@ def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def select(condition: Any, chosen: PyTree, otherwise: PyTree = None) -> PyTree:
     """`where` over trees, with the condition on the leading axes. `otherwise` defaults to 0."""
 

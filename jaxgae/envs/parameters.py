@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from flax import struct
 
+from jaxgae.records import is_traced
+
 _RULES: dict[str, Callable[[np.ndarray], Any]] = {
     "finite": lambda value: True,
     "positive": lambda value: value > 0,
@@ -57,7 +59,7 @@ class Parameterised(struct.PyTreeNode):
         """Make each parameter one float leaf that obeys `rule`. None in `shape` is any length."""
         for name in names:
             given = getattr(self, name)
-            traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+            traced = is_traced(given)
             try:
                 value: Any = jax.numpy.asarray(given, float) if traced else np.array(given, float)
             except (TypeError, ValueError):

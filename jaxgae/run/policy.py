@@ -10,9 +10,9 @@ from jaxgae import masks, spaces
 from jaxgae.distributions import Exploration
 from jaxgae.learn.rewards import ValueUnits
 from jaxgae.networks.agent import Agent, Context, Weights
-from jaxgae.records import PyTree, Record, select
+from jaxgae.records import PyTree, Record, is_traced, select
 from jaxgae.run.exporting import export_policy
-from jaxgae.run.policy_inputs import is_traced, read_context, read_mask
+from jaxgae.run.policy_inputs import read_context, read_mask
 
 Explore = bool | Literal["random"]
 

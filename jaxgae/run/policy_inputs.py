@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 from jaxgae import masks, spaces
 from jaxgae.networks.agent import Agent, Context
 from jaxgae.networks.modules import initial_memory
-from jaxgae.records import PyTree
+from jaxgae.records import PyTree, is_traced
 
 
 def read_context(
@@ -122,7 +122,3 @@ def _check_values(space: Space, observation: PyTree, present: Any) -> None:
         choices = rows.reshape(len(rows), len(sizes)) - starts
         if not ((choices >= 0) & (choices < sizes) & (choices % 1 == 0)).all():
             raise ValueError(f"observation holds a value outside its space, {leaf}")
-
-
-def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

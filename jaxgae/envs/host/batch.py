@@ -17,7 +17,7 @@ from jaxgae.envs.host.groups import Group
 from jaxgae.envs.host.reading import Step
 from jaxgae.errors import ConfigError, TrainingError
 from jaxgae.estimators.decay import RewardAt
-from jaxgae.records import PyTree, TimeStep
+from jaxgae.records import PyTree, TimeStep, is_traced
 
 _POLL_SECONDS = 2e-4
 
@@ -158,7 +158,7 @@ class HostEnvs:
 
 
 def _refuse_tracers(tree: PyTree) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if is_traced(tree):
         raise ConfigError("Gymnasium environments run on the host, so not under jit or vmap")
 
 
