@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxgae.errors import ConfigError, TrainingError
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.timestep import TimeStep
 from jaxgae.estimators import (
     discounted_cumsum,
     discounted_returns,
@@ -14,14 +15,15 @@ from jaxgae.estimators import (
     td_errors,
     vtrace,
 )
-from jaxgae.records import TimeStep
 
 if TYPE_CHECKING:
     from jaxgae import envs, exact
     from jaxgae.api import evaluate, load_policy, make_algorithm, plot, resume, sweep, train
     from jaxgae.config import Config
     from jaxgae.envs import Env
-    from jaxgae.learn.trajectory import Trajectory
+    from jaxgae.learners.learner import Learner
+    from jaxgae.learners.ppo.loss import default_loss
+    from jaxgae.learners.ppo.trajectory import Trajectory
 
 __version__ = "0.1.0"
 
@@ -29,9 +31,11 @@ __all__ = [
     "Config",
     "ConfigError",
     "Env",
+    "Learner",
     "TimeStep",
     "TrainingError",
     "Trajectory",
+    "default_loss",
     "discounted_cumsum",
     "discounted_returns",
     "envs",
@@ -51,6 +55,14 @@ __all__ = [
     "vtrace",
 ]
 
+_HOMES = {
+    "Config": "config",
+    "Env": "envs",
+    "Learner": "learners.learner",
+    "Trajectory": "learners.ppo.trajectory",
+    "default_loss": "learners.ppo.loss",
+}
+
 
 def __getattr__(name: str) -> Any:
     # The trainer loads on first use, so that the estimators need nothing but JAX.
@@ -58,7 +70,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jaxgae' has no attribute {name!r}")
     if name in ("envs", "exact"):
         return importlib.import_module(f"jaxgae.{name}")
-    home = {"Config": "config", "Env": "envs", "Trajectory": "learn.trajectory"}.get(name, "api")
+    home = _HOMES.get(name, "api")
     return getattr(importlib.import_module(f"jaxgae.{home}"), name)
 
 

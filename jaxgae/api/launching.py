@@ -1,122 +1,119 @@
-"""From configs that share a compiled program to their results."""
+"""From configs that share a compiled program to their results, from top to bottom."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 
+from jaxgae.api.algorithms import build_algorithm, fitted, hyperparameters_of
+from jaxgae.api.environments import make_driver
+from jaxgae.api.parts import Parts
+from jaxgae.api.sizes import check_memory
 from jaxgae.api.stored import describe
-from jaxgae.build.algorithms import build_algorithm, hyperparameters_of
-from jaxgae.build.environments import make_envs
-from jaxgae.build.sizes import check_memory
-from jaxgae.config import Config, load_config
-from jaxgae.envs.host.batch import HostEnvs
-from jaxgae.errors import ConfigError, require
-from jaxgae.learn.algorithm import Algorithm
-from jaxgae.learn.trajectory import Transform
-from jaxgae.run import hosts, trackers
-from jaxgae.run.evaluation import Evaluator
-from jaxgae.run.folder import RunFolder
-from jaxgae.run.host_runner import HostRunner
-from jaxgae.run.journal import Journal
-from jaxgae.run.loop import Run
-from jaxgae.run.results import Callback, Result
-from jaxgae.run.runner import Runner
-from jaxgae.run.schedule import Schedule
+from jaxgae.config import Config
+from jaxgae.core import backend
+from jaxgae.core.errors import ConfigError, require
+from jaxgae.envs.simulators.driver import SimulatorDriver
+from jaxgae.evaluation.scoring import Evaluator
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.models.architecture import Conventions
+from jaxgae.reports import trackers
+from jaxgae.storage.folder import RunFolder
+from jaxgae.training import machines
+from jaxgae.training.journal import Journal
+from jaxgae.training.loop import Run
+from jaxgae.training.results import Callback, Result
+from jaxgae.training.runner import CompiledRunner, Restore, Runner
+from jaxgae.training.schedule import Schedule
+from jaxgae.training.simulator_runner import SimulatorRunner
 
 _LOG_ROWS = 100
 _LONGEST_CHUNK_STEPS = 2**18
-# With less of each minibatch, CPU devices lose more by waiting for each other than they gain.
-LEAST_CPU_ROWS = 256
 
 
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """What a caller gives besides configs and folders."""
-
-    env: Any
-    network: nn.Module | None
-    transform: Transform | None
-    callbacks: Sequence[Callback] = ()
-    progress: bool | None = None
-
-    def fresh(
-        self, configs: Sequence[Config], folders: Sequence[RunFolder | None], tolerant: bool = False
-    ) -> list[Result]:
-        """Train from the start. The configs may differ only in their seed and scalars."""
-        for config in configs:
-            check_loggers(config, folders[0])
-        folders = [folder if hosts.is_writer() else None for folder in folders]
-        with hosts.together():
-            for taken in filter(None, folders):
-                taken.check_unused()
-        with self.algorithm(configs[0], len(configs)) as algorithm, contextlib.ExitStack() as stack:
-            configs = [fitted(config, algorithm.envs.num_envs) for config in configs]
-            journals = list(map(new_journal, configs, folders, range(len(configs))))
-            with hosts.together():
-                for config, journal in zip(configs, journals, strict=True):
-                    if folder := journal.folder:
-                        own = self.env is not None, self.transform is not None
-                        stack.enter_context(folder.locked())
-                        folder.create(description := describe(config, *own))
-                        stack.enter_context(_abandoned_if_empty(journal, folder))
-                        stack.enter_context(tracking(journal, description))
-            return self.run(configs[0], algorithm, journals, tolerant=tolerant)
-
-    @contextlib.contextmanager
-    def algorithm(self, config: Config, copies: int = 1) -> Iterator[Algorithm]:
-        check_memory(config, copies)
-        with contextlib.closing(make_envs(config.env, self.env)) as envs:
-            if envs.on_host and hosts.several():
-                raise ConfigError("several hosts can share only a JAX environment")
-            config = fitted(config, envs.num_envs)
-            algorithm = build_algorithm(config, envs, self.network, self.transform)
-            check_memory(config, copies, algorithm.agent)
-            yield algorithm
-
-    def run(
-        self,
-        config: Config,
-        algorithm: Algorithm,
-        journals: Sequence[Journal],
-        restore: Callable | None = None,
-        begin: Callable[[], None] | None = None,
-        tolerant: bool = False,
-    ) -> list[Result]:
-        """`begin` is called once the states are ready, when nothing can be refused any more."""
-        schedule = _schedule(config, algorithm.steps_per_iteration)
-        seeds = [seed for journal in journals for seed in journal.seeds]
-        runner: Runner | HostRunner
-        if isinstance(algorithm.envs, HostEnvs):
-            runner = HostRunner(algorithm, seeds, algorithm.envs)
-        else:
-            on_one_cpu = jax.default_backend() == "cpu" and not hosts.several()
-            devices, least = jax.devices()[: config.max_devices], LEAST_CPU_ROWS * on_one_cpu
-            runner = Runner(algorithm, seeds, schedule.log_every, devices, least)
-        run = Run(runner, schedule, journals, restore, tolerant)
-        if begin:
-            with hosts.together():
-                begin()
-        run.train(self.callbacks, self.progress)
-        limits = config.eval.episodes, config.eval.max_steps
-        return run.finish(Evaluator(algorithm.envs, algorithm.agent, *limits))
+def train_afresh(
+    configs: Sequence[Config],
+    parts: Parts,
+    folders: Sequence[RunFolder | None],
+    callbacks: Sequence[Callback] = (),
+    progress: bool | None = None,
+    tolerant: bool = False,
+) -> list[Result]:
+    """The configs may differ only in their seed, their scalars and the environment's."""
+    for config in configs:
+        check_loggers(config, folders[0])
+    folders = [folder if machines.is_writer() else None for folder in folders]
+    with machines.together():
+        for taken in filter(None, folders):
+            taken.check_unused()
+    with contextlib.ExitStack() as stack:
+        algorithm = stack.enter_context(opened(configs[0], parts, len(configs)))
+        configs = [fitted(config, algorithm.driver) for config in configs]
+        journals = [
+            new_journal(config, parts, algorithm, folder, index)
+            for index, (config, folder) in enumerate(zip(configs, folders, strict=True))
+        ]
+        with machines.together():
+            for config, journal in zip(configs, journals, strict=True):
+                stack.enter_context(_in_new_folder(journal, describe(config, parts)))
+        run = compiled_run(configs[0], algorithm, journals, tolerant=tolerant)
+        run.train(callbacks, progress)
+        return run.finish()
 
 
-def fitted(config: Config, num_envs: int) -> Config:
-    """A ready-made vector environment brings its own size."""
-    return load_config(config, [f"env.num_envs={num_envs}"])
+@contextlib.contextmanager
+def opened(
+    config: Config, parts: Parts, copies: int = 1, conventions: Conventions | None = None
+) -> Iterator[Algorithm]:
+    """Build an algorithm that fits in memory `copies` times, and close its environments after."""
+    check_memory(config, copies)
+    with contextlib.closing(make_driver(config.env, parts.env)) as driver:
+        if not driver.compiled and machines.several():
+            raise ConfigError("several machines can share only a JAX environment")
+        algorithm = build_algorithm(config, parts, driver, conventions)
+        check_memory(fitted(config, driver), copies, algorithm.agent)
+        yield algorithm
 
 
 def new_journal(
-    config: Config, folder: RunFolder | None, index: int = 0, **earlier: Any
+    config: Config,
+    parts: Parts,
+    algorithm: Algorithm,
+    folder: RunFolder | None,
+    index: int = 0,
+    **earlier: Any,
 ) -> Journal:
-    count = config.num_seeds
+    """`index` is the config's place among those of one program, which was built from the first."""
+    count, parameters = config.num_seeds, algorithm.driver.parameters
+    if index and parameters:
+        parameters = make_driver(config.env, parts.env).parameters
+    scalars = {"hyperparameters": hyperparameters_of(config), "env_parameters": parameters}
+    starts = [algorithm.starts[i % len(algorithm.starts)].replace(**scalars) for i in range(count)]
     seeds = range(config.seed, config.seed + count)
-    slots = range(index * count, (index + 1) * count)
-    return Journal(seeds, slots, hyperparameters_of(config), folder, **earlier)
+    return Journal(seeds, range(index * count, (index + 1) * count), starts, folder, **earlier)
+
+
+def compiled_run(
+    config: Config,
+    algorithm: Algorithm,
+    journals: Sequence[Journal],
+    restore: Restore | None = None,
+    tolerant: bool = False,
+) -> Run:
+    """Return a run whose first states are ready. After this, nothing is refused any more."""
+    schedule, driver = _schedule(config, algorithm.steps_per_iteration), algorithm.driver
+    seeds = [seed for journal in journals for seed in journal.seeds]
+    runner: Runner
+    if isinstance(driver, SimulatorDriver):
+        runner = SimulatorRunner(algorithm, seeds, driver)
+    else:
+        # Between machines, an idle one is worse than a wait.
+        least_rows = 0 if machines.several() else backend.profile().least_rows
+        devices = jax.devices()[: config.max_devices]
+        runner = CompiledRunner(algorithm, seeds, schedule.log_every, devices, least_rows)
+    evaluator = Evaluator(driver, algorithm.agent, config.eval.episodes, config.eval.max_steps)
+    return Run(runner, schedule, journals, evaluator, restore, tolerant)
 
 
 def check_loggers(config: Config, folder: RunFolder | None) -> None:
@@ -142,14 +139,23 @@ def tracking(journal: Journal, description: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _abandoned_if_empty(journal: Journal, folder: RunFolder) -> Iterator[None]:
-    """After SIGTERM the config stays, as a scheduler will come back to resume it."""
-    try:
+def _in_new_folder(journal: Journal, description: dict[str, Any]) -> Iterator[None]:
+    """A run that fails before it has learned leaves nothing.
+
+    After SIGTERM its config stays, as a scheduler will come back to resume it.
+    """
+    if (folder := journal.folder) is None:
         yield
-    except (Exception, KeyboardInterrupt):
-        if not (journal.rows or journal.saved_step):
-            folder.abandon()
-        raise
+        return
+    with folder.locked():
+        folder.create(description)
+        try:
+            with tracking(journal, description):
+                yield
+        except (Exception, KeyboardInterrupt):
+            if not (journal.rows or journal.saved_step):
+                folder.abandon()
+            raise
 
 
 def _schedule(config: Config, steps_per_iteration: int) -> Schedule:

@@ -5,24 +5,27 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 
-from jaxgae import spaces
+from jaxgae.api.environments import make_driver, make_rendering_driver
+from jaxgae.api.parts import as_module
+from jaxgae.api.sizes import check_evaluation_memory
 from jaxgae.api.stored import stored_config
-from jaxgae.build.environments import make_envs, make_rendering_env
-from jaxgae.build.sizes import check_evaluation_memory
-from jaxgae.config import Config, ConfigSource, load_config
-from jaxgae.envs.batched import Environments
-from jaxgae.errors import ConfigError
-from jaxgae.networks.agent import Agent
-from jaxgae.run import checkpoints, plots
-from jaxgae.run.evaluation import Evaluation, Evaluator, evaluation_key
-from jaxgae.run.filming import film
-from jaxgae.run.folder import RunFolder
-from jaxgae.run.policy import Explore, Policy, exploration_of
-from jaxgae.run.results import Report
+from jaxgae.config import Config, ConfigSource
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.core.types import EnvSource
+from jaxgae.evaluation.filming import film
+from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key
+from jaxgae.models.agent import Agent
+from jaxgae.policies.policy import Explore, Policy, exploration_of
+from jaxgae.reports import plots
+from jaxgae.storage import checkpoints
+from jaxgae.storage.folder import RunFolder
+from jaxgae.training.results import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,11 +34,25 @@ Plottable = str | os.PathLike[str] | Report
 
 
 def load_policy(
-    run_dir: str | os.PathLike[str], *, seed_index: int = 0, network: nn.Module | None = None
+    run_dir: str | os.PathLike[str],
+    *,
+    seed_index: int = 0,
+    network: nn.Module | None = None,
+    model: nn.Module | None = None,
 ) -> Policy:
-    """Load one seed's policy from a run's last good checkpoint. This needs no environment."""
+    """Load one seed's policy from a run's last good checkpoint.
+
+    This needs no environment and imports nothing that the folder names, so give it the `network`
+    or `model` of a run that had its own.
+
+    >>> import tempfile, jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> run_dir = jaxgae.train(config, out=tempfile.mkdtemp()).run_dir
+    >>> jaxgae.load_policy(run_dir).act([0, 1, 2])[0]
+    array([1, 0, 0])
+    """
     checkpoint = checkpoints.last_good(RunFolder(run_dir))
-    policy = checkpoint.policy(seed_index, network)
+    policy = checkpoint.policy(seed_index, as_module("network", network), as_module("model", model))
     if failure := checkpoint.failures[seed_index]:
         warnings.warn(f"this is the last good state of a seed that failed: {failure}", stacklevel=2)
     return policy
@@ -45,7 +62,7 @@ def evaluate(
     policy: Policy,
     config: ConfigSource | None = None,
     *,
-    env: Any = None,
+    env: EnvSource = None,
     explore: Explore = False,
     seed: int = 0,
     gif: str | os.PathLike[str] | None = None,
@@ -54,17 +71,22 @@ def evaluate(
 
     `config` may be a run folder. The same `seed` gives every policy the same start states.
     `explore` is as in `Policy.act`. With `gif`, one more episode is rendered to that file.
+
+    >>> import jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> round(jaxgae.evaluate(jaxgae.train(config).policy(), config).reward_rate, 1)
+    1.3
     """
     if isinstance(config, str | os.PathLike) and (folder := RunFolder(config)).config.is_file():
         config = stored_config(folder.read_config(), env=env)
-    config = load_config({} if config is None else config)
+    config = Config.load({} if config is None else config)
     return evaluate_alike([policy], config, env, explore, seed, gif)[0]
 
 
 def evaluate_alike(
     policies: Sequence[Policy],
     config: Config,
-    env: Any,
+    env: EnvSource,
     explore: Explore,
     seed: int,
     gif: str | os.PathLike[str] | None,
@@ -73,13 +95,13 @@ def evaluate_alike(
     check_evaluation_memory(config)
     first, exploration = policies[0], exploration_of(explore)
     if gif is not None:
-        with contextlib.closing(make_rendering_env(config.env, env)) as envs:
-            agent = _agent_for(first, envs)
-            film(envs, agent, first._weights, exploration, evaluation_key(seed), Path(gif))
-    with contextlib.closing(make_envs(config.env, env)) as envs:
+        with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
+            agent = _agent_for(first, driver.spec)
+            film(driver, agent, first._weights, exploration, evaluation_key(seed), Path(gif))
+    with contextlib.closing(make_driver(config.env, env)) as driver:
         limits = config.eval.episodes, config.eval.max_steps
-        evaluator = Evaluator(envs, _agent_for(first, envs), *limits, exploration)
-        return [evaluator(policy._weights, evaluation_key(seed)) for policy in policies]
+        score = Evaluator(driver, _agent_for(first, driver.spec), *limits, exploration)
+        return [score(own._weights, driver.parameters, evaluation_key(seed)) for own in policies]
 
 
 def plot(
@@ -96,6 +118,11 @@ def plot(
         metric: A key of the log. By default "return", or "reward_rate" where no episode ends.
         x: "step", "time" (simulated) or "wall_time".
         out: An image file to write.
+
+    >>> import jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> jaxgae.plot(jaxgae.train(config), metric="entropy").axes[0].get_ylabel()
+    'entropy'
     """
     if isinstance(runs, str | os.PathLike | Report):
         runs = [runs]
@@ -130,14 +157,14 @@ def _label(run: Plottable, index: int, runs: Sequence[Plottable]) -> str:
     return name if name and is_unique else str(path_of(run))
 
 
-def _agent_for(policy: Policy, envs: Environments) -> Agent:
+def _agent_for(policy: Policy, spec: Spec) -> Agent:
     """Members act on their own views, so a policy also serves a team of another size."""
     for name in ("observation_space", "action_space"):
-        own, given = getattr(policy, name), getattr(envs, name)
+        own, given = getattr(policy, name), getattr(spec, name)
         if not spaces.interchangeable(own, given):
             raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
-    agent, team = policy._agent, envs.team
+    agent, team = policy._agent, spec.members
     if (team is None) != (agent.architecture.members is None):
         kinds = ("one agent", "a team") if team else ("a team", "one agent")
         raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")
-    return agent.resized(team.members) if team else agent
+    return agent.resized(team) if team else agent

@@ -1,78 +1,114 @@
 """Picking a run up from its folder, which is not changed until nothing can be refused."""
 
 import contextlib
+import dataclasses
+import functools
+import operator
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from jaxgae.api.launching import LEAST_CPU_ROWS, Launch, check_loggers, new_journal, tracking
-from jaxgae.api.stored import stored_config
+from jaxgae.api.launching import check_loggers, compiled_run, new_journal, opened, tracking
+from jaxgae.api.parts import KEYS, Parts
+from jaxgae.api.stored import given_parts, stored_config
 from jaxgae.config import Config
-from jaxgae.errors import ConfigError
-from jaxgae.learn.algorithm import Algorithm
-from jaxgae.learn.placement import grid
-from jaxgae.run import checkpoints, hosts
-from jaxgae.run.checkpoints import Checkpoint
-from jaxgae.run.folder import RunFolder, write_json
-from jaxgae.run.journal import Journal
-from jaxgae.run.results import Result
+from jaxgae.config.sources import with_values
+from jaxgae.core import backend
+from jaxgae.core.errors import ConfigError
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.storage import checkpoints
+from jaxgae.storage.checkpoints import Checkpoint
+from jaxgae.storage.folder import RunFolder, write_json
+from jaxgae.training import machines
+from jaxgae.training.placement import grid
+from jaxgae.training.results import Callback, Result
 
 
 def resume_run(
-    launch: Launch,
     folder: RunFolder,
+    parts: Parts,
     total_steps: int | None = None,
     max_devices: int | None = None,
+    callbacks: Sequence[Callback] = (),
+    progress: bool | None = None,
     tolerant: bool = False,
 ) -> Result:
     with contextlib.ExitStack() as stack:
-        with hosts.together():
+        with machines.together():
             folder.read_config()  # Before the lock, which would create a folder that is not there.
-            if hosts.is_writer():
+            if machines.is_writer():
                 stack.enter_context(folder.locked())
             stored = folder.read_config()
-            config = _config(stored, launch, total_steps, max_devices)
+            config = _config(stored, parts, total_steps, max_devices)
             check_loggers(config, folder)
-            checkpoint = _checkpoint(folder, config, launch)
-            journal = _journal(folder, config, checkpoint)
-        algorithm = stack.enter_context(launch.algorithm(config))
-        if max_devices is None and not algorithm.envs.on_host:
+            checkpoint = _checkpoint(folder, config)
+            config, parts = _with_matching_parts(stored, config, parts, checkpoint)
+            earlier = _history(folder, config, checkpoint) if checkpoint else {}
+        conventions = checkpoint.architecture.conventions if checkpoint else None
+        algorithm = stack.enter_context(opened(config, parts, conventions=conventions))
+        compiled = algorithm.driver.compiled
+        if max_devices is None and compiled:
             _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
-
-        def begin() -> None:
+        own = folder if machines.is_writer() else None
+        journal = new_journal(config, parts, algorithm, own, **earlier)
+        restore = functools.partial(checkpoint.states, episodes=compiled) if checkpoint else None
+        run = compiled_run(config, algorithm, [journal], restore, tolerant)
+        with machines.together():
             if journal.folder:
                 folder.rewind(journal.saved_step, journal.rows)
                 write_json(folder.config, {**stored, "total_steps": config.total_steps})
                 stack.enter_context(tracking(journal, stored))
-
-        restore = checkpoint.states if checkpoint else None
-        return launch.run(config, algorithm, [journal], restore, begin, tolerant)[0]
+        run.train(callbacks, progress)
+        return run.finish()[0]
 
 
 def _config(
-    stored: dict[str, Any], launch: Launch, total_steps: int | None, max_devices: int | None
+    stored: dict[str, Any], parts: Parts, total_steps: int | None, max_devices: int | None
 ) -> Config:
-    has_transform = launch.transform is not None
-    if stored.get("own_transform", has_transform) != has_transform:
-        trained = "without" if has_transform else "with"
-        raise ConfigError(f"this run was trained {trained} a transform: transform= must match")
     changes = {"total_steps": total_steps, "max_devices": max_devices}
     if max_devices is None:
         changes["max_devices"] = _cpu_devices(stored)
     given = {key: value for key, value in changes.items() if value is not None}
-    return stored_config({**stored, **given}, env=launch.env)
+    return stored_config({**stored, **given}, env=parts.env)
+
+
+def _with_matching_parts(
+    stored: dict[str, Any], config: Config, parts: Parts, checkpoint: Checkpoint | None
+) -> tuple[Config, Parts]:
+    """Refuse parts that the run did not have, and the lack of any that it had."""
+    needed = set(given_parts(stored))
+    if checkpoint:
+        # The origin has done its work, and may be gone by now.
+        needed.discard("start_from")
+        config = Config.checked(with_values(config, {"start_from": None}))
+        parts = dataclasses.replace(parts, start_from=None)
+    # Format 1 records an own network only in its checkpoints.
+    for name in KEYS.keys() - ({"network"} if "given_parts" not in stored else set()):
+        stored_name, default = map(operator.attrgetter(KEYS[name]), (config, Config()))
+        given = getattr(parts, name)
+        if name in needed and given is None:
+            raise ConfigError(f"this run was trained with its own {name}: pass {name}= again")
+        if name not in needed and given not in (None, stored_name) and stored_name == default:
+            raise ConfigError(
+                f"this run was trained without a {name} of its own: leave {name}= out"
+            )
+    if checkpoint:
+        complete = parts.completed(config)
+        checkpoint.check_parts(complete.network, complete.model)
+    return config, parts
 
 
 def _cpu_devices(stored: dict[str, Any]) -> int | None:
     """The command and a script split one CPU differently, which changes the rounding."""
-    if hosts.several() or not stored.get("device") == jax.devices()[0].device_kind == "cpu":
+    if machines.several() or not stored.get("device") == jax.devices()[0].device_kind == "cpu":
         return None
     return min(filter(None, (stored.get("max_devices"), stored.get("num_devices"))), default=None)
 
 
 def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: int) -> None:
-    before, _, _ = grid(algorithm, seeds, _cpu_devices(stored) or 1, LEAST_CPU_ROWS)
+    before, _, _ = grid(algorithm, seeds, _cpu_devices(stored) or 1, backend.CPU.least_rows)
     if before > jax.device_count():
         _tell(
             f"the run started with {before} CPU devices and now has {jax.device_count()}, which "
@@ -81,7 +117,7 @@ def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: 
         )
 
 
-def _checkpoint(folder: RunFolder, config: Config, launch: Launch) -> Checkpoint | None:
+def _checkpoint(folder: RunFolder, config: Config) -> Checkpoint | None:
     if not folder.list_checkpoints():
         # Both are written only after a checkpoint.
         if folder.summary.exists() or folder.curves.exists():
@@ -89,7 +125,6 @@ def _checkpoint(folder: RunFolder, config: Config, launch: Launch) -> Checkpoint
         _tell("the run stopped before its first checkpoint, so it starts again")
         return None
     checkpoint = checkpoints.last_good(folder)
-    checkpoint.check_network(launch.network is not None)
     if checkpoint.step > config.iterations * config.env.num_envs * config.learner.rollout_steps:
         raise ConfigError(
             f"total_steps is {config.total_steps:,}, but the run is already at {checkpoint.step:,}"
@@ -97,10 +132,8 @@ def _checkpoint(folder: RunFolder, config: Config, launch: Launch) -> Checkpoint
     return checkpoint
 
 
-def _journal(folder: RunFolder, config: Config, checkpoint: Checkpoint | None) -> Journal:
-    own = folder if hosts.is_writer() else None
-    if checkpoint is None:
-        return new_journal(config, own)
+def _history(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what the run's journal held at the checkpoint."""
     step, rows = checkpoint.step, folder.read_metrics(checkpoint.step)
     failures = {seed: why for seed, why in enumerate(checkpoint.failures, config.seed) if why}
     for seed, why in failures.items():
@@ -110,7 +143,7 @@ def _journal(folder: RunFolder, config: Config, checkpoint: Checkpoint | None) -
     logged = rows[-1]["step"] if rows else 0
     if logged < step and len(failures) < config.num_seeds:
         _tell(f"the log lacks steps {logged:,} to {step:,}, so its times will be too small")
-    return new_journal(config, own, rows=rows, failures=failures, saved_step=step)
+    return {"rows": rows, "failures": failures, "saved_step": step}
 
 
 def _tell(text: str) -> None:

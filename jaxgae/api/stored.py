@@ -7,24 +7,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgae.build.environments import is_factory
-from jaxgae.config import Config, load_config
-from jaxgae.errors import ConfigError
-from jaxgae.run.checkpoints import FORMAT_VERSION
+from jaxgae.api.environments import is_factory
+from jaxgae.api.parts import Parts
+from jaxgae.config import Config
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.types import EnvSource
+from jaxgae.storage.store import FORMAT_VERSION
 
 _PACKAGES = ("jaxgae", "jax", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
 
-def describe(config: Config, own_env: bool, own_transform: bool) -> dict[str, Any]:
+def describe(config: Config, parts: Parts) -> dict[str, Any]:
     """Return the content of config.json."""
-    settings = config.model_dump()
-    if own_env:
+    settings = parts.named_in(config).model_dump()
+    if parts.env is not None:
         settings["env"]["id"] = None
     versions = {name: _version(name) for name in _PACKAGES}
     return {
         "format_version": FORMAT_VERSION,
         **settings,
-        "own_transform": own_transform,
+        "given_parts": parts.objects,
         "kwargs_types": _types(config.env.kwargs),
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
@@ -32,7 +34,7 @@ def describe(config: Config, own_env: bool, own_transform: bool) -> dict[str, An
     }
 
 
-def stored_config(stored: dict[str, Any], *overrides: str, env: Any = None) -> Config:
+def stored_config(stored: dict[str, Any], *overrides: str, env: EnvSource = None) -> Config:
     """Return the config in a config.json, which must name the environment unless `env` does."""
     if stored.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise ConfigError(
@@ -50,10 +52,15 @@ def stored_config(stored: dict[str, Any], *overrides: str, env: Any = None) -> C
                 ) from None
             kwargs = {}
         settings["env"] = {**settings["env"], "kwargs": kwargs}
-    config = load_config(settings, overrides)
+    config = Config.load(settings, *overrides)
     if config.env.id is None and env is None:
         raise ConfigError("this run's environment was given as env=: pass it again from Python")
     return config
+
+
+def given_parts(stored: dict[str, Any]) -> list[str]:
+    """Return the keywords that a run was given as objects. Format 1 knew only of a transform."""
+    return stored.get("given_parts", ["transform"] if stored.get("own_transform") else [])
 
 
 class _NotData(Exception):

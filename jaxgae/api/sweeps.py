@@ -8,24 +8,30 @@ import math
 import os
 import re
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
 
-from jaxgae.api.launching import Launch, check_loggers
+from jaxgae.api.algorithms import try_parts
+from jaxgae.api.launching import check_loggers, opened, train_afresh
+from jaxgae.api.parts import Origin, Parts
+from jaxgae.api.programs import by_program
 from jaxgae.api.resuming import resume_run
-from jaxgae.build.algorithms import program_of
 from jaxgae.config import Config, ConfigSource
-from jaxgae.config.loading import with_values
-from jaxgae.errors import ConfigError, require
-from jaxgae.learn.trajectory import Transform
-from jaxgae.run import hosts, plots
-from jaxgae.run.folder import RunFolder, as_json, write_json
-from jaxgae.run.intervals import mean_and_half_width
-from jaxgae.run.results import Result
+from jaxgae.config.sources import with_values
+from jaxgae.core.errors import ConfigError, require
+from jaxgae.core.types import EnvSource
+from jaxgae.evaluation.confidence import mean_and_half_width
+from jaxgae.learners.learner import LearnerFactory
+from jaxgae.learners.optimizer import OptimizerFactory
+from jaxgae.learners.ppo.loss import Loss
+from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.reports import plots
+from jaxgae.storage.folder import RunFolder, as_json, write_json
+from jaxgae.training import machines
+from jaxgae.training.results import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,56 +71,70 @@ def sweep(
     config: ConfigSource,
     grid: Mapping[str, Iterable[Any]],
     *,
-    env: Any = None,
+    env: EnvSource = None,
     network: nn.Module | None = None,
+    model: nn.Module | None = None,
+    optimizer: OptimizerFactory | None = None,
+    loss: Loss | None = None,
     transform: Transform | None = None,
+    learner: LearnerFactory | None = None,
+    start_from: Origin | None = None,
     out: str | os.PathLike[str] | None = None,
     rank_by: str | None = None,
     progress: bool | None = None,
 ) -> Sweep:
     """Train `num_seeds` seeds for every combination in `grid`, such as {"time.lam": [0.9, 1]}.
 
-    Combinations that differ only in `seed` and scalars train together as one compiled program.
+    Combinations that differ only in `seed`, scalars and a JAX environment's real-valued
+    parameters train together as one compiled program.
     `rank_by` is "return" or "reward_rate"; by default the return, where episodes end. `out` gets
     a run folder for each combination; if it holds this same sweep, that is finished. The
     other arguments are as in `train`.
+
+    >>> import jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> jaxgae.sweep(config, {"learner.learning_rate": [0, 1e-3]}).table[0]["settings"]
+    {'learner.learning_rate': 0.001}
     """
     if rank_by not in (None, "return", "reward_rate"):
         raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
-    configs = [with_values(config, settings) for settings in combinations]
-    launch = Launch(env, network, transform, (), progress)
+    configs = [Config.checked(with_values(config, settings)) for settings in combinations]
+    parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     root = None if out is None else RunFolder(out)
     digits = len(str(len(configs) - 1))
     folders = [root and RunFolder(root.path / f"{i:0{digits}}") for i in range(len(configs))]
-    groups = _groups(configs)
+    groups = by_program(configs, env)
     for indices in groups:  # A mistake in the last must not wait for the others to train.
         check_loggers(configs[indices[0]], root)
-        with launch.algorithm(configs[indices[0]], len(indices)):
-            pass
+        with opened(configs[indices[0]], parts, len(indices)) as algorithm:
+            if parts.any_in(configs[indices[0]]):
+                try_parts(algorithm)
 
     results: dict[int, Result] = {}
     with contextlib.ExitStack() as stack:
-        with hosts.together():
-            if root and hosts.is_writer():
-                stack.enter_context(_claimed(root, configs, launch))
+        with machines.together():
+            if root and machines.is_writer():
+                stack.enter_context(_claimed(root, configs, parts))
             begun = {i: each for i, each in enumerate(folders) if each and each.config.exists()}
         for index, folder in begun.items():
-            results[index] = resume_run(launch, folder, tolerant=True)
+            results[index] = resume_run(folder, parts, progress=progress, tolerant=True)
         for indices in groups:
             if new := [i for i in indices if i not in begun]:
-                own = [configs[i] for i in new], [folders[i] for i in new]
-                results.update(zip(new, launch.fresh(*own, tolerant=True), strict=True))
+                own = [configs[i] for i in new], parts, [folders[i] for i in new]
+                trained = train_afresh(*own, progress=progress, tolerant=True)
+                results.update(zip(new, trained, strict=True))
         ranked = _ranked(combinations, [results[i] for i in range(len(configs))], rank_by)
-        if root and hosts.is_writer():
+        if root and machines.is_writer():
             _write(ranked, root.path)
     return ranked
 
 
 @contextlib.contextmanager
-def _claimed(root: RunFolder, configs: list[Config], launch: Launch) -> Iterator[None]:
+def _claimed(root: RunFolder, configs: list[Config], parts: Parts) -> Iterator[None]:
     """Hold a new folder, or that of this very sweep."""
-    given = {name: _kind(getattr(launch, name)) for name in ("env", "network", "transform")}
+    given = dict.fromkeys(("env", "network", "transform"))
+    given |= {name: _kind(part) for name, part in vars(parts).items() if part is not None}
     settings = [config.model_dump(exclude_defaults=True) for config in configs]
     # An object's address differs in every process.
     plan = json.loads(re.sub(r" at 0x[0-9a-f]+", "", as_json({**given, "configs": settings})))
@@ -130,9 +150,9 @@ def _claimed(root: RunFolder, configs: list[Config], launch: Launch) -> Iterator
         yield
 
 
-def _kind(given: Any) -> str | None:
-    if given is None or isinstance(given, str):
-        return given
+def _kind(given: object) -> str:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
     return getattr(given, "__qualname__", type(given).__qualname__)
 
 
@@ -144,13 +164,6 @@ def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
         if not axes[-1]:
             raise ConfigError(f"grid[{key!r}] must be a list of values, not {values!r}")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
-
-
-def _groups(configs: list[Config]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for index, config in enumerate(configs):
-        groups[program_of(config)].append(index)
-    return list(groups.values())
 
 
 def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:

@@ -2,27 +2,36 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 
-from jaxgae.api.launching import Launch, fitted
+from jaxgae.api.algorithms import build_algorithm, try_parts
+from jaxgae.api.environments import make_driver
+from jaxgae.api.launching import train_afresh
+from jaxgae.api.parts import Origin, Parts
 from jaxgae.api.resuming import resume_run
-from jaxgae.build.algorithms import build_algorithm
-from jaxgae.build.environments import make_envs
-from jaxgae.config import ConfigSource, load_config
-from jaxgae.learn.algorithm import Algorithm
-from jaxgae.learn.trajectory import Transform
-from jaxgae.run.folder import RunFolder
-from jaxgae.run.results import Callback, Result
+from jaxgae.config import Config, ConfigSource
+from jaxgae.core.types import EnvSource
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.learner import LearnerFactory
+from jaxgae.learners.optimizer import OptimizerFactory
+from jaxgae.learners.ppo.loss import Loss
+from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.storage.folder import RunFolder
+from jaxgae.training.results import Callback, Result
 
 
 def train(
     config: ConfigSource,
     *,
-    env: Any = None,
+    env: EnvSource = None,
     network: nn.Module | None = None,
+    model: nn.Module | None = None,
+    optimizer: OptimizerFactory | None = None,
+    loss: Loss | None = None,
     transform: Transform | None = None,
+    learner: LearnerFactory | None = None,
+    start_from: Origin | None = None,
     out: str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
@@ -30,27 +39,43 @@ def train(
     """Train `num_seeds` policies, then evaluate each greedily.
 
     Args:
-        config: A TOML path, a shipped config's name, a nested dict or a `Config`.
-        env: In place of `env.id`: a JAX, gymnax, Gymnasium, vector or PettingZoo environment, or
-            a function that makes one.
+        config: A TOML path, a shipped config's name, a nested dict or a `Config`. It may also name
+            any of the parts from `env` to `start_from`; a keyword takes the place of the name.
+        env: A JAX, gymnax, Gymnasium, vector or PettingZoo environment, or a factory of one.
         network: A Flax module from encoded observations [N, ...] to features [N, F], in place of
             the built-in CNN and MLP.
-        transform: A pure function that rewrites each rollout's trajectory inside the update.
+        model: A Flax module in place of the whole actor-critic, from inputs to a dict of "policy",
+            "value", any "memory" and further outputs.
+        optimizer: A function from a learning rate to an Optax optimiser, such as `optax.lion`.
+        loss: A function from a minibatch to (total, {name: scalar}); see `default_loss`.
+        transform: A pure function that rewrites each rollout's `Trajectory` inside the update.
+        learner: A subclass of `Learner`, in place of PPO.
+        start_from: A policy or a run folder, whose weights take the place of random ones.
         out: A new or empty folder for the run's files. With None, nothing is written.
         callbacks: Called with a report after every chunk; one that returns True stops the run.
         progress: Whether to show progress. By default, only in a terminal or a notebook.
+
+    >>> import jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> jaxgae.train(config).policy().act([0, 1, 2])[0]
+    array([1, 0, 0])
     """
+    parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     folder = None if out is None else RunFolder(out)
-    launch = Launch(env, network, transform, callbacks, progress)
-    return launch.fresh([load_config(config)], [folder])[0]
+    return train_afresh([Config.load(config)], parts, [folder], callbacks, progress)[0]
 
 
 def resume(
     run_dir: str | os.PathLike[str],
     *,
-    env: Any = None,
+    env: EnvSource = None,
     network: nn.Module | None = None,
+    model: nn.Module | None = None,
+    optimizer: OptimizerFactory | None = None,
+    loss: Loss | None = None,
     transform: Transform | None = None,
+    learner: LearnerFactory | None = None,
+    start_from: Origin | None = None,
     total_steps: int | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
@@ -58,21 +83,45 @@ def resume(
 ) -> Result:
     """Continue a run from its last good checkpoint, to its end or to a new `total_steps`.
 
-    A run folder holds no code, so give the `env`, `network` and `transform` that `train` had.
+    Parts that the run's config names are imported again, which runs their code. Give again those
+    that `train` had as objects; `start_from` is needed only if there is no checkpoint yet.
     `max_devices` replaces the config's. The other arguments are as in `train`.
+
+    >>> import tempfile, jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> stopped = jaxgae.train(config, out=tempfile.mkdtemp(), callbacks=[lambda report: True])
+    >>> stopped.steps, jaxgae.resume(stopped.run_dir).steps
+    (4096, 131072)
     """
-    launch = Launch(env, network, transform, callbacks, progress)
-    return resume_run(launch, RunFolder(run_dir), total_steps, max_devices)
+    parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
+    return resume_run(RunFolder(run_dir), parts, total_steps, max_devices, callbacks, progress)
 
 
 def make_algorithm(
     config: ConfigSource,
     *,
-    env: Any = None,
+    env: EnvSource = None,
     network: nn.Module | None = None,
+    model: nn.Module | None = None,
+    optimizer: OptimizerFactory | None = None,
+    loss: Loss | None = None,
     transform: Transform | None = None,
+    learner: LearnerFactory | None = None,
+    start_from: Origin | None = None,
 ) -> Algorithm:
-    """Return the pure core: `init(key) -> state` and `step(state) -> (state, metrics)`."""
-    config = load_config(config)
-    envs = make_envs(config.env, env)
-    return build_algorithm(fitted(config, envs.num_envs), envs, network, transform)
+    """Return the pure core: `init(key) -> state`, `step(state) -> (state, metrics)` and `policy`.
+
+    The arguments are as in `train`.
+
+    >>> import jax, jaxgae
+    >>> algorithm = jaxgae.make_algorithm("job_selection")
+    >>> state, metrics = jax.jit(algorithm.step)(algorithm.init(jax.random.key(0)))
+    >>> algorithm.policy(state).probabilities(0).shape
+    (2,)
+    """
+    parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
+    config = Config.load(config)
+    algorithm = build_algorithm(config, parts, make_driver(config.env, env))
+    if parts.any_in(config):
+        try_parts(algorithm)
+    return algorithm

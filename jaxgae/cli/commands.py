@@ -33,10 +33,11 @@ class Explore(enum.StrEnum):
 @app.callback()
 def main(
     distributed: Annotated[
-        bool, typer.Option("--distributed", help="Share the run among the hosts of a cluster job.")
+        bool,
+        typer.Option("--distributed", help="Share the run among the machines of a cluster job."),
     ] = False,
     coordinator: Annotated[
-        str | None, typer.Option(help="HOST:PORT of process 0, to launch the hosts by hand.")
+        str | None, typer.Option(help="HOST:PORT of process 0, to launch the machines by hand.")
     ] = None,
     num_processes: Annotated[int | None, typer.Option(min=1, help="With --coordinator.")] = None,
     process_id: Annotated[int | None, typer.Option(min=0, help="With --coordinator.")] = None,
@@ -46,7 +47,7 @@ def main(
     process.keep_compiled_programs()
     if distributed or coordinator or num_processes or process_id is not None:
         with plain_messages():
-            process.join_hosts(coordinator, num_processes, process_id)
+            process.join_machines(coordinator, num_processes, process_id)
 
 
 @app.command()
@@ -66,7 +67,7 @@ def resume(
     ] = None,
 ) -> None:
     """Continue a run from its last good checkpoint, or extend a finished one."""
-    from jaxgae.config.loading import parse_override
+    from jaxgae.config.sources import parse_override
 
     with plain_messages(run_dir):
         changes = dict(map(parse_override, overrides or ()))
@@ -88,11 +89,12 @@ def evaluate(
     gif: Annotated[Path | None, typer.Option(help="Render an episode of the first seed.")] = None,
 ) -> None:
     """Score every seed of a run on fresh episodes."""
+    from jaxgae.api.parts import Parts
     from jaxgae.api.policies import evaluate_alike
     from jaxgae.api.stored import stored_config
-    from jaxgae.run import checkpoints
-    from jaxgae.run.evaluation import summarize_scores
-    from jaxgae.run.folder import RunFolder
+    from jaxgae.evaluation.scoring import summarize_scores
+    from jaxgae.storage import checkpoints
+    from jaxgae.storage.folder import RunFolder
 
     overrides = [*(overrides or ()), *([] if episodes is None else [f"eval.episodes={episodes}"])]
     way: Any = {Explore.GREEDY: False, Explore.SAMPLE: True, Explore.RANDOM: "random"}[explore]
@@ -102,7 +104,9 @@ def evaluate(
         config = stored_config(RunFolder(run_dir).read_config(), *overrides)
         checkpoint = checkpoints.last_good(RunFolder(run_dir))
         failures = checkpoint.failures
-        good = {i: checkpoint.policy(i, None) for i, failure in enumerate(failures) if not failure}
+        parts = Parts().completed(config)
+        alive = [index for index, failure in enumerate(failures) if not failure]
+        good = {index: checkpoint.policy(index, parts.network, parts.model) for index in alive}
         if not good:
             raise jaxgae.TrainingError(f"every seed of this run failed: {failures[0]}")
         scores = dict(
@@ -137,7 +141,7 @@ def sweep(
     rank_by: Annotated[str | None, typer.Option(help="return or reward_rate.")] = None,
 ) -> None:
     """Train every combination of some settings, and rank them."""
-    from jaxgae.config.loading import parse_axis, read_settings
+    from jaxgae.config.sources import parse_axis, read_settings
 
     out = out or _new_folder(config)
     with plain_messages(out):
@@ -162,7 +166,7 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Try an environment with random actions, and say what is wrong with it."""
-    from jaxgae.run import checking
+    from jaxgae.evaluation import checking
 
     with plain_messages():
         config = jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())

@@ -10,8 +10,8 @@ from typing import Any
 
 import typer
 
-from jaxgae.errors import ConfigError, TrainingError
-from jaxgae.run.intervals import half_width, mean_and_half_width
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.evaluation.confidence import half_width, mean_and_half_width
 
 _SCORES = ("return", "reward_rate")
 

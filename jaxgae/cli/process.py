@@ -5,14 +5,14 @@ from pathlib import Path
 
 import jax
 
-from jaxgae.errors import ConfigError
+from jaxgae.core.errors import ConfigError
 
 _MOST_CPU_DEVICES = 8
 _CACHE_BYTES = 10**9
 
 
 def tune_cpu_backend() -> None:
-    # A host environment waits for every action, so handing the policy to a thread only costs.
+    # A simulator waits for every action, so handing the policy to a thread only costs.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     # A device for each core: XLA's own threads gain little on small networks.
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0
@@ -36,12 +36,14 @@ def keep_compiled_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+def join_machines(
+    coordinator: str | None, num_processes: int | None, process_id: int | None
+) -> None:
     """JAX finds what is None in a Slurm job, an MPI launch or a TPU pod."""
     try:
         jax.distributed.initialize(coordinator, num_processes, process_id)
     except (ValueError, RuntimeError) as error:
         raise ConfigError(
-            f"cannot join the other hosts: {error} Outside Slurm, MPI and TPU pods, give "
+            f"cannot join the other machines: {error} Outside Slurm, MPI and TPU pods, give "
             "--coordinator, --num-processes and --process-id"
         ) from None

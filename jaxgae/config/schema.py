@@ -1,36 +1,27 @@
 """Every config key, with its type, range and default. docs/config.md explains them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
+from pydantic import Field, JsonValue, StrictBool, ValidationError, model_validator
 
-DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life")
+from jaxgae.config.fields import (
+    DISCOUNT_KEYS,
+    Count,
+    Fraction,
+    ImportPath,
+    NonNegative,
+    Positive,
+    Schedule,
+    Section,
+    Whole,
+)
+from jaxgae.config.messages import explain
+from jaxgae.config.sources import ConfigSource, read_settings
+from jaxgae.core.errors import ConfigError
+
 _A2C_DEFAULTS = {"epochs": 1, "minibatches": 1, "rollout_steps": 16, "learning_rate": 1e-3}
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool | str):
-        comma = isinstance(value, str) and "," in value
-        raise ValueError(
-            "expected a number"
-            + (" without commas: use a decimal point (0.99) or underscores (500_000)" * comma)
-        )
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_number)]
-Count = Annotated[Whole, Field(ge=1)]
-Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
-Positive = Annotated[Real, Field(gt=0)]
-NonNegative = Annotated[Real, Field(ge=0)]
-Fraction = Annotated[Real, Field(ge=0, le=1)]
-Schedule = Literal["constant", "linear", "cosine"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Hold(Section):
@@ -42,7 +33,7 @@ class Hold(Section):
 class EnvSection(Section):
     id: str | None = None
     num_envs: Count = 4
-    kwargs: dict[str, Any] = {}
+    kwargs: dict[str, Any] = Field(default={})
     max_episode_steps: Annotated[Count, Field(lt=2**31)] | None = None
     reward_at: Literal["start", "end", "spread"] | None = None
     hold: Hold | None = None
@@ -90,6 +81,11 @@ class Time(Section):
 
 
 class Learner(Section):
+    id: ImportPath | None = None
+    kwargs: dict[str, JsonValue] = Field(default={})
+    optimizer: str = "adam"
+    loss: ImportPath | None = None
+    transform: ImportPath | None = None
     rollout_steps: Count = 128
     epochs: Count = 4
     minibatches: Count = 4
@@ -113,6 +109,8 @@ class Learner(Section):
 
 
 class Network(Section):
+    id: ImportPath | None = None
+    model: ImportPath | None = None
     hidden: tuple[Count, ...] = (64, 64)
     activation: Literal["tanh", "relu", "silu"] = "tanh"
     shared: StrictBool = False
@@ -138,7 +136,14 @@ class Eval(Section):
 
 
 class Config(Section):
-    """The settings of a run. Build one from nested dicts, or read a file with `Config.load`."""
+    """The settings of a run. Build one from nested dicts, or read a file with `Config.load`.
+
+    >>> import jaxgae
+    >>> jaxgae.Config(env={"id": "CartPole"}).time.gamma
+    0.99
+    >>> jaxgae.Config.load("cartpole", "time.lam=0.9").time.lam
+    0.9
+    """
 
     algorithm: Literal["ppo", "a2c", "mappo", "poca"] = "ppo"
     total_steps: Count = 500_000
@@ -149,6 +154,7 @@ class Config(Section):
     keep_checkpoints: Count | None = None
     loggers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     max_devices: Count | None = None
+    start_from: str | None = None
     env: EnvSection = EnvSection()
     time: Time = Time()
     learner: Learner = Learner()
@@ -156,11 +162,16 @@ class Config(Section):
     eval: Eval = Eval()
 
     @classmethod
-    def load(cls, source: Any, *overrides: str) -> "Config":
+    def load(cls, source: ConfigSource, *overrides: str) -> "Config":
         """Read a TOML path, a shipped config's name, a dict or a Config, then `"key=value"`s."""
-        from jaxgae.config.loading import load_config
+        return cls.checked(read_settings(source, overrides))
 
-        return load_config(source, overrides)
+    @classmethod
+    def checked(cls, settings: Mapping[str, Any]) -> "Config":
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise ConfigError(explain(error, cls)) from None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -175,33 +186,34 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
-        learner, length = self.learner, self.sequence_length
+        learner = self.learner
         if self.algorithm == "a2c" and (learner.epochs, learner.minibatches) != (1, 1):
             raise ValueError(
                 "a2c takes one step a rollout: learner.epochs and minibatches must be 1"
             )
+        self.sequence_length_for(has_memory=self.network.memory != "none")
+        if self.iterations >= 2**31:
+            raise ValueError("total_steps needs 2**31 iterations or more: raise env.num_envs")
+        return self
+
+    def sequence_length_for(self, has_memory: bool) -> int:
+        """Return the length of a minibatch's sequences, or say why a rollout cannot be cut so."""
+        learner = self.learner
+        length = (learner.sequence_length or learner.rollout_steps) if has_memory else 1
         if learner.rollout_steps % length:
-            raise ValueError(
+            raise ConfigError(
                 f"learner.sequence_length ({length}) must divide "
                 f"learner.rollout_steps ({learner.rollout_steps})"
             )
         sequences = self.env.num_envs * learner.rollout_steps // length
         if sequences % learner.minibatches:
             unit = "rows" if length == 1 else f"sequences of {length} steps"
-            raise ValueError(
+            raise ConfigError(
                 f"learner.minibatches ({learner.minibatches}) must divide the {sequences} {unit} "
                 f"in env.num_envs x learner.rollout_steps "
                 f"({self.env.num_envs} x {learner.rollout_steps})"
             )
-        if self.iterations >= 2**31:
-            raise ValueError("total_steps needs 2**31 iterations or more: raise env.num_envs")
-        return self
-
-    @property
-    def sequence_length(self) -> int:
-        if self.network.memory == "none":
-            return 1
-        return self.learner.sequence_length or self.learner.rollout_steps
+        return length
 
     @property
     def iterations(self) -> int:

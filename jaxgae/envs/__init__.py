@@ -1,19 +1,19 @@
 """The environment protocol, the built-in environments and the wrappers that add durations."""
 
-from jaxgae.envs.classic.acrobot import Acrobot
-from jaxgae.envs.classic.cart_pole import CartPole
-from jaxgae.envs.classic.frozen_lake import FrozenLake
-from jaxgae.envs.classic.pendulum import Pendulum
 from jaxgae.envs.holding import ChosenHold, RandomHold
+from jaxgae.envs.problems.acrobot import Acrobot
+from jaxgae.envs.problems.admission import Admission
+from jaxgae.envs.problems.cart_pole import CartPole
+from jaxgae.envs.problems.criss_cross import CrissCross
+from jaxgae.envs.problems.frozen_lake import FrozenLake
+from jaxgae.envs.problems.job_crew import JobCrew
+from jaxgae.envs.problems.job_selection import JobSelection
+from jaxgae.envs.problems.maintenance import Maintenance
+from jaxgae.envs.problems.pendulum import Pendulum
+from jaxgae.envs.problems.replacement import Replacement
+from jaxgae.envs.problems.sacrifice import Sacrifice
+from jaxgae.envs.problems.two_state import TwoState
 from jaxgae.envs.protocol import Env
-from jaxgae.envs.semi_markov.admission import Admission
-from jaxgae.envs.semi_markov.criss_cross import CrissCross
-from jaxgae.envs.semi_markov.job_selection import JobSelection
-from jaxgae.envs.semi_markov.maintenance import Maintenance
-from jaxgae.envs.semi_markov.replacement import Replacement
-from jaxgae.envs.semi_markov.two_state import TwoState
-from jaxgae.envs.teams.job_crew import JobCrew
-from jaxgae.envs.teams.sacrifice import Sacrifice
 
 __all__ = [
     "Acrobot",

@@ -1,20 +1,22 @@
 """Wrappers that hold an action for several steps, so that decisions take unequal time."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space, spaces
 
-from jaxgae import masks
+from jaxgae.core import masks
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Action, EnvState, Key, Numbers, PyTree
+from jaxgae.envs.conforming import info_arrays
 from jaxgae.envs.parameters import Parameterised, is_count, static
-from jaxgae.envs.protocol import Env
+from jaxgae.envs.protocol import Env, declared
 from jaxgae.envs.sampling import categorical
 from jaxgae.envs.time_limit import with_time_limit
-from jaxgae.records import PyTree, TimeStep
 
 
 class _Hold(Parameterised):
@@ -26,7 +28,7 @@ class _Hold(Parameterised):
     reward_at: ClassVar[str] = "start"
 
     def __post_init__(self) -> None:
-        if hasattr(self.env, "num_members"):
+        if declared(self.env).num_members is not None:
             raise ValueError("env must have a single agent: a team's actions cannot be held")
         ticks = tuple(self.ticks) if np.iterable(self.ticks) else ()
         if not ticks or not all(map(is_count, ticks)):
@@ -40,26 +42,26 @@ class _Hold(Parameterised):
     def observation_space(self) -> Space:
         return self.env.observation_space
 
-    def _reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def _reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         state, first = with_time_limit(self.env).reset(key)
         mask = masks.given_or_observed(first.action_mask, first.observation)
         return state, TimeStep(observation=first.observation, action_mask=mask)
 
     def _hold(
-        self, key: jax.Array, state: PyTree, action: PyTree, choice: jax.Array
-    ) -> tuple[PyTree, TimeStep]:
+        self, key: Key, state: EnvState, action: Action, choice: jax.Array
+    ) -> tuple[EnvState, TimeStep]:
         """Repeat `action` for `ticks[choice]` steps."""
         env = with_time_limit(self.env)
         count, keys = jnp.asarray(self.ticks)[choice], jax.random.split(key, max(self.ticks))
 
-        def step(key: jax.Array, state: PyTree) -> tuple[PyTree, TimeStep]:
+        def step(key: Key, state: EnvState) -> tuple[EnvState, TimeStep]:
             state, timestep = env.step(key, state, action)
-            return state, _itemised(timestep, getattr(env, "reward_at", "start"))
+            return state, _itemised(timestep, declared(env).reward_at)
 
-        def tick(carry: Any, inputs: Any) -> tuple[Any, TimeStep]:
+        def tick(carry: PyTree, inputs: PyTree) -> tuple[PyTree, TimeStep]:
             (state, last), (index, key) = carry, inputs
             ended = last.terminated | last.truncated
-            allowed = _allows(env.action_space, last.action_mask, action)
+            allowed = masks.allows(env.action_space, last.action_mask, action)
             live = (index == 0) | ((index < count) & ~ended & allowed)
             # Without the clone, JAX's key reuse check wrongly rejects a vmapped scan over keys.
             stepped = step(jax.random.clone(key), state)
@@ -70,7 +72,7 @@ class _Hold(Parameterised):
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, key, state)[1])
         (state, last), paid = jax.lax.scan(tick, (state, blank), (jnp.arange(len(keys)), keys))
 
-        def after(first: Any, rest: jax.Array) -> jax.Array:
+        def after(first: Numbers, rest: jax.Array) -> jax.Array:
             return jnp.append(jnp.asarray(first, rest.dtype), rest)
 
         starts = after(0, jnp.cumsum(paid.duration)[:-1])
@@ -98,10 +100,10 @@ class ChosenHold(_Hold):
     def action_space(self) -> spaces.Dict:
         return spaces.Dict(action=self.env.action_space, hold=spaces.Discrete(len(self.ticks)))
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         return _with_any_hold_allowed(*self._reset(key))
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         return _with_any_hold_allowed(*self._hold(key, state, action["action"], action["hold"]))
 
 
@@ -120,10 +122,10 @@ class RandomHold(_Hold):
     def action_space(self) -> Space:
         return self.env.action_space
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         return self._reset(key)
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         length_key, key = jax.random.split(key)
         choice = categorical(jax.random.uniform(length_key), np.ones(len(self.ticks)))
         return self._hold(key, state, action, choice)
@@ -149,28 +151,17 @@ def _itemised(timestep: TimeStep, reward_at: str) -> TimeStep:
         reward_parts=jnp.asarray(parts, float),
         reward_offsets=jnp.asarray(offsets, float),
         reward_spans=None if spans is None else jnp.asarray(spans, float),
+        info=info_arrays(timestep.info),
     )
 
 
 def _payments(timestep: TimeStep) -> TimeStep:
-    return timestep.replace(observation=None, terminated=None, truncated=None, action_mask=None)
+    return timestep.replace(
+        observation=None, terminated=None, truncated=None, action_mask=None, info={}
+    )
 
 
-def _allows(space: Space, mask: PyTree, action: PyTree) -> jax.Array:
-    """Say whether every masked Discrete part of `action` is allowed."""
-    if mask is not None and isinstance(space, spaces.Discrete):
-        return jnp.asarray(mask, bool)[action - int(space.start)]
-    allowed = jnp.bool_(True)
-    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
-        for name, part in mask.items():
-            allowed &= _allows(space[name], part, action[name])
-    elif isinstance(space, spaces.Tuple) and isinstance(mask, Sequence):
-        for index, part in enumerate(mask):
-            allowed &= _allows(space[index], part, action[index])
-    return allowed
-
-
-def _with_any_hold_allowed(state: PyTree, timestep: TimeStep) -> tuple[PyTree, TimeStep]:
+def _with_any_hold_allowed(state: EnvState, timestep: TimeStep) -> tuple[EnvState, TimeStep]:
     mask = timestep.action_mask
     return state, timestep.replace(
         action_mask=None if mask is None else {"action": mask, "hold": None}

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import struct
 
-from jaxgae.records import is_traced
+from jaxgae.core.records import is_traced
 
 _RULES: dict[str, Callable[[np.ndarray], Any]] = {
     "finite": lambda value: True,

@@ -1,11 +1,12 @@
-"""What a JAX environment must provide."""
+"""What a JAX environment must provide, and reading what it may."""
 
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import gymnasium
-import jax
 
-from jaxgae.records import PyTree, TimeStep
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Action, EnvState, Key, Numbers
+from jaxgae.estimators.decay import RewardAt
 
 
 class Env(Protocol):
@@ -17,6 +18,18 @@ class Env(Protocol):
     - `reward_at`: `"start"` (the default), `"end"` or `"spread"`: when in a step it pays.
     - `num_members`: makes it a team's environment. The spaces are then those of one member.
     - `render(state)`: returns a picture [height, width, 3] of bytes. It is never compiled.
+
+    >>> import gymnasium, jaxgae
+    >>> class Wait:
+    ...     observation_space = action_space = gymnasium.spaces.Discrete(2)
+    ...
+    ...     def reset(self, key):
+    ...         return (), jaxgae.TimeStep(observation=0)
+    ...
+    ...     def step(self, key, state, action):
+    ...         return (), jaxgae.TimeStep(observation=0, reward=1, duration=1 + action)
+    >>> jaxgae.make_algorithm({}, env=Wait()).steps_per_iteration
+    512
     """
 
     @property
@@ -25,14 +38,26 @@ class Env(Protocol):
     @property
     def action_space(self) -> gymnasium.Space: ...
 
-    def reset(self, key: jax.Array) -> tuple[PyTree, TimeStep]:
+    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         """Return the first state and its observation."""
         ...
 
-    def step(self, key: jax.Array, state: PyTree, action: PyTree) -> tuple[PyTree, TimeStep]:
+    def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         """Return the next state, and the reward, duration and observation of the step."""
         ...
 
 
-def render(env: Env, state: PyTree) -> Any:
+class Declared(NamedTuple):
+    """The optional attributes of an `Env`, with what their absence means."""
+
+    max_episode_steps: int | None = None
+    reward_at: RewardAt = "start"
+    num_members: int | None = None
+
+
+def declared(env: Env) -> Declared:
+    return Declared(*(getattr(env, *entry) for entry in Declared._field_defaults.items()))
+
+
+def render(env: Env, state: EnvState) -> Numbers:
     return env.render(state) if hasattr(env, "render") else None

@@ -1,18 +1,20 @@
 """Truncation after a fixed number of steps."""
 
-from typing import Any
-
 import gymnasium
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxgae.envs.protocol import Env, render
-from jaxgae.records import PyTree, Record, TimeStep
+from jaxgae.core.records import Record
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Action, EnvState, Key, Numbers
+from jaxgae.envs.protocol import Env, declared, render
 
 
 class LimitedState(Record):
-    inner: PyTree
+    """Checkpoints store these fields by name."""
+
+    inner: EnvState
     steps: jax.Array
 
 
@@ -32,30 +34,28 @@ class TimeLimit(struct.PyTreeNode):
 
     @property
     def reward_at(self) -> str:
-        return getattr(self.env, "reward_at", "start")
+        return declared(self.env).reward_at
 
     @property
     def num_members(self) -> int | None:
-        return getattr(self.env, "num_members", None)
+        return declared(self.env).num_members
 
-    def reset(self, key: jax.Array) -> tuple[LimitedState, TimeStep]:
+    def reset(self, key: Key) -> tuple[LimitedState, TimeStep]:
         inner, timestep = self.env.reset(key)
         return LimitedState(inner=inner, steps=jnp.int32(0)), timestep
 
-    def step(
-        self, key: jax.Array, state: LimitedState, action: PyTree
-    ) -> tuple[LimitedState, TimeStep]:
+    def step(self, key: Key, state: LimitedState, action: Action) -> tuple[LimitedState, TimeStep]:
         inner, timestep = self.env.step(key, state.inner, action)
         steps = state.steps + 1
         truncated = jnp.logical_or(timestep.truncated, steps >= self.steps)
         return LimitedState(inner=inner, steps=steps), timestep.replace(truncated=truncated)
 
-    def render(self, state: LimitedState) -> Any:
+    def render(self, state: LimitedState) -> Numbers:
         return render(self.env, state.inner)
 
 
 def with_time_limit(env: Env, steps: int | None = None) -> Env:
     """Enforce `steps`, or else the environment's own `max_episode_steps` if it has one."""
     if steps is None:
-        steps = getattr(env, "max_episode_steps", None)
+        steps = declared(env).max_episode_steps
     return env if steps is None else TimeLimit(env, steps)

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from jaxgae import ConfigError, TimeStep
 from jaxgae.envs import ChosenHold
-from jaxgae.envs.batched import BatchedEnv
+from jaxgae.envs.jax_driver import BatchedEnv
 
 KEY = jax.random.key(0)
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgae.build.environments import make_envs
+from jaxgae.api.environments import make_envs
 from tests.toys import settings
 
 gymnax = pytest.importorskip("gymnax")

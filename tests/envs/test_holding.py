@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from jaxgae.core.records import TimeStep
 from jaxgae.envs import ChosenHold, JobSelection, Pendulum, RandomHold
-from jaxgae.records import TimeStep
 
 KEY = jax.random.key(0)
 

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgae
 from jaxgae import TimeStep
-from jaxgae.distributions import Sample
-from jaxgae.learn.advantages import Advantages
-from jaxgae.learn.rollout import Rows
-from jaxgae.networks.critics import Critique
+from jaxgae.learners.ppo.advantages import Advantages
+from jaxgae.learners.rollout import Rows
+from jaxgae.models.actions import Sample
+from jaxgae.models.critics import Critique
 from tests.teams.scripts import JaxTeam
 from tests.toys import settings
 

@@ -14,13 +14,13 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.learn import metrics
-from jaxgae.learn.rewards import ValueUnits
-from jaxgae.learn.rollout import Rollout
-from jaxgae.learn.transforms import as_trajectory
-from jaxgae.learn.values import critic_values
-from jaxgae.networks.critics import Critique
-from jaxgae.run.policy import Policy
+from jaxgae.learners import metrics
+from jaxgae.learners.ppo.rewards import ValueUnits
+from jaxgae.learners.ppo.transforms import as_trajectory
+from jaxgae.learners.ppo.values import critic_values
+from jaxgae.learners.rollout import Rollout
+from jaxgae.models.critics import Critique
+from jaxgae.policies.policy import Policy
 from tests.teams.scripts import JaxTeam, ZooTeam
 from tests.toys import Bandit, settings
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxgae
 from jaxgae.envs import JobCrew, Sacrifice
-from jaxgae.run.runner import Runner, seed_state
+from jaxgae.training.runner import Runner, seed_state
 from tests.teams.scripts import JaxTeam, ZooTeam
 from tests.toys import Everything, settings
 

@@ -1,0 +1,127 @@
+"""From a Config and a user's parts to an algorithm."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jaxgae.api.parts import Parts
+from jaxgae.api.warm_starts import starting_policies, weights_for
+from jaxgae.config import Config
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.envs.driver import Driver
+from jaxgae.estimators.decay import rate_of
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.collecting import Collector
+from jaxgae.learners.learner import Learner, Setup
+from jaxgae.learners.optimizer import Optimizer, adam
+from jaxgae.learners.own_learner import OwnLearner
+from jaxgae.learners.ppo.advantages import Advantages
+from jaxgae.learners.ppo.credit import credit_for
+from jaxgae.learners.ppo.learner import PPO
+from jaxgae.learners.ppo.loss import clipped_surrogate, default_loss, policy_gradient
+from jaxgae.learners.ppo.rewards import RewardStream
+from jaxgae.learners.ppo.update import Update
+from jaxgae.learners.settings import Hyperparameters, Settings
+from jaxgae.learners.state import Start
+from jaxgae.models.agent import Agent
+from jaxgae.models.architecture import Architecture, Conventions
+
+_CRITICS = {"ppo": "own", "a2c": "own", "mappo": "central", "poca": "counterfactual"}
+
+
+def build_algorithm(
+    config: Config, parts: Parts, driver: Driver, conventions: Conventions | None = None
+) -> Algorithm:
+    """`conventions` are those of a stored run. Nothing is compiled here."""
+    parts, config = parts.completed(config), fitted(config, driver)
+    policies = starting_policies(parts)
+    if conventions is None:
+        conventions = policies[0]._agent.architecture.conventions if policies else Conventions()
+    agent = _agent(config, parts, driver.spec, conventions)
+    length = config.sequence_length_for(agent.has_memory)
+    setup = Setup(
+        spec=driver.spec,
+        settings=_filled(Settings, config, sequence_length=length, num_envs=driver.num_envs),
+        agent=agent,
+        optimizer=Optimizer(parts.optimizer or adam),
+        collector=Collector(driver, agent, config.learner.rollout_steps, "sample"),
+        warm=bool(policies),
+    )
+    start = Start(hyperparameters=hyperparameters_of(config), env_parameters=driver.parameters)
+    starts = [start.replace(weights=weights_for(agent, policy)) for policy in policies] or [start]
+    vmappable = not (parts.transform or parts.loss or parts.learner)
+    return Algorithm(driver, _learner(config, parts, setup), starts, vmappable)
+
+
+def try_parts(algorithm: Algorithm) -> None:
+    """Trace one iteration, so that a part that does not fit is named now.
+
+    A simulator cannot be traced. There a run's rehearsal, or the first `step`, does the same.
+    """
+    key = jax.random.key(0)
+    if algorithm.driver.compiled:
+        jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), key)
+    else:
+        jax.eval_shape(algorithm.agent.init, key)
+
+
+def fitted(config: Config, driver: Driver) -> Config:
+    """A ready-made vector environment brings its own size."""
+    return Config.load(config, f"env.num_envs={driver.num_envs}")
+
+
+def hyperparameters_of(config: Config) -> Hyperparameters:
+    return _filled(
+        Hyperparameters,
+        config,
+        discount_rate=config.time.beta,
+        trace_rate=rate_of(config.time.lam),
+        iterations=float(config.iterations),
+        baseline_weight=config.learner.baseline_weight if config.algorithm == "poca" else None,
+    )
+
+
+def _agent(config: Config, parts: Parts, spec: Spec, conventions: Conventions) -> Agent:
+    critic = _CRITICS[config.algorithm]
+    if critic != "own" and spec.members is None:
+        raise ConfigError(
+            f"{config.algorithm} trains a team, but this environment has one agent: "
+            'use algorithm = "ppo"'
+        )
+    if parts.model is not None and config.network.memory != "none":
+        raise ConfigError("network.memory cannot go with model: a model has its own memory")
+    team = {"members": spec.members, "own_clocks": spec.own_clocks, "critic": critic}
+    architecture = _filled(Architecture, config, **team, conventions=conventions)
+    return Agent(
+        spec.observation_space, spec.action_space, architecture, parts.network, parts.model
+    )
+
+
+def _learner(config: Config, parts: Parts, setup: Setup) -> Learner:
+    if parts.learner:
+        return OwnLearner.of(functools.partial(parts.learner, **config.learner.kwargs), setup)
+    stream = RewardStream(setup.settings, setup.spec.reward_at)
+    credit = credit_for(setup.agent.architecture)
+    surrogate = policy_gradient if config.algorithm == "a2c" else clipped_surrogate
+    return PPO(
+        setup,
+        Advantages(setup.agent.actions, credit, stream, parts.transform),
+        Update(setup, parts.loss or default_loss, surrogate),
+    )
+
+
+def _filled(record: type, config: Config, **derived: object) -> Any:
+    """Give each field of a record the config's key of that name, unless it is `derived`."""
+    time = config.time
+    values = {
+        **dict(config.learner),
+        **dict(config.network),
+        **dict(time),
+        "algorithm": config.algorithm,
+        "center_rewards": time.center_rewards or time.objective == "average",
+        **derived,
+    }
+    return record(**{field.name: values[field.name] for field in dataclasses.fields(record)})

@@ -1,0 +1,176 @@
+"""From the `[env]` section, or from a user's object, to a driver."""
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+
+import gymnasium
+from gymnasium.utils import EzPickle
+from gymnasium.vector import VectorEnv
+
+from jaxgae.api.factories import call_factory, find_factory
+from jaxgae.config.schema import EnvSection
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.types import EnvSource
+from jaxgae.envs import ChosenHold, RandomHold
+from jaxgae.envs.driver import Driver
+from jaxgae.envs.jax_driver import JaxDriver
+from jaxgae.envs.protocol import Env, declared
+from jaxgae.envs.simulators.driver import SimulatorDriver
+from jaxgae.envs.simulators.groups import Group, LocalGroup
+from jaxgae.envs.simulators.reading import TimeKeys
+from jaxgae.envs.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.envs.simulators.vector import VectorGroup
+from jaxgae.envs.simulators.workers import WorkerGroup
+from jaxgae.envs.suites.gymnax import FromGymnax
+from jaxgae.envs.time_limit import with_time_limit
+
+_ENV_ATTRIBUTES = ("observation_space", "action_space", "reset", "step")
+
+
+def make_driver(section: EnvSection, env: EnvSource) -> Driver:
+    """Batch `env`, or where that is None the environment that `section.id` names."""
+    if env is None or isinstance(env, str):
+        env = find_factory(env or section.id)
+    make = None
+    if is_factory(env):
+        make = functools.partial(call_factory, env, section.kwargs)
+        env = make()
+    if hasattr(env, "possible_agents"):
+        return _from_pettingzoo(section, env, make)
+    _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
+    if isinstance(env, VectorEnv):
+        return _from_vector(section, env, make)
+    if isinstance(env, gymnasium.Env):
+        return _from_gymnasium(section, env, make)
+    return _from_jax(section, env)
+
+
+def make_rendering_driver(section: EnvSection, env: EnvSource) -> Driver:
+    """Return one environment in this process, with a factory asked for frames if it can be."""
+    section = section.model_copy(update={"num_envs": 1, "workers": 0})
+    driver = make_driver(section, env)
+    factory = find_factory(env or section.id) if env is None or isinstance(env, str) else env
+    if driver.compiled or not is_factory(factory) or not _takes(factory, "render_mode"):
+        return driver
+    driver.close()
+    kwargs = {**section.kwargs, "render_mode": "rgb_array"}
+    return make_driver(section.model_copy(update={"kwargs": kwargs}), factory)
+
+
+def is_factory(env: EnvSource) -> bool:
+    return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
+
+
+def _takes(factory: Callable, name: str) -> bool:
+    parameters = inspect.signature(factory).parameters
+    return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+
+
+def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
+    if isinstance(env, tuple) and hasattr(env[0], "default_params"):
+        env = FromGymnax.of(*env)
+    elif hasattr(env, "default_params"):
+        env = FromGymnax.of(env)
+    if missing := [name for name in _ENV_ATTRIBUTES if not hasattr(env, name)]:
+        raise ConfigError(f"{type(env).__name__} is not an environment: it lacks {missing}")
+    if (
+        "key" not in (parameters := inspect.signature(env.reset).parameters)
+        and "seed" in parameters
+    ):
+        raise ConfigError(f"{type(env).__name__} must be a subclass of gymnasium.Env")
+    _refuse(section, "a JAX environment", "duration_key", "clock_key", "workers")
+    if declared(env).num_members:
+        _refuse(section, "a team, whose members hold actions by not deciding", "hold")
+    if hold := section.hold:
+        _refuse(section, "held actions, which keep the environment's own timing", "reward_at")
+
+    def wrap(env: Env) -> Env:
+        env = with_time_limit(env, section.max_episode_steps)
+        if hold is None:
+            return env
+        wrapper = ChosenHold if hold.chosen_by == "agent" else RandomHold
+        return wrapper(env, ticks=hold.ticks, decision_cost=hold.decision_cost)
+
+    return JaxDriver(env, section.num_envs, section.reward_at, wrap)
+
+
+def _from_pettingzoo(section: EnvSection, env: EnvSource, make: Callable | None) -> SimulatorDriver:
+    time_keys = TimeKeys(section.duration_key, section.clock_key)
+    keys = TeamKeys(time_keys, section.group_reward_key, section.deciding_key)
+    make_team = (lambda: ParallelTeam(make(), keys)) if make else None
+    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, TeamGroup)
+
+
+def _from_gymnasium(
+    section: EnvSection,
+    env: gymnasium.Env,
+    make: Callable | None,
+    local_group: type[LocalGroup] = LocalGroup,
+) -> SimulatorDriver:
+    _refuse(section, "a Gymnasium or PettingZoo environment", "hold")
+    keys = TimeKeys(section.duration_key, section.clock_key)
+    borrowed = None if make else env
+    make = make or _copier(env)
+    inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
+    if borrowed and isinstance(inner, EzPickle) and (section.num_envs > 1 or section.workers):
+        warnings.warn(
+            f"copies of {type(inner).__name__} are rebuilt from its constructor's "
+            "arguments, without any later change to it: pass a factory instead",
+            stacklevel=4,
+        )
+    unused = [env]
+
+    def limited(env: gymnasium.Env) -> gymnasium.Env:
+        steps = section.max_episode_steps
+        return gymnasium.wrappers.TimeLimit(env, steps) if steps else env
+
+    def make_group() -> Group:
+        if section.workers:
+            make_share = functools.partial(local_group, lambda: limited(make()), keys=keys)
+            return WorkerGroup(make_share, section.num_envs, section.workers)
+        indices = range(section.num_envs)
+        return local_group(
+            lambda: limited(unused.pop() if unused else make()), indices, keys, borrowed
+        )
+
+    if section.workers and not borrowed:
+        env.close()
+    return SimulatorDriver(make_group, section.num_envs, section.reward_at)
+
+
+def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
+    """Return a factory of copies of `env` as it is now, which fails only if one is needed."""
+    try:
+        return functools.partial(copy.deepcopy, copy.deepcopy(env))
+    except Exception as error:  # Copying runs the environment's own code.
+        message = (
+            f"cannot copy the environment ({error!r}): pass a factory, or set env.num_envs = 1"
+        )
+
+    def refuse() -> gymnasium.Env:
+        raise ConfigError(message)
+
+    return refuse
+
+
+def _from_vector(section: EnvSection, env: VectorEnv, make: Callable | None) -> SimulatorDriver:
+    _refuse(section, "a ready-made vector environment", "hold", "workers", "max_episode_steps")
+    keys, unused = TimeKeys(section.duration_key, section.clock_key), [env]
+
+    def make_group() -> Group:
+        if unused:
+            return VectorGroup(unused.pop(), keys, borrowed=make is None)
+        if make is None:
+            raise ConfigError("each seed needs its own vector environment: pass a factory")
+        return VectorGroup(make(), keys, borrowed=False)
+
+    return SimulatorDriver(make_group, env.num_envs, section.reward_at)
+
+
+def _refuse(section: EnvSection, subject: str, *keys: str) -> None:
+    for key in keys:
+        if getattr(section, key):
+            raise ConfigError(f"env.{key} does not apply to {subject}")

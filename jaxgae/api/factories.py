@@ -1,0 +1,109 @@
+"""From `env.id` and `env.kwargs` to a function that makes one environment."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from jaxgae.config.messages import nearest
+from jaxgae.core.errors import ConfigError, require
+from jaxgae.core.types import EnvSource
+from jaxgae.envs.registry import BUILT_IN
+
+_FORMS = (
+    f"{', '.join(BUILT_IN)}, gymnasium:ID, gymnax:ID, pettingzoo:MODULE or python:MODULE:FACTORY"
+)
+
+
+def find_factory(env_id: str | None) -> Callable[..., EnvSource]:
+    if env_id is None:
+        raise ConfigError(f"env.id is required: one of {_FORMS}")
+    if env_id in BUILT_IN:
+        return BUILT_IN[env_id]
+    kind, _, name = env_id.partition(":")
+    if kind == "python":
+        return _import_factory(name)
+    if kind == "gymnasium":
+        # The spec travels to workers, which know nothing of what this process has registered.
+        return functools.partial(_make_gymnasium, gymnasium.registry.get(name, name))
+    if kind == "gymnax":
+        return functools.partial(_make_gymnax, name)
+    if kind == "pettingzoo":
+        require("pettingzoo", "pettingzoo")
+        return _import_factory(f"{name}:parallel_env")
+    hint = nearest(env_id, [*BUILT_IN])
+    if env_id in gymnasium.registry:
+        hint = f" (did you mean gymnasium:{env_id}?)"
+    raise ConfigError(f"unknown env.id {env_id!r}{hint}: use one of {_FORMS}")
+
+
+def call_factory(factory: Callable[..., EnvSource], kwargs: dict[str, Any]) -> EnvSource:
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        known = ", ".join(signature.parameters) or "none"
+        raise ConfigError(f"env.kwargs: {error}; the environment's parameters: {known}") from None
+    try:
+        return factory(**kwargs)
+    except ValueError as error:
+        # Where the fault may lie in a user's own code, they need its traceback.
+        if factory in BUILT_IN.values():
+            raise ConfigError(f"env.kwargs: {error}") from error
+        raise
+
+
+def import_named(path: str, key: str) -> Any:
+    """Import python:MODULE:NAME, from the working directory too. `key` is for messages."""
+    module_name, _, name = path.removeprefix("python:").partition(":")
+    if not (module_name and name):
+        raise ConfigError(f"{key} must have the form python:MODULE:NAME, not {path}")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ConfigError(f"{key}: cannot import {module_name}: {error}") from None
+    if not hasattr(module, name):
+        raise ConfigError(f"{key}: {module_name} has no {name}{nearest(name, dir(module))}")
+    return getattr(module, name)
+
+
+def _import_factory(path: str) -> Callable[..., EnvSource]:
+    if not callable(factory := import_named(f"python:{path}", "env.id")):
+        raise ConfigError(f"env.id: {path} is no class or function that makes an environment")
+    return factory
+
+
+def _make_gymnasium(spec: Any, /, **kwargs: Any) -> gymnasium.Env:
+    try:
+        # Gymnasium's checker would hide which environment and step went wrong.
+        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+    except (gymnasium.error.Error, ImportError, TypeError) as error:
+        raise ConfigError(f"Gymnasium cannot make {getattr(spec, 'id', spec)}: {error}") from error
+
+
+def _make_gymnax(name: str, /, **kwargs: Any) -> EnvSource:
+    gymnax = require("gymnax", "gymnax")
+    if name not in gymnax.registered_envs:
+        raise ConfigError(f"gymnax has no {name!r}{nearest(name, gymnax.registered_envs)}")
+    env, params = _plain_gymnax(name)
+    fields = {field.name for field in dataclasses.fields(params)}
+    try:
+        if others := {key: value for key, value in kwargs.items() if key not in fields}:
+            env, params = gymnax.make(name, **others)
+    except TypeError as error:
+        raise ConfigError(f"env.kwargs: {error}") from None
+    return env, params.replace(**{k: v for k, v in kwargs.items() if k in fields})
+
+
+@functools.cache
+def _plain_gymnax(name: str) -> EnvSource:
+    """Always the same object, so that a sweep over its parameters is seen to be one program."""
+    return require("gymnax", "gymnax").make(name)

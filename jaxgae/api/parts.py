@@ -1,0 +1,137 @@
+"""A user's parts as one record, whether they came as keywords or are named in a config."""
+
+import dataclasses
+import inspect
+import operator
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import flax.linen as nn
+import optax
+
+from jaxgae.api.factories import import_named
+from jaxgae.config import Config
+from jaxgae.config.messages import nearest
+from jaxgae.config.sources import with_values
+from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.types import EnvSource
+from jaxgae.learners.learner import LearnerFactory
+from jaxgae.learners.optimizer import OptimizerFactory, adam
+from jaxgae.learners.ppo.loss import Loss
+from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.policies.policy import Policy
+
+Origin: TypeAlias = Policy | str | os.PathLike[str]
+
+# The config key that names each keyword's part.
+KEYS = {
+    "network": "network.id",
+    "model": "network.model",
+    "optimizer": "learner.optimizer",
+    "loss": "learner.loss",
+    "transform": "learner.transform",
+    "learner": "learner.id",
+    "start_from": "start_from",
+}
+_EXCLUSIVE = {
+    ("network", "model"): "a model has its own torso",
+    ("loss", "learner"): "a learner has its own loss",
+    ("transform", "learner"): "a learner gets each rollout as it is",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """Each is None where the built-in one, or the one that the config names, is to be used."""
+
+    env: EnvSource = None
+    network: nn.Module | None = None
+    model: nn.Module | None = None
+    optimizer: OptimizerFactory | None = None
+    loss: Loss | None = None
+    transform: Transform | None = None
+    learner: LearnerFactory | None = None
+    start_from: Origin | None = None
+
+    @property
+    def objects(self) -> list[str]:
+        """The keywords that were given something that a config cannot name."""
+        return [
+            name for name in KEYS if not isinstance(getattr(self, name), str | os.PathLike | None)
+        ]
+
+    def any_in(self, config: Config) -> bool:
+        """Whether a run has any part but its environment that is not the built-in one."""
+        keys, config = operator.attrgetter(*KEYS.values()), self.named_in(config)
+        return bool(self.objects) or keys(config) != keys(Config())
+
+    def named_in(self, config: Config) -> Config:
+        """Return the config as these parts override it: with their names, or without its own."""
+        values = {}
+        for name, key in KEYS.items():
+            if name in self.objects:
+                values[key] = operator.attrgetter(key)(Config())
+            elif (given := getattr(self, name)) is not None:
+                values[key] = os.fspath(given)
+        return Config.checked(with_values(config, values))
+
+    def completed(self, config: Config) -> "Parts":
+        """Return these parts with those that `config` names, all as objects of the right kind."""
+        found = {name: getattr(self, name) for name in self.objects}
+        config = self.named_in(config)
+        for name, key in KEYS.items():
+            if name not in found and (text := operator.attrgetter(key)(config)) is not None:
+                found[name] = _named(name, key, text)
+        for (first, second), reason in _EXCLUSIVE.items():
+            if first in found and second in found:
+                raise ConfigError(f"{first} cannot go with {second}: {reason}")
+        if config.learner.kwargs and "learner" not in found:
+            raise ConfigError("learner.kwargs are for your own learner, but there is none")
+        for name in found.keys() & {"optimizer", "loss", "transform", "learner"}:
+            if not callable(found[name]):
+                kind = "a class" if name == "learner" else "a function"
+                hint = ", such as optax.lion without its arguments" * (name == "optimizer")
+                raise ConfigError(
+                    f"{name} must be {kind}{hint}, not a {type(found[name]).__name__}"
+                )
+        for name in found.keys() & {"network", "model"}:
+            found[name] = as_module(name, found[name])
+        return Parts(env=self.env, **found)
+
+
+def as_module(name: str, given: object) -> nn.Module | None:
+    """A class or function stands for the module that it makes without arguments."""
+    if callable(given) and (inspect.isclass(given) or inspect.isfunction(given)):
+        with blamed(name, f"{name}(), to make a Flax module"):
+            given = given()
+    if not isinstance(given, nn.Module | None):
+        raise ConfigError(f"{name} must be a flax.linen.Module instance, not {given!r}")
+    return given
+
+
+def _named(name: str, key: str, text: str) -> Any:
+    if text.startswith("python:"):
+        return import_named(text, key)
+    return _optax_optimizer(text) if name == "optimizer" else text
+
+
+def _optax_optimizer(name: str) -> OptimizerFactory:
+    if name == "adam":
+        return adam
+    known = {
+        own: value
+        for module in (optax.contrib, optax)
+        for own, value in vars(module).items()
+        if inspect.isfunction(value) and _first_parameter(value) == "learning_rate"
+    }
+    if name not in known:
+        raise ConfigError(
+            f"learner.optimizer: Optax has no optimiser {name!r}{nearest(name, known)}; "
+            "your own is named as python:MODULE:NAME"
+        )
+    return known[name]
+
+
+def _first_parameter(function: Callable) -> str | None:
+    return next(iter(inspect.signature(function).parameters), None)

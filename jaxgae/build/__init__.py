@@ -1,1 +1,0 @@
-"""From a Config to objects: the only place where strings become environments and algorithms."""

@@ -1,0 +1,55 @@
+"""Saying in one message what is wrong with some settings."""
+
+import difflib
+import typing
+from collections.abc import Iterable, Iterator
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+# What other libraries call our keys.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "gae_lambda": "lam",
+    "lambda": "lam",
+    "n_steps": "rollout_steps",
+    "num_steps": "rollout_steps",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+}
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> str:
+    return "\n".join(_explain(each, list(all_keys(model))) for each in error.errors())
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Return a hint at the known word that is most like `word`, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    match = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" (did you mean {by_lower_case[match[0]]}?)" if match else ""
+
+
+def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted name of every key."""
+    for name, field in model.model_fields.items():
+        kind = next(iter(typing.get_args(field.annotation)), field.annotation)
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from all_keys(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _explain(error: ErrorDetails, keys: list[str]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        name = _OTHER_NAMES.get(last := str(error["loc"][-1]), last)
+        moved = [known for known in keys if known.split(".")[-1] == name]
+        sections = {known.rpartition(".")[0] for known in keys}
+        hint = f" (did you mean {moved[0]}?)" if moved else nearest(key, [*keys, *sections])
+        return f"unknown key {key}{hint}"
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    message = message.replace("a valid tuple", "a list in square brackets")
+    if not isinstance(error["input"], dict):
+        message += f", but is {error['input']!r}"
+    return f"{key}: {message}" if key else message

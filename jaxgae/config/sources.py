@@ -1,0 +1,137 @@
+"""From a file, a dict and overrides to settings that are not yet checked."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jaxgae.config.fields import DISCOUNT_KEYS, Section
+from jaxgae.config.messages import nearest
+from jaxgae.core.errors import ConfigError
+
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Section
+
+MAX_CONFIG_BYTES = 1 << 20
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the shipped configs inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def with_values(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Read settings, and give Python values to some dotted keys."""
+    data = read_settings(source)
+    for key, value in _plain(values).items():
+        _assign(data, key, value)
+    return data
+
+
+def read_settings(source: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Return only what was written, as yet without defaults or checks."""
+    if isinstance(source, Section | Mapping):
+        data = _plain(source)
+    elif isinstance(source, str | os.PathLike):
+        data = _read(_locate(source))
+    else:
+        raise ConfigError(f"config must be a path, a dict or a Config, not {type(source).__name__}")
+    for override in overrides:
+        _assign(data, *parse_override(override))
+    return data
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    key, text = _split(override)
+    return key, _parse_value(text)
+
+
+def parse_axis(axis: str) -> tuple[str, list[Any]]:
+    """Read KEY=A,B,C. A comma inside brackets or quotes belongs to its value."""
+    key, text = _split(axis)
+    parts, depth = [""], 0
+    for token in re.findall(r"'[^']*'|\"[^\"]*\"|.", text):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return key, [_parse_value(part.strip()) for part in parts]
+
+
+def _plain(data: Mapping[str, Any] | Section) -> dict[str, Any]:
+    """Copy the sections as dicts. A user's own objects in `env.kwargs` stay as they are."""
+    if isinstance(data, Section):
+        data = {key: value for key, value in data if key in data.model_fields_set}
+    return {
+        key: _plain(value) if type(value) is dict or isinstance(value, Section) else value
+        for key, value in data.items()
+    }
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = {file.stem: file for file in _SHIPPED.glob("*.toml")}
+    if (name := str(source).removesuffix(".toml")) in shipped:
+        return shipped[name]
+    raise ConfigError(
+        f"{source} is not a config file{nearest(path.stem, shipped)}; "
+        f"the shipped configs are {', '.join(sorted(shipped))}"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise ConfigError(f"{path} is YAML, but configs are TOML: `key = value` under `[section]`")
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than a config may be (1 MiB)")
+        text = content.decode("utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}{_syntax_hint(text)}") from None
+
+
+def _syntax_hint(text: str) -> str:
+    if comma := re.search(r"^[^#\n=]*=\s*-?\d+,\d+", text, re.MULTILINE):
+        return f". `{comma[0].strip()}` has a comma in a number: write 0.99 and 500_000"
+    if re.search(r"^\s*\w+:(\s|$)", text, re.MULTILINE):
+        return ". It looks like YAML: write `key = value` under `[section]`"
+    return ""
+
+
+def _split(override: str) -> tuple[str, str]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise ConfigError(f"an override has the form KEY=VALUE, as in time.lam=0.9: got {override}")
+    return key, text
+
+
+def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if data.get(section) is None:
+            data[section] = {}
+        data = data[section]
+        if not isinstance(data, dict):
+            raise ConfigError(f"cannot set {key}: {section} is a value, not a section")
+    if sections == ["time"] and name in DISCOUNT_KEYS:
+        for other in DISCOUNT_KEYS:
+            data.pop(other, None)
+    data[name] = value
+
+
+def _parse_value(text: str) -> Any:
+    # Python's spellings too: as text, "False" would reach an environment as a true value.
+    words = {"null": None, "None": None, "True": True, "False": False}
+    try:
+        return words[text] if text in words else tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text

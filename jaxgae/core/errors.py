@@ -1,0 +1,48 @@
+"""Errors that the command line shows as one message, without a traceback."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+
+
+class ConfigError(ValueError):
+    """The settings, a part, the environment or the run folder cannot be used as given.
+
+    >>> import jaxgae
+    >>> jaxgae.Config.load("cartpole", "time.gama=0.9")
+    Traceback (most recent call last):
+    jaxgae.core.errors.ConfigError: unknown key time.gama (did you mean time.gamma?)
+    """
+
+
+class TrainingError(RuntimeError):
+    """A run met data on which it cannot continue.
+
+    >>> import jaxgae
+    >>> jaxgae.train(jaxgae.Config.load("cartpole", "time.objective=average"))
+    Traceback (most recent call last):
+    jaxgae.core.errors.TrainingError: with seed 0, environment ... gave a termination ...
+    """
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"{error.name} is not installed: pip install 'jaxgae[{extra}]'") from None
+
+
+@contextlib.contextmanager
+def blamed(part: str, form: str) -> Iterator[None]:
+    """Name a user's part in whatever it raises while it is traced. `form` is how it is called."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"{part} raised {type(error).__name__}: {reason} (it is called as {form})"
+        ) from error

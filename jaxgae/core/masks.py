@@ -1,0 +1,115 @@
+"""The one reader of action masks: from any form that users write to one flat array."""
+
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Tuple
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.types import Action, Flags, FlatMask, Mask, Numbers, Observation
+
+
+class Branches:
+    """Independent choices of unequal sizes, in groups of one size so that none needs padding."""
+
+    def __init__(self, sizes: Sequence[int] | np.ndarray) -> None:
+        self.sizes = np.asarray(sizes, int)
+        firsts = self.sizes.cumsum() - self.sizes
+        self._groups = [np.flatnonzero(self.sizes == size) for size in np.unique(self.sizes)]
+        self._columns = [firsts[own, None] + np.arange(self.sizes[own[0]]) for own in self._groups]
+
+    def by_choice(self, flat: Numbers) -> list[Numbers]:
+        """Split [..., all choices] into [..., branches, size] for each group."""
+        if len(self._groups) == 1:
+            return [flat.reshape(*flat.shape[:-1], *self._columns[0].shape)]
+        return [flat[..., columns] for columns in self._columns]
+
+    def by_branch(self, array: Numbers) -> list[Numbers]:
+        """Split [..., all branches] into [..., branches] for each group."""
+        return [array] if len(self._groups) == 1 else [array[..., own] for own in self._groups]
+
+    def joined(self, parts: Sequence[Numbers]) -> Numbers:
+        """Undo `by_branch`."""
+        if len(parts) == 1:
+            return parts[0]
+        return jnp.concatenate(parts, axis=-1)[..., np.concatenate(self._groups).argsort()]
+
+    def allow_something(self, flat: FlatMask) -> Flags:
+        """Return [...] whether a flat mask leaves every branch a choice."""
+        found = True
+        for group in self.by_choice(flat):
+            found &= group.any(-1).all(-1)
+        return found
+
+
+def branch_sizes(space: Space) -> list[int]:
+    """Return the number of choices of every discrete entry of an action."""
+    discrete = [leaf for (leaf,) in spaces.leaves(space) if not isinstance(leaf, Box)]
+    return [size for leaf in discrete for size in spaces.categories(leaf)[0].tolist()]
+
+
+def given_or_observed(mask: Mask, observation: Observation) -> Mask:
+    if mask is None and isinstance(observation, Mapping):
+        return observation.get("action_mask")
+    return mask
+
+
+def flatten(space: Space, mask: Mask, batch: tuple[int, ...], xp: ModuleType) -> FlatMask:
+    """Return new booleans [*batch, all choices], made by `xp`: NumPy or `jax.numpy`.
+
+    At any level of the space, a mask may be None, one flat array, or a mask for each part.
+    """
+    sizes = branch_sizes(space)
+    if mask is None or not sizes:
+        return xp.ones((*batch, sum(sizes)), bool)
+    if isinstance(space, Dict) and isinstance(mask, Mapping):
+        if unknown := mask.keys() - space.keys():
+            raise ConfigError(f"action_mask has {list(unknown)}, which the action space lacks")
+        parts = [flatten(space[key], mask.get(key), batch, xp) for key in sorted(space.keys())]
+    elif isinstance(space, Tuple) and _has_parts(mask, len(space), batch):
+        parts = [flatten(*pair, batch, xp) for pair in zip(space, mask, strict=True)]
+    elif len(sizes) > 1 and _has_parts(mask, len(sizes), batch):
+        parts = [_array(part, batch, size, xp) for part, size in zip(mask, sizes, strict=True)]
+    else:
+        return _array(mask, batch, sum(sizes), xp)
+    return xp.concatenate(parts, axis=-1)
+
+
+def allows(space: Space, mask: Mask, action: Action) -> Flags:
+    """Say whether one environment's mask allows every discrete entry of an action."""
+    chosen = [
+        jnp.ravel(jnp.asarray(part, int)) - spaces.categories(leaf)[1]
+        for leaf, part in spaces.leaves(space, action)
+        if not isinstance(leaf, Box)
+    ]
+    if mask is None or not chosen:
+        return jnp.bool_(True)
+    firsts = np.cumsum([0, *branch_sizes(space)[:-1]])
+    return flatten(space, mask, (), jnp)[firsts + jnp.concatenate(chosen)].all()
+
+
+def _has_parts(mask: Mask, count: int, batch: tuple[int, ...]) -> bool:
+    # In a batch, a list is a list of rows.
+    sequence = isinstance(mask, tuple) or (isinstance(mask, list) and not batch)
+    return sequence and len(mask) == count and not any(isinstance(x, int | float) for x in mask)
+
+
+def _array(mask: Mask, batch: tuple[int, ...], size: int, xp: ModuleType) -> FlatMask:
+    if mask is None:
+        return xp.ones((*batch, size), bool)
+    try:
+        # Not a cast, which would turn an additive mask such as [0, -inf] inside out.
+        array = xp.asarray(mask) > 0
+        if array.shape[: len(batch)] == batch and not isinstance(mask, Mapping):
+            return array.reshape(*batch, size)
+    except (TypeError, ValueError):
+        pass
+    rows = f" after the batch shape {batch}" if batch else ""
+    raise ConfigError(
+        f"action_mask needs one entry for each of {size} choices{rows}, "
+        f"but is {'of shape ' + str(mask.shape) if hasattr(mask, 'shape') else mask}"
+    )

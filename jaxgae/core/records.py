@@ -1,0 +1,71 @@
+"""The base of all records, and a few operations on trees."""
+
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.core.types import Flags, Numbers, PyTree, Tree
+
+
+def static() -> Any:
+    """Declare a field of a record that is not an array, and so is part of the tree's structure."""
+    return dataclasses.field(metadata={"static": True}, repr=False)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Record:
+    """A frozen dataclass, built by keyword, whose fields are the children of a JAX pytree."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+
+    def replace(self, **changes: PyTree) -> Self:
+        """Return a copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def is_key(leaf: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def select(condition: Flags, chosen: Tree, otherwise: Tree | None = None) -> Tree:
+    """`where` over trees, with the condition on the leading axes. `otherwise` defaults to 0."""
+    if condition is None:
+        return chosen
+
+    def select_leaf(leaf: Numbers, other: Numbers) -> jax.Array:
+        aligned = jnp.expand_dims(condition, range(jnp.ndim(condition), jnp.ndim(leaf)))
+        return jnp.where(aligned, leaf, other)
+
+    otherwise = jax.tree.map(jnp.zeros_like, chosen) if otherwise is None else otherwise
+    return jax.tree.map(select_leaf, chosen, otherwise)
+
+
+def spread(array: Numbers, like: Numbers) -> jax.Array:
+    """Repeat a team's array for each member, to the shape of `like`."""
+    return jnp.broadcast_to(jnp.expand_dims(array, range(jnp.ndim(array), like.ndim)), like.shape)
+
+
+def shapes_of(tree: PyTree) -> dict[str, tuple[int, ...]]:
+    """Name each leaf by its dotted path."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): getattr(leaf, "shape", ())
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def misfit(found: PyTree, wanted: PyTree) -> str | None:
+    """Describe the first way in which two trees differ in names or shapes, if they do."""
+    own, due = shapes_of(found), shapes_of(wanted)
+    for name in sorted(own.keys() | due.keys()):
+        if name not in own or name not in due:
+            return f"{name or 'an array'} is {'missing' if name in due else 'not expected'}"
+        if own[name] != due[name]:
+            return f"{name or 'it'} has shape {own[name]} instead of {due[name]}"
+    return None

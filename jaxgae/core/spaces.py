@@ -1,0 +1,146 @@
+"""Walking Gymnasium spaces as trees, and storing them as JSON."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.types import Action, Numbers, PyTree
+
+Leaf: TypeAlias = Annotated[Any, "a Box, Discrete, MultiDiscrete or MultiBinary"]
+
+# Test for these first: Dict and Tuple are abstract collections, which `isinstance` is slow on.
+_LEAF_SPACES = Box, Discrete, MultiDiscrete, MultiBinary
+
+
+def map_leaves(function: Callable[..., Any], space: Space, *trees: PyTree) -> PyTree:
+    """Apply `function(leaf_space, *leaf_values)` through Dict and Tuple spaces.
+
+    Dict keys are visited in sorted order, so the order in which they were written never matters.
+    A tree that is None is None at every leaf.
+    """
+    if isinstance(space, _LEAF_SPACES):
+        return function(space, *trees)
+
+    def child(subspace: Space, key: Any) -> PyTree:
+        return map_leaves(function, subspace, *(_child(tree, key) for tree in trees))
+
+    if isinstance(space, Dict):
+        return {key: child(space[key], key) for key in sorted(space.spaces)}
+    if isinstance(space, Tuple):
+        return tuple(child(subspace, index) for index, subspace in enumerate(space.spaces))
+    raise ConfigError(
+        f"{type(space).__name__} spaces are not supported: use Box, Discrete, MultiDiscrete, "
+        "MultiBinary, or a Dict or Tuple of those"
+    )
+
+
+def _child(tree: PyTree, key: Any) -> PyTree:
+    try:
+        return None if tree is None else tree[key]
+    except (KeyError, IndexError, TypeError):
+        raise ConfigError(f"the space has a part {key!r}, which the given value lacks") from None
+
+
+def leaves(space: Space, *trees: PyTree) -> list[tuple[Any, ...]]:
+    """List `(leaf_space, *leaf_values)` in the order of `map_leaves`."""
+    found: list[tuple[Any, ...]] = []
+    map_leaves(lambda *leaf: found.append(leaf), space, *trees)
+    return found
+
+
+def categories(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
+    """Return the number of choices and the first choice of each entry, both flat."""
+    if isinstance(space, MultiBinary):
+        return np.full(space.shape, 2).ravel(), np.zeros(space.shape, int).ravel()
+    sizes = space.n if isinstance(space, Discrete) else space.nvec
+    return np.ravel(sizes).astype(int), np.ravel(space.start).astype(int)
+
+
+def observed_dtype(leaf: Leaf) -> np.dtype:
+    """Return the dtype in which a rollout keeps an observation: bytes stay, the rest is 32 bits."""
+    if leaf.dtype.itemsize == 1:
+        return leaf.dtype
+    return np.dtype(np.float32 if isinstance(leaf, Box) else np.int32)
+
+
+def to_host(leaf: Leaf, action: Numbers) -> np.ndarray:
+    """Return an action in its space's dtype. A float32 bound may lie outside a float64 one."""
+    action = np.array(action, leaf.dtype)
+    return action.clip(leaf.low, leaf.high) if leaf.dtype == np.float64 else action
+
+
+def unstack(space: Space, action: Action) -> list[Action]:
+    """Split a batched action along its first axis, in the space's own dtypes."""
+    if isinstance(space, _LEAF_SPACES):
+        return list(to_host(space, action))
+    if isinstance(space, Dict):
+        parts = [unstack(part, action[key]) for key, part in space.items()]
+        return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
+    assert isinstance(space, Tuple)
+    return list(zip(*map(unstack, space.spaces, action), strict=True))
+
+
+def interchangeable(first: Space, second: Space) -> bool:
+    """Whether two spaces have the same tree, shapes and choices. Bounds may differ."""
+
+    def layout(leaf: Leaf) -> tuple:
+        return leaf.shape, None if isinstance(leaf, Box) else np.array(categories(leaf)).tolist()
+
+    return bool(map_leaves(layout, first) == map_leaves(layout, second))
+
+
+def to_json(space: Space) -> dict[str, Any]:
+    """Describe a space in plain data. Bounds are text, because JSON has no infinity."""
+    if isinstance(space, Dict):
+        return {"type": "Dict", "items": [[key, to_json(item)] for key, item in space.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "items": [to_json(item) for item in space.spaces]}
+    common = {"shape": list(space.shape or ()), "dtype": str(space.dtype)}
+    if isinstance(space, Box):
+        return {"type": "Box", "low": _bound(space.low), "high": _bound(space.high), **common}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", **common}
+    assert isinstance(space, Discrete | MultiDiscrete)
+    sizes, starts = categories(space)
+    kind = "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
+    return {"type": kind, "sizes": sizes.tolist(), "starts": starts.tolist(), **common}
+
+
+def _bound(bound: np.ndarray) -> list[str]:
+    flat = bound.ravel().astype(np.float64)
+    return [repr(value) for value in (flat[:1] if (flat == flat[:1]).all() else flat).tolist()]
+
+
+def from_json(data: dict[str, Any]) -> Space:
+    """Rebuild the space that `to_json` described."""
+    kind = data["type"]
+    if kind == "Dict":
+        parts: Any = {
+            tuple(k) if isinstance(k, list) else k: from_json(v) for k, v in data["items"]
+        }
+        return Dict(parts)
+    if kind == "Tuple":
+        return Tuple([from_json(item) for item in data["items"]])
+    if kind == "Discrete":
+        return Discrete(data["sizes"][0], start=data["starts"][0])
+    shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
+    if kind == "MultiBinary":
+        return MultiBinary(shape[0] if len(shape) == 1 else shape)
+    if kind == "MultiDiscrete":
+        sizes, starts = (np.reshape(data[name], shape) for name in ("sizes", "starts"))
+        return MultiDiscrete(sizes, dtype=dtype, start=starts)
+    low, high = (np.resize(np.array(data[name], float), shape) for name in ("low", "high"))
+    if np.issubdtype(dtype, np.floating) or np.isfinite([low, high]).all():
+        low, high = _cast(low, dtype), _cast(high, dtype)
+    return Box(low, high, shape, dtype)
+
+
+def _cast(bound: np.ndarray, dtype: type) -> np.ndarray:
+    if np.issubdtype(dtype, np.integer):
+        # The largest int64 rounds up on its way through float64.
+        bound = np.minimum(bound, np.nextafter(2.0**63, 0))
+    return bound.astype(dtype)

@@ -1,1 +1,0 @@
-"""Gymnasium's standard small tasks, in JAX."""

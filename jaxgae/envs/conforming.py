@@ -1,0 +1,89 @@
+"""From a TimeStep as a JAX environment wrote it to arrays of fixed shapes, or to a clear error."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxgae.core import masks, spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Info, Numbers
+
+_TEAM_HINTS = {
+    "observation": "a team sets num_members, and gives one for each member",
+    "reward": "a team sets num_members, and gives one for each member or a group_reward",
+    "duration": "a team has one duration, and marks who acts next as deciding",
+    "terminated": "a team ends together, and a member leaves by not being present",
+}
+
+
+def conformed(timestep: TimeStep, spec: Spec) -> TimeStep:
+    members = spec.member_shape
+
+    def leaf_array(leaf: spaces.Leaf, value: Numbers) -> jax.Array:
+        return _checked("observation", value, members + leaf.shape, spaces.observed_dtype(leaf))
+
+    mask = masks.given_or_observed(timestep.action_mask, timestep.observation)
+    if (mask is not None) != spec.masked:
+        raise ConfigError("reset and step must both give an action_mask, or neither")
+    timestep = _with_team_fields(timestep, spec)
+    return timestep.replace(
+        observation=spaces.map_leaves(leaf_array, spec.observation_space, timestep.observation),
+        reward=_checked("reward", timestep.reward, members, jnp.float32),
+        duration=_checked("duration", timestep.duration, (), jnp.float32),
+        terminated=_checked("terminated", timestep.terminated, (), bool),
+        truncated=_checked("truncated", timestep.truncated, (), bool),
+        action_mask=masks.flatten(spec.action_space, mask, members, jnp) if spec.masked else None,
+        info=info_arrays(timestep.info),
+    )
+
+
+def info_arrays(info: Info | None) -> Info:
+    if not isinstance(info, Mapping | None):
+        raise ConfigError(f"the environment's info must be a dict of arrays, not {info!r}")
+
+    def as_arrays(name: str, value: Numbers) -> Numbers:
+        try:
+            if isinstance(value, Mapping):
+                return {key: as_arrays(name, part) for key, part in value.items()}
+            return jnp.asarray(value)
+        except (TypeError, ValueError):
+            raise ConfigError(f"the environment's info[{name!r}] is no array: {value!r}") from None
+
+    return {name: as_arrays(name, value) for name, value in (info or {}).items()}
+
+
+def _with_team_fields(timestep: TimeStep, spec: Spec) -> TimeStep:
+    shared, present, deciding = timestep.group_reward, timestep.present, timestep.deciding
+    if spec.members is None:
+        if any(field is not None for field in (shared, present, deciding)):
+            raise ConfigError("group_reward, present and deciding are for teams: set num_members")
+        return timestep
+    if timestep.reward_parts is not None:
+        raise ConfigError("a team cannot use reward_parts: end a step at each payment instead")
+    if deciding is not None and not spec.own_clocks:
+        raise ConfigError("step gives deciding, so reset must give it too")
+    shape, reward = spec.member_shape, timestep.reward
+    everyone = jnp.ones(shape, bool)
+    present = everyone if present is None else _checked("present", present, shape, bool)
+    deciding = everyone if deciding is None else _checked("deciding", deciding, shape, bool)
+    return timestep.replace(
+        # Only the default may lack the member axis: another number might mean each, or all.
+        reward=jnp.zeros(shape) if isinstance(reward, int | float) and reward == 0 else reward,
+        group_reward=_checked("group_reward", 0 if shared is None else shared, (), jnp.float32),
+        present=present,
+        deciding=deciding & present,
+    )
+
+
+def _checked(name: str, value: Numbers, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    array = jnp.asarray(value).astype(dtype)
+    if array.shape != shape:
+        hint = f" ({_TEAM_HINTS[name]})" if name in _TEAM_HINTS and array.ndim != len(shape) else ""
+        raise ConfigError(
+            f"the environment's {name} has shape {array.shape} instead of {shape}{hint}"
+        )
+    return array

@@ -1,1 +1,0 @@
-"""Gymnasium environments, which run in Python on the host."""

@@ -1,0 +1,177 @@
+"""The driver of a JAX environment: copies under `vmap`, with time limits and automatic resets."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.core import masks, spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import select
+from jaxgae.core.spec import Spec
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree
+from jaxgae.envs import numeric
+from jaxgae.envs.conforming import conformed
+from jaxgae.envs.parameters import is_count
+from jaxgae.envs.protocol import Env, declared, render
+from jaxgae.envs.time_limit import TimeLimit, with_time_limit
+from jaxgae.estimators.decay import RewardAt
+
+# Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
+_LARGEST_BULK_RESET_BYTES = 512
+
+
+class JaxDriver:
+    """`wrap` adds what a config asks for, so that parameters keep the bare environment's names."""
+
+    compiled = True
+
+    def __init__(
+        self,
+        env: Env,
+        num_envs: int,
+        reward_at: RewardAt | None = None,
+        wrap: Callable[[Env], Env] = with_time_limit,
+    ) -> None:
+        self.num_envs, self._bare, self._wrap, self._env = num_envs, env, wrap, wrap(env)
+        self.spec = _read_spec(self._env, reward_at)
+        self.parameters = self._traceable(numeric.numeric_parameters(env))
+        self._state_types, start, step = self._rehearsed(self.parameters)
+        self.spec = dataclasses.replace(self.spec, info=tuple(step.info))
+        leaves = jax.tree.leaves((self._state_types, start))
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+        self._bulk_resets = size <= _LARGEST_BULK_RESET_BYTES
+
+    def using(self, parameters: EnvParameters) -> Self:
+        driver = copy.copy(self)
+        driver._env = self._wrap(numeric.with_parameters(self._bare, parameters))
+        return driver
+
+    def resized(self, num_envs: int) -> Self:
+        driver = copy.copy(self)
+        driver.num_envs = num_envs
+        return driver
+
+    def shares_a_program_with(self, other: "JaxDriver") -> bool:
+        """Whether the two environments differ in nothing but the values of their parameters."""
+        first, second = (numeric.structure(each._bare, each.parameters) for each in (self, other))
+        try:
+            return first == second and self.spec == other.spec
+        except ValueError:  # JAX cannot compare static fields that hold arrays.
+            return False
+
+    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
+        return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
+
+    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
+        # Keys travel as plain bits: JAX's key reuse check takes a transposed key for a used one.
+        bits = jax.random.key_data
+        resets = jax.vmap(self._reset_one)(reset_keys) if self._bulk_resets else bits(reset_keys)
+        return bits(step_keys), resets
+
+    def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
+        keys, resets = jax.random.wrap_key_data(noise[0]), noise[1]
+        if not self._bulk_resets:
+            resets = jax.vmap(self._reset_one)(jax.random.wrap_key_data(resets))
+        return jax.vmap(self._step_one)(keys, state, action), resets
+
+    def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
+        (state, timestep), (fresh, start) = pending
+        state, seen = select(
+            timestep.terminated | timestep.truncated,
+            (fresh, _for_next_decision(start)),
+            (state, _for_next_decision(timestep)),
+        )
+        return state, timestep, TimeStep(**seen)
+
+    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        return jax.lax.scan(step, carry, inputs)
+
+    def render(self, state: EnvState) -> Numbers:
+        return render(self._env, jax.tree.map(lambda leaf: leaf[0], state))
+
+    def close(self) -> None:
+        """Pure environments hold nothing."""
+
+    def _reset_one(self, key: Key) -> tuple[EnvState, TimeStep]:
+        state, timestep = self._env.reset(key)
+        state = jax.tree.map(
+            lambda x, like: jnp.asarray(x).astype(like.dtype), state, self._state_types
+        )
+        return state, conformed(timestep.replace(info={}), self.spec)
+
+    def _step_one(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
+        state, timestep = _pair(self._env.step(key, state, action))
+        return state, conformed(timestep, self.spec)
+
+    def _rehearsed(self, parameters: EnvParameters) -> tuple[EnvState, TimeStep, TimeStep]:
+        """Return the shapes of a state, a start and a step."""
+
+        def zeros(leaf: spaces.Leaf) -> jax.Array:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return jnp.zeros(self.spec.member_shape + leaf.shape, dtype)
+
+        def rehearse(parameters: EnvParameters, key: Key) -> tuple[EnvState, TimeStep, TimeStep]:
+            driver, action = (
+                self.using(parameters),
+                spaces.map_leaves(zeros, self.spec.action_space),
+            )
+            state, start = driver._env.reset(key)
+            stepped, step = driver._step_one(jax.random.clone(key), state, action)
+            # The dtypes that steps keep: `reset` may give 0 for a later float.
+            state = jax.tree.map(lambda first, later: jnp.where(True, first, later), state, stepped)
+            return state, conformed(start.replace(info={}), self.spec), step
+
+        return jax.eval_shape(rehearse, parameters, jax.random.key(0))
+
+    def _traceable(self, parameters: EnvParameters) -> EnvParameters:
+        """Leave out those that the environment needs as plain numbers, as in a Python `if`."""
+
+        def traces(chosen: EnvParameters) -> bool:
+            try:
+                self._rehearsed(chosen)
+            except Exception:  # If the parameters are not the cause, it is raised again later.
+                return False
+            return True
+
+        if not parameters or traces(parameters):
+            return parameters
+        return {name: value for name, value in parameters.items() if traces({name: value})}
+
+
+def _read_spec(env: Env, reward_at: RewardAt | None) -> Spec:
+    members = declared(env).num_members
+    if not (members is None or is_count(members)):
+        raise ConfigError(f"num_members must be a whole number of at least 1, not {members!r}")
+
+    def given(key: Key) -> tuple[tuple[()] | None, ...]:
+        start = _pair(env.reset(key))[1]
+        mask = masks.given_or_observed(start.action_mask, start.observation)
+        return tuple(None if field is None else () for field in (mask, start.deciding))
+
+    mask, deciding = jax.eval_shape(given, jax.random.key(0))
+    return Spec(
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        members=members and int(members),
+        own_clocks=deciding is not None,
+        masked=mask is not None,
+        max_episode_steps=env.steps if isinstance(env, TimeLimit) else None,
+        reward_at=reward_at or declared(env).reward_at,
+    )
+
+
+def _pair(result: PyTree) -> tuple[EnvState, TimeStep]:
+    match result:
+        case [state, TimeStep() as timestep]:
+            return state, timestep
+    raise ConfigError(f"reset and step must return (state, TimeStep), not {result!r}")
+
+
+def _for_next_decision(timestep: TimeStep) -> dict[str, PyTree]:
+    names = "observation", "action_mask", "present", "deciding"
+    return {name: getattr(timestep, name) for name in names}

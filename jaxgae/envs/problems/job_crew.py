@@ -1,0 +1,68 @@
+"""Several servers, each on its own clock, paid only as a team."""
+
+import jax
+import jax.numpy as jnp
+from gymnasium import spaces
+
+from jaxgae.core.records import Record
+from jaxgae.core.timestep import TimeStep
+from jaxgae.envs.parameters import Parameterised, static
+from jaxgae.envs.problems.job_selection import JobSelection
+
+
+class CrewState(Record):
+    """For each server: the offer that it saw last, its next one, and the time until that."""
+
+    offer: jax.Array
+    next_offer: jax.Array
+    wait: jax.Array
+
+
+class JobCrew(Parameterised):
+    """Independent JobSelection servers. A step lasts until any of them gets its next offer.
+
+    A busy server goes on observing the offer that it answered last.
+
+    Attributes:
+        num_members: The number of servers.
+        server: The problem that each of them faces.
+    """
+
+    num_members: int = static(default=4)
+    server: JobSelection = JobSelection()
+
+    def __post_init__(self) -> None:
+        self._check_count("num_members")
+        if isinstance(self.server, dict):
+            self._store("server", JobSelection(**self.server))
+
+    @property
+    def observation_space(self) -> spaces.Discrete:
+        return self.server.observation_space
+
+    @property
+    def action_space(self) -> spaces.Discrete:
+        return self.server.action_space
+
+    def reset(self, key: jax.Array) -> tuple[CrewState, TimeStep]:
+        offer, _ = jax.vmap(self.server.reset)(jax.random.split(key, self.num_members))
+        state = CrewState(offer=offer, next_offer=offer, wait=jnp.zeros(self.num_members))
+        return state, TimeStep(observation=offer, deciding=state.wait == 0)
+
+    def step(
+        self, key: jax.Array, state: CrewState, action: jax.Array
+    ) -> tuple[CrewState, TimeStep]:
+        deciding, keys = state.wait == 0, jax.random.split(key, self.num_members)
+        drawn, alone = jax.vmap(self.server.step)(keys, state.offer, action)
+        next_offer = jnp.where(deciding, drawn, state.next_offer)
+        wait = jnp.where(deciding, alone.duration, state.wait)
+        duration = wait.min()
+        due = wait == duration
+        offer = jnp.where(due, next_offer, state.offer)
+        wait = jnp.where(due, 0, wait - duration)
+        return CrewState(offer=offer, next_offer=next_offer, wait=wait), TimeStep(
+            observation=offer,
+            group_reward=alone.reward.sum(where=deciding),
+            duration=duration,
+            deciding=wait == 0,
+        )

@@ -1,0 +1,80 @@
+"""Choose which jobs are worth a server's time."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxgae.core.timestep import TimeStep
+from jaxgae.envs.parameters import Parameterised
+from jaxgae.envs.sampling import categorical, exponential
+from jaxgae.exact import Tables
+
+
+class JobSelection(Parameterised):
+    """An idle server rejects (0) or accepts (1) an offer, and misses offers while it works.
+
+    State and observation are the type of the offer. A step lasts until the next offer that
+    finds the server idle.
+
+    Attributes:
+        offer_rate: The rate of the Poisson stream of offers.
+        probabilities: [type] the share of the offers.
+        pay: [type] earned on acceptance.
+        work_times: [type] how long the job keeps the server busy.
+    """
+
+    offer_rate: float = 1.0
+    probabilities: Any = (0.5, 0.3, 0.2)
+    pay: Any = (4.0, 6.0, 10.0)
+    work_times: Any = (1.0, 10.0, 40.0)
+
+    reward_at: ClassVar[str] = "start"
+
+    def __post_init__(self) -> None:
+        self._check_numbers("positive", "offer_rate")
+        self._check_numbers("probabilities that sum to 1", "probabilities", shape=(None,))
+        self._check_numbers("finite", "pay", shape=self.probabilities.shape)
+        self._check_numbers("non-negative", "work_times", shape=self.probabilities.shape)
+
+    @property
+    def observation_space(self) -> spaces.Discrete:
+        return spaces.Discrete(self.probabilities.shape[-1])
+
+    @property
+    def action_space(self) -> spaces.Discrete:
+        return spaces.Discrete(2)
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+        offer = categorical(jax.random.uniform(key), self.probabilities)
+        return offer, TimeStep(observation=offer)
+
+    def step(
+        self, key: jax.Array, state: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, TimeStep]:
+        for_wait, for_offer = jax.random.uniform(key, (2,))
+        accepted = action == 1
+        work = jnp.where(accepted, jnp.asarray(self.work_times)[state], 0.0)
+        offer = categorical(for_offer, self.probabilities)
+        return offer, TimeStep(
+            observation=offer,
+            reward=jnp.where(accepted, jnp.asarray(self.pay)[state], 0.0),
+            duration=work + exponential(for_wait, self.offer_rate),
+        )
+
+    def tables(self) -> Tables:
+        """Return the problem for the exact solver. A state is a type of offer."""
+        accepted = np.array([[0.0], [1.0]])
+        work, offer_rate = accepted * np.asarray(self.work_times), float(self.offer_rate)
+        return Tables(
+            transitions=np.tile(np.asarray(self.probabilities), (*work.shape, 1)),
+            rewards=accepted * np.asarray(self.pay),
+            durations=work + 1 / offer_rate,
+            duration_law=lambda rate: np.exp(-rate * work) * offer_rate / (offer_rate + rate),
+        )
+
+    def table_observations(self) -> np.ndarray:
+        """Return the observation of each state of `tables`, in order."""
+        return np.arange(len(self.probabilities), dtype=np.int32)

@@ -1,0 +1,75 @@
+"""A game that a team wins only if one member gives itself up long before the reward."""
+
+import jax
+import jax.numpy as jnp
+from gymnasium import spaces
+
+from jaxgae.core.records import Record
+from jaxgae.core.timestep import TimeStep
+from jaxgae.envs.parameters import Parameterised, static
+
+_CHANCES = 2
+
+
+class GateState(Record):
+    places: jax.Array
+    present: jax.Array
+    steps: jax.Array
+
+
+class Sacrifice(Parameterised):
+    """A gate opens `delay` steps after the last chance to jam its gears, and a chest lies behind.
+
+    In the first two steps a member may jump into the gears (action 1), and so leaves the game.
+    On the last step, action 1 lifts the chest. The team earns 1 if exactly one member jumped and
+    all the others lift; there is no other reward. Action 0 waits, and is the only one in between.
+
+    A member observes its random place in the line, the step, and whether the gears are jammed.
+
+    Attributes:
+        num_members: The size of the team.
+        delay: The number of steps from the last chance to jump to the reward.
+    """
+
+    num_members: int = static(default=3)
+    delay: int = static(default=5)
+
+    def __post_init__(self) -> None:
+        self._check_count("num_members")
+        self._check_count("delay")
+
+    @property
+    def observation_space(self) -> spaces.MultiDiscrete:
+        return spaces.MultiDiscrete([self.num_members, self._length + 1, 2])
+
+    @property
+    def action_space(self) -> spaces.Discrete:
+        return spaces.Discrete(2)
+
+    def reset(self, key: jax.Array) -> tuple[GateState, TimeStep]:
+        places = jax.random.permutation(key, self.num_members)
+        state = GateState(places=places, present=jnp.ones_like(places, bool), steps=jnp.int32(0))
+        return state, self._observe(state)
+
+    def step(
+        self, key: jax.Array, state: GateState, action: jax.Array
+    ) -> tuple[GateState, TimeStep]:
+        acts = state.present & (action == 1)
+        present = state.present & ~(acts & (state.steps < _CHANCES))
+        state = state.replace(present=present, steps=state.steps + 1)
+        over = state.steps == self._length
+        won = over & (jnp.sum(~present) == 1) & jnp.all(acts == present)
+        return state, self._observe(state).replace(group_reward=won, terminated=over)
+
+    @property
+    def _length(self) -> int:
+        return _CHANCES + self.delay
+
+    def _observe(self, state: GateState) -> TimeStep:
+        seen = jnp.broadcast_arrays(state.places, state.steps, ~state.present.all())
+        may_act = (state.steps < _CHANCES) | (state.steps == self._length - 1)
+        return TimeStep(
+            observation=jnp.stack(seen, axis=-1),
+            action_mask=jnp.tile(jnp.array([True, may_act]), (self.num_members, 1)),
+            present=state.present,
+        )

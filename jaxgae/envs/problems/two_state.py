@@ -1,0 +1,66 @@
+"""The smallest problem in which durations reverse the best policy."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxgae.core.timestep import TimeStep
+from jaxgae.envs.parameters import Parameterised
+from jaxgae.envs.sampling import categorical
+from jaxgae.exact import Tables
+
+
+class TwoState(Parameterised):
+    """Two states, which are observed, and two actions; the run starts in state 0.
+
+    The defaults are from the code for Gosavi's *Simulation-Based Optimization*.
+
+    Attributes:
+        transitions: [action, state, next state] probabilities.
+        rewards: [action, state, next state], paid at the decision.
+        durations: [action, state, next state].
+    """
+
+    transitions: Any = (((0.7, 0.3), (0.4, 0.6)), ((0.9, 0.1), (0.2, 0.8)))
+    rewards: Any = (((6, -5), (7, 12)), ((10, 17), (-14, 13)))
+    durations: Any = (((1, 5), (120, 60)), ((50, 75), (7, 2)))
+
+    reward_at: ClassVar[str] = "start"
+
+    def __post_init__(self) -> None:
+        self._check_numbers("probabilities that sum to 1", "transitions", shape=(2, 2, 2))
+        self._check_numbers("finite", "rewards", shape=(2, 2, 2))
+        self._check_numbers("non-negative", "durations", shape=(2, 2, 2))
+
+    @property
+    def observation_space(self) -> spaces.Discrete:
+        return spaces.Discrete(2)
+
+    @property
+    def action_space(self) -> spaces.Discrete:
+        return spaces.Discrete(2)
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+        state = jnp.int32(0)
+        return state, TimeStep(observation=state)
+
+    def step(
+        self, key: jax.Array, state: jax.Array, action: jax.Array
+    ) -> tuple[jax.Array, TimeStep]:
+        reached = categorical(jax.random.uniform(key), jnp.asarray(self.transitions)[action, state])
+        return reached, TimeStep(
+            observation=reached,
+            reward=jnp.asarray(self.rewards)[action, state, reached],
+            duration=jnp.asarray(self.durations)[action, state, reached],
+        )
+
+    def tables(self) -> Tables:
+        """Return the problem for the exact solver."""
+        return Tables(transitions=self.transitions, rewards=self.rewards, durations=self.durations)
+
+    def table_observations(self) -> np.ndarray:
+        """Return the observation of each state of `tables`, in order."""
+        return np.arange(2, dtype=np.int32)

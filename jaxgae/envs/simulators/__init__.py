@@ -1,0 +1,1 @@
+"""Simulators: environments that are written in Python, and so cannot be compiled."""

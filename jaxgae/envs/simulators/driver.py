@@ -1,0 +1,205 @@
+"""The driver of simulators: from the steps of a group to arrays."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.records import is_traced
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Action, EnvParameters, PyTree
+from jaxgae.envs.simulators.groups import Group
+from jaxgae.envs.simulators.reading import Step
+from jaxgae.estimators.decay import RewardAt
+
+_POLL_SECONDS = 2e-4
+
+
+class SimulatorDriver:
+    """The state lives in the environments, so each seed of a run has its own group: see `use`."""
+
+    compiled = False
+
+    def __init__(
+        self, make_group: Callable[[], Group], num_envs: int, reward_at: RewardAt | None
+    ) -> None:
+        self.num_envs = num_envs
+        self.parameters: EnvParameters = {}
+        self._make_group, self._groups = make_group, [make_group()]
+        self._group, self._rehearsing = self._groups[0], False
+        self._step_counts: Counter[Group] = Counter()
+        self._starts: list[Step] = []
+        try:
+            spec = self._group.describe()
+            self.spec = dataclasses.replace(spec, reward_at=reward_at or spec.reward_at)
+        except BaseException:
+            self.close()
+            raise
+
+    def using(self, parameters: EnvParameters) -> Self:
+        return self
+
+    def use(self, index: int) -> None:
+        """Direct `reset` and `step` to one seed's group."""
+        while len(self._groups) <= index:
+            self._groups.append(self._make_group())
+        self._group = self._groups[index]
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Meanwhile, steps repeat the last reset and leave the environments alone."""
+        self._rehearsing = True
+        try:
+            yield
+        finally:
+            self._rehearsing = False
+
+    def render(self, state: None) -> Any:
+        return self._group.render()
+
+    def close(self) -> None:
+        for group in self._groups:
+            group.close()
+
+    def reset(self, key: jax.Array) -> tuple[None, TimeStep]:
+        _refuse_tracers(key)
+        seeds = np.random.SeedSequence(jax.random.key_data(key).tolist()).generate_state(
+            self.num_envs
+        )
+        self._starts = self._group.reset((seeds >> 1).tolist())
+        return None, self._batched(self._starts)[1]
+
+    def noise(self, step_keys: jax.Array, reset_keys: jax.Array) -> None:
+        return None
+
+    def send(self, state: None, action: Action, noise: None) -> list[Step]:
+        return self._starts if self._rehearsing else self._steps(action)
+
+    def receive(self, pending: list[Step]) -> tuple[None, TimeStep, TimeStep]:
+        return None, *self._batched(pending)
+
+    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        _refuse_tracers(inputs)
+        leaves, structure = jax.tree.flatten(jax.device_get(inputs))
+        rows = []
+        for row in zip(*leaves, strict=True):
+            carry, output = step(carry, jax.tree.unflatten(structure, row))
+            rows.append(output)
+        return carry, jax.tree.map(_stack_rows, *rows)
+
+    def _steps(self, action: PyTree) -> list[Step]:
+        _poll(jax.tree.leaves(action)[0])
+        steps = self._group.step(spaces.unstack(self.spec.action_space, action))
+        self._step_counts[self._group] += 1
+        if self._step_counts.total() == 1:
+            _warn_about(self._group.unused_time_keys())
+        return steps
+
+    def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
+        columns: Any = Step._make(zip(*steps, strict=True))
+        timestep = TimeStep(
+            observation=self._stack(columns.observation),
+            reward=np.array(columns.reward, np.float32),
+            duration=np.array(columns.duration, np.float32),
+            terminated=np.array(columns.terminated, bool),
+            truncated=np.array(columns.truncated, bool),
+        )
+        was_reset = any(columns.terminated) or any(columns.truncated)
+        observation = self._stack(columns.next_observation) if was_reset else timestep.observation
+        mask = None if steps[0].next_mask is None else np.array(columns.next_mask)
+        following = TimeStep(observation=observation, action_mask=mask)
+        if self.spec.members:
+            present, deciding, *later = np.array(columns.attendance).swapaxes(0, 1)
+            shared = np.array(columns.group_reward, np.float32)
+            timestep = timestep.replace(present=present, deciding=deciding, group_reward=shared)
+            following = following.replace(present=later[0], deciding=later[1])
+        counted = following.present
+        if self.spec.fillers:
+            counted = ~(timestep.terminated | timestep.truncated)
+        self._check_finite(observation, counted)
+        return timestep, following
+
+    def _check_finite(self, observation: PyTree, present: np.ndarray | None) -> None:
+        """A NaN here would come back to the simulator as an action."""
+        for part in jax.tree.leaves(observation):
+            if part.dtype.kind != "f" or np.isfinite(part).all():
+                continue
+            for place in np.argwhere(~np.isfinite(part)):
+                if present is None or present[tuple(place[: present.ndim])]:
+                    raise self._bad_observation(place, "is not finite")
+
+    def _stack(self, observations: Sequence[PyTree]) -> PyTree:
+        """A team's observation is a list with one for each member."""
+        shape: tuple[int, ...] = (len(observations),)
+        if self.spec.members:
+            shape += (self.spec.members,)
+            observations = [own for members in observations for own in members]
+        try:
+            return _stacked(self.spec.observation_space, shape, observations)
+        except ConfigError:
+            for place, own in zip(np.ndindex(shape), observations, strict=True):
+                try:
+                    _stacked(self.spec.observation_space, (1,), [own])
+                except ConfigError as error:
+                    raise self._bad_observation(place, f"does not fit: {error}") from None
+            raise
+
+    def _bad_observation(self, place: Any, fault: str) -> TrainingError:
+        step = self._step_counts[self._group]
+        when = f"at its step {step}" if step else "on reset"
+        member = f", for member {place[1]}" if self.spec.members else ""
+        return TrainingError(
+            f"environment {place[0]} {when} gave an observation that {fault}{member}"
+        )
+
+
+def _refuse_tracers(tree: PyTree) -> None:
+    if is_traced(tree):
+        raise ConfigError("simulators run in Python, so not under jit or vmap")
+
+
+def _poll(array: Any) -> None:
+    """Stay awake for a moment: waking a thread takes longer than a small policy does."""
+    deadline = time.perf_counter() + _POLL_SECONDS
+    while hasattr(array, "is_ready") and not array.is_ready() and time.perf_counter() < deadline:
+        pass
+
+
+def _stacked(space: Any, shape: tuple[int, ...], observations: Sequence[PyTree]) -> PyTree:
+    return spaces.map_leaves(functools.partial(_stack_leaf, shape), space, *observations)
+
+
+def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
+    dtype = spaces.observed_dtype(leaf)
+    try:
+        given = np.array(values)
+        stacked = given.astype(dtype, copy=False)
+        # Whole numbers must survive the cast: 0.7 and 300 are not bytes.
+        intact = dtype.kind == "f" or stacked is given or np.array_equal(stacked, given)
+        if intact and stacked.shape[1:] == leaf.shape:
+            return stacked.reshape(shape + leaf.shape)
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(f"{values[0]!r} is not in {leaf}")
+
+
+def _stack_rows(*rows: Any) -> np.ndarray:
+    return np.array(list(map(np.asarray, rows)))
+
+
+def _warn_about(keys: list[str]) -> None:
+    if keys:
+        warnings.warn(
+            f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
+            "env.duration_key if that is a step's duration, or env.clock_key if it is a clock",
+            stacklevel=2,
+        )

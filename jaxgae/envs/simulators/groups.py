@@ -1,0 +1,125 @@
+"""A group of Gymnasium environments, stepped one after another in this process."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import gymnasium
+
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.envs.simulators.reading import Misreport, Reader, Step, TimeKeys
+
+
+class Group(Protocol):
+    """Environments that reset themselves. Arguments and results have an entry for each."""
+
+    def describe(self) -> Spec: ...
+
+    def reset(self, seeds: Sequence[int]) -> list[Step]: ...
+
+    def step(self, actions: Sequence[Any]) -> list[Step]: ...
+
+    def unused_time_keys(self) -> list[str]:
+        """Return the keys of the first step's `info` that look like an overlooked duration."""
+        ...
+
+    def render(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+def attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
+    """Look for an attribute through all of an environment's wrappers."""
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
+
+
+def _mask_method(env: gymnasium.Env) -> Callable[[], Any] | None:
+    """`action_masks` may also be a property or an attribute, which must be read at every step."""
+    found = attribute(env, "action_masks")
+    if found is None or callable(found):
+        return found
+    return functools.partial(attribute, env, "action_masks")
+
+
+class LocalGroup:
+    """`borrowed` is a caller's own instance, which is theirs to close."""
+
+    def __init__(
+        self,
+        make: Callable[[], gymnasium.Env],
+        indices: Sequence[int],
+        keys: TimeKeys,
+        borrowed: gymnasium.Env | None = None,
+    ) -> None:
+        self._borrowed = borrowed
+        self._envs = [make() for _ in indices]
+        self._readers = [Reader(index, keys, self._envs[0].action_space) for index in indices]
+        self._mask_methods: list[Callable[[], Any] | None] = [None] * len(indices)
+        if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
+            raise ConfigError("the factory must make a new environment each time it is called")
+
+    def describe(self) -> Spec:
+        env = self._envs[0]
+        limit = env.spec.max_episode_steps if env.spec else attribute(env, "_max_episode_steps")
+        timing = attribute(env, "reward_at", "start")
+        return Spec(
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            reward_at=timing,
+            max_episode_steps=limit,
+        )
+
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
+        starts = []
+        for slot, (reader, seed) in enumerate(zip(self._readers, seeds, strict=True)):
+            with reader.blamed():
+                starts.append(self._reset(slot, seed))
+        return starts
+
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        steps = []
+        for slot, (reader, action) in enumerate(zip(self._readers, actions, strict=True)):
+            # Not `blamed`: a context manager would cost a tenth of a cheap environment's step.
+            try:
+                steps.append(self._step(slot, action))
+            except Exception as error:
+                raise reader.failure(error) from error
+        return steps
+
+    def unused_time_keys(self) -> list[str]:
+        return self._readers[0].unused_time_keys
+
+    def render(self) -> Any:
+        return self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
+
+    def close(self) -> None:
+        for env in self._envs:
+            if self._borrowed is None or env.unwrapped is not self._borrowed.unwrapped:
+                env.close()
+
+    def _reset(self, slot: int, seed: int | None) -> Step:
+        result = self._envs[slot].reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise Misreport("did not return (observation, info) from reset")
+        observation, info = result
+        self._readers[slot].start_episode(info)
+        self._mask_methods[slot] = _mask_method(self._envs[slot])
+        mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
+        return Step.first(observation, mask)
+
+    def _step(self, slot: int, action: Any) -> Step:
+        reader = self._readers[slot]
+        reader.steps += 1
+        result = self._envs[slot].step(action)
+        if len(result) != 5:
+            raise Misreport("did not return (observation, reward, terminated, truncated, info)")
+        observation, reward, terminated, truncated, info = result
+        if not (terminated or truncated):
+            return reader.ongoing(observation, reward, info, self._mask_methods[slot])
+        reward, duration = reader.reward(reward), reader.duration(info)
+        # Some environments write the next observation into the same buffer.
+        final = copy.deepcopy(observation)
+        start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
+        return Step(final, reward, duration, *flags, start.observation, start.next_mask)

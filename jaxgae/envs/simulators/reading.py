@@ -1,0 +1,173 @@
+"""Reading rewards, durations and action masks out of what a Gymnasium environment returns."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from jaxgae.core import masks
+from jaxgae.core.errors import TrainingError
+
+# The key that RLlib uses.
+DEFAULT_DURATION_KEY = "d_ts"
+_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
+_TIME_WORDS = (
+    "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
+    "|seconds|minutes|hours|days"
+)
+_SOUNDS_LIKE_TIME = re.compile(f"{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}")
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeKeys:
+    """Where `info` holds a step's duration, or a cumulative clock."""
+
+    duration: str | None = None
+    clock: str | None = None
+
+
+class Attendance(NamedTuple):
+    """Who takes part: as a step left it, and at the next decision, which may follow a reset."""
+
+    present: Any
+    deciding: Any
+    next_present: Any
+    next_deciding: Any
+
+
+class Step(NamedTuple):
+    """One environment's step. Where it ended an episode, `next_observation` starts a new one."""
+
+    observation: Any
+    reward: Any
+    duration: float
+    terminated: bool
+    truncated: bool
+    next_observation: Any
+    next_mask: Any
+    attendance: Attendance | None = None
+    group_reward: float | None = None
+
+    @classmethod
+    def first(cls, observation: Any, mask: Any) -> "Step":
+        """Describe a reset."""
+        return cls(observation, 0.0, 0.0, False, False, observation, mask)
+
+
+class Misreport(Exception):
+    """An environment returned something unusable."""
+
+
+class Reader:
+    """Follows one environment, and knows its index and step count for error messages."""
+
+    def __init__(self, index: int, keys: TimeKeys, action_space: Space) -> None:
+        self.index, self.steps = index, 0
+        self.unused_time_keys: list[str] = []
+        self._keys, self._action_space = keys, action_space
+        edges = np.cumsum([0, *masks.branch_sizes(action_space)])
+        self._branch_starts, self._choices = edges[:-1], int(edges[-1])
+        self._duration_key = keys.duration
+        self._clock, self._untimed = 0.0, False
+        self._masked: bool | None = None
+
+    def failure(self, error: Exception) -> TrainingError:
+        what = str(error) if isinstance(error, Misreport) else f"raised {error!r}"
+        when = f"at its step {self.steps}" if self.steps else "on reset"
+        return TrainingError(f"environment {self.index} {when} {what}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def start_episode(self, info: Mapping[str, Any]) -> None:
+        if self._keys.clock:
+            self._clock = _number(info, self._keys.clock, "reset's info")
+
+    def ongoing(self, observation: Any, reward: Any, info: Mapping[str, Any], method: Any) -> Step:
+        """Read a step that did not end its episode."""
+        expects_nothing = self._untimed and self._masked is False and method is None
+        brings_nothing = not info and type(observation) is np.ndarray
+        if expects_nothing and brings_nothing and type(reward) is float and math.isfinite(reward):
+            # A shortcut, because beside a cheap environment every Python call shows.
+            return Step(observation, reward, 1.0, False, False, observation, None)
+        reward, duration = self.reward(reward), self.duration(info)
+        mask = self.mask(observation, info, method)
+        return Step(observation, reward, duration, False, False, observation, mask)
+
+    def reward(self, reward: Any) -> float:
+        value = reward if type(reward) is float else _scalar(reward, "a reward")
+        if not math.isfinite(value):
+            raise Misreport(f"gave a reward that is not finite: {value}")
+        return value
+
+    def duration(self, info: Mapping[str, Any]) -> float:
+        if self._untimed and DEFAULT_DURATION_KEY not in info:
+            return 1.0
+        if self._keys.clock:
+            # In float64: two Unix times half a minute apart are equal in float32.
+            before, self._clock = self._clock, _number(info, self._keys.clock, "info")
+            duration = self._clock - before
+        elif self._duration_key or self._finds_default_key(info):
+            duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
+        else:
+            self._untimed = True
+            return 1.0
+        if not 0 <= duration < math.inf:
+            raise Misreport(f"gave a duration that is negative or not finite: {duration}")
+        return duration
+
+    def mask(self, observation: Any, info: Mapping[str, Any], method: Any) -> np.ndarray | None:
+        """Return the flat mask, if any. `method` is the environment's `action_masks`."""
+        may_have_one = method is not None or "action_mask" in info or hasattr(observation, "get")
+        if self._masked is False and not may_have_one:
+            return None
+        mask = masks.given_or_observed(info.get("action_mask"), observation)
+        if mask is None:
+            mask = method() if callable(method) else method
+        if self._masked is None:
+            self._masked = mask is not None
+        if self._masked != (mask is not None):
+            raise Misreport("gave an action mask only sometimes: give one on reset and every step")
+        if mask is None:
+            return None
+        return self.flat_mask(mask)
+
+    def flat_mask(self, mask: Any) -> np.ndarray:
+        if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
+            flat = mask > 0
+        else:
+            flat = masks.flatten(self._action_space, mask, (), np)
+        if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():
+            raise Misreport("gave an action mask that allows nothing")
+        return flat
+
+    def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
+        if DEFAULT_DURATION_KEY not in info:
+            self.unused_time_keys = [key for key in info if _SOUNDS_LIKE_TIME.search(str(key))]
+            return False
+        if self._untimed:
+            raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
+        self._duration_key = DEFAULT_DURATION_KEY
+        return True
+
+
+def _number(info: Mapping[str, Any], key: str, place: str) -> float:
+    if key not in info:
+        raise Misreport(f"gave no {key!r} in {place}, whose keys are {list(info)}")
+    return _scalar(info[key], f"{place}[{key!r}]")
+
+
+def _scalar(value: Any, name: str) -> float:
+    try:
+        return float(value.item() if isinstance(value, np.ndarray) else value)
+    except (TypeError, ValueError):
+        raise Misreport(f"gave {name} that is not a number: {value!r}") from None

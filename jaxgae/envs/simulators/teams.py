@@ -1,0 +1,223 @@
+"""PettingZoo's parallel environments as a group of teams."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from itertools import compress
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from jaxgae.core import masks, spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.envs.simulators.groups import LocalGroup
+from jaxgae.envs.simulators.reading import (
+    DEFAULT_DURATION_KEY,
+    Attendance,
+    Misreport,
+    Reader,
+    Step,
+    TimeKeys,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class TeamKeys:
+    """Keys of the members' `info`. Where one is None, its default is used if it is there."""
+
+    time: TimeKeys
+    group_reward: str | None
+    deciding: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Roll:
+    """What a reset or step said of each possible member. An absent one has blanks."""
+
+    names: list[Any]
+    observations: list[Any]
+    rewards: list[Any]
+    infos: list[Mapping[str, Any]]
+    present: np.ndarray
+
+
+class ParallelTeam(gymnasium.Env):
+    """A parallel environment in Gymnasium's form, so that it can be copied, limited and sent.
+
+    Its observation is a `Roll`, and its `info` holds what the members say of the whole team.
+    """
+
+    def __init__(self, env: Any, keys: TeamKeys) -> None:
+        if hasattr(env, "agent_iter"):
+            raise ConfigError(
+                "this PettingZoo environment takes turns: use its parallel_env(), or "
+                "pettingzoo.utils.aec_to_parallel"
+            )
+        self.parallel, self.keys, self.names = env, keys, list(env.possible_agents)
+        self.render_mode = getattr(env.unwrapped, "render_mode", None)
+        self.reward_at = getattr(env.unwrapped, "reward_at", "start")
+        self.observation_space = self._shared_space("observation", "pad_observations_v0")
+        self.action_space = self._shared_space("action", "pad_action_space_v0")
+        self._blank = spaces.map_leaves(
+            lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.observation_space
+        )
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Roll, dict]:
+        observations, infos = self.parallel.reset(seed=seed)
+        return self._roll(observations, {}, infos, self.parallel.agents), self._team_info(infos)
+
+    def step(self, action: Any) -> tuple[Roll, float, bool, bool, dict]:
+        env = self.parallel
+        actions = dict(zip(self.names, spaces.unstack(self.action_space, action), strict=True))
+        actions = {name: actions[name] for name in env.agents}
+        observations, rewards, terminations, truncations, infos = env.step(actions)
+        involved = [name for name in self.names if name in actions or name in env.agents]
+        for name, reward in rewards.items():
+            if name not in involved and reward != 0:
+                raise Misreport(
+                    f"paid {reward} to {name!r}, who is not in the team: credit members that "
+                    'have left through info["group_reward"]'
+                )
+        staying = [name for name in env.agents if not terminations.get(name)]
+        cut = [name for name in involved if truncations.get(name) and not terminations.get(name)]
+        over = all(name in cut for name in staying)
+        present = cut if over else [name for name in staying if name not in cut]
+        roll = self._roll(observations, rewards, infos, present)
+        return roll, 0.0, over and not cut, over and bool(cut), self._team_info(infos)
+
+    def render(self) -> Any:
+        return self.parallel.render()
+
+    def close(self) -> None:
+        self.parallel.close()
+
+    def _shared_space(self, kind: str, remedy: str) -> gymnasium.Space:
+        first, *others = (getattr(self.parallel, f"{kind}_space")(name) for name in self.names)
+        for name, space in zip(self.names[1:], others, strict=True):
+            if space != first:
+                raise ConfigError(
+                    f"members share one policy, but {self.names[0]!r} has the {kind} space {first} "
+                    f"and {name!r} has {space}: pad them to one, as SuperSuit's {remedy} does"
+                )
+        return first
+
+    def _roll(self, observations: dict, rewards: dict, infos: dict, present: list) -> Roll:
+        for name in present:
+            if name not in self.names:
+                raise Misreport(f"has a member {name!r} that is not among its possible_agents")
+            if name not in observations:
+                raise Misreport(f"gave no observation for {name!r}")
+        return Roll(
+            names=self.names,
+            observations=[observations.get(name, self._blank) for name in self.names],
+            rewards=[rewards.get(name, 0.0) for name in self.names],
+            infos=[infos.get(name, {}) for name in self.names],
+            present=np.array([name in present for name in self.names]),
+        )
+
+    def _team_info(self, infos: dict) -> dict:
+        time = self.keys.time
+        merged: dict[str, Any] = {}
+        agreed = (
+            time.clock or time.duration or DEFAULT_DURATION_KEY,
+            self.keys.group_reward or "group_reward",
+        )
+        for name, info in infos.items():
+            for key, value in info.items() if isinstance(info, Mapping) else [(name, info)]:
+                if key in agreed and key in merged and merged[key] != value and value == value:
+                    raise Misreport(
+                        f"gave members different values of {key!r}, which is the whole team's: "
+                        f"{merged[key]} and {value}"
+                    )
+                merged[key] = value
+        return merged
+
+
+class TeamGroup(LocalGroup):
+    """A `LocalGroup` of `ParallelTeam`s."""
+
+    _own_clocks: bool | None = None
+    _masked: bool | None = None
+
+    def describe(self) -> Spec:
+        with self._readers[0].blamed():
+            start = self._reset(0, 0)
+        return dataclasses.replace(
+            super().describe(), members=len(start.reward), own_clocks=bool(self._own_clocks)
+        )
+
+    @property
+    def _keys(self) -> TeamKeys:
+        team: Any = self._envs[0].unwrapped
+        return team.keys
+
+    def _reset(self, slot: int, seed: int | None) -> Step:
+        roll, info = self._envs[slot].reset(seed=seed)
+        self._readers[slot].start_episode(info)
+        if self._own_clocks is None:
+            self._own_clocks = bool(self._keys.deciding) or "deciding" in info
+            self._masked = any(mask is not None for mask in _masks(roll))
+        deciding = self._deciding(roll, over=False)
+        return Step.first(
+            roll.observations, self._mask(self._readers[slot], roll, deciding)
+        )._replace(
+            reward=roll.rewards,
+            attendance=Attendance(roll.present, deciding, roll.present, deciding),
+            group_reward=0.0,
+        )
+
+    def _step(self, slot: int, action: Any) -> Step:
+        reader = self._readers[slot]
+        reader.steps += 1
+        roll, _, terminated, truncated, info = self._envs[slot].step(action)
+        if (key := self._keys.group_reward) and key not in info:
+            raise Misreport(f"gave no {key!r} in info, whose keys are {list(info)}")
+        shared = reader.reward(info.get(key or "group_reward", 0.0))
+        rewards = _for_each(roll, reader.reward, roll.rewards)
+        outcome = rewards, reader.duration(info), terminated, truncated
+        now = roll.present, self._deciding(roll, over=terminated or truncated)
+        if not (terminated or truncated):
+            following = roll.observations, self._mask(reader, roll, now[1])
+            return Step(roll.observations, *outcome, *following, Attendance(*now, *now), shared)
+        final, start = copy.deepcopy(roll.observations), self._reset(slot, None)
+        assert start.attendance is not None
+        attendance = start.attendance._replace(present=now[0], deciding=now[1])
+        return Step(final, *outcome, start.observation, start.next_mask, attendance, shared)
+
+    def _deciding(self, roll: Roll, over: bool) -> np.ndarray:
+        key = self._keys.deciding or "deciding"
+        given = np.array([key in info for info in roll.infos])
+        if not self._own_clocks and given.any():
+            raise Misreport(f"gave {key!r} in a step's info, but not in reset's")
+        if self._own_clocks and not over and (roll.present & ~given).any():
+            raise Misreport(f"gave no {key!r} in the info of a member that is present")
+        return roll.present & np.array([bool(info.get(key, True)) for info in roll.infos])
+
+    def _mask(self, reader: Reader, roll: Roll, deciding: np.ndarray) -> np.ndarray | None:
+        given = _masks(roll)
+        if any((mask is not None) != self._masked for mask in compress(given, deciding)):
+            raise Misreport(
+                "gave an action mask only sometimes: give one on reset, and on every step to "
+                "each member that must decide"
+            )
+        due = [mask if decides else None for mask, decides in zip(given, deciding, strict=True)]
+        return np.array(_for_each(roll, reader.flat_mask, due)) if self._masked else None
+
+
+def _for_each(roll: Roll, read: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    results = []
+    for name, value in zip(roll.names, values, strict=True):
+        try:
+            results.append(read(value))
+        except Misreport as error:
+            raise Misreport(f"{error}, for {name!r}") from None
+    return results
+
+
+def _masks(roll: Roll) -> list[Any]:
+    return [
+        masks.given_or_observed(info.get("action_mask"), observation)
+        for info, observation in zip(roll.infos, roll.observations, strict=True)
+    ]

@@ -1,0 +1,213 @@
+"""A ready-made Gymnasium vector environment, in any auto-reset mode, as a group."""
+
+import contextlib
+import copy
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.spec import Spec
+from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys
+
+
+class VectorGroup:
+    """A next-step reset makes a filler row, which is not a decision.
+
+    Gymnasium's own two vectors are reset by hand before that. Others cannot reset one environment
+    alone, so their filler rows stay, marked as not real.
+    """
+
+    def __init__(self, env: VectorEnv, keys: TimeKeys, borrowed: bool) -> None:
+        self._env, self._borrowed = env, borrowed
+        self._base: Any = env.unwrapped
+        self._standard = isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
+        # Gymnasium's metadata is shared by all vectors of one class, so ask the instance first.
+        listed = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(self._base, "autoreset_mode", listed))
+        self._has_fillers = mode == AutoresetMode.NEXT_STEP and not self._standard
+        self._last: list[Step] = []
+        wrapper: Any = env
+        while isinstance(wrapper, VectorWrapper):
+            name = type(wrapper).__name__
+            if name in ("DictInfoToList", "NormalizeObservation"):
+                raise ConfigError(f"remove the {name} vector wrapper: jaxgae does that work itself")
+            wrapper = wrapper.env
+        self._resets_itself = mode == AutoresetMode.SAME_STEP
+        self._readers = [
+            Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
+        ]
+        self._has_mask_method = False
+        self._time_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
+        self._add_info = self._base._add_info
+        self._base._add_info = self._add_info_intact
+
+    def describe(self) -> Spec:
+        env, spec = self._env, self._attribute("spec", None)
+        timing, limit = self._attribute("reward_at", "start"), spec and spec.max_episode_steps
+        return Spec(
+            observation_space=env.single_observation_space,
+            action_space=env.single_action_space,
+            reward_at=timing,
+            max_episode_steps=limit,
+            fillers=self._has_fillers,
+        )
+
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
+        # One seed would become seed + i, and neighbouring runs would share their streams.
+        seed: Any = list(seeds) if self._standard else seeds[0]
+        with _blamed("on reset"):
+            observations, infos = self._env.reset(seed=seed)
+            self._has_mask_method = self._attribute("action_masks", False, probe=True)
+        starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
+        self._last = [Step.first(*start) for start in starts]
+        return self._last
+
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        env, space = self._env, self._env.single_action_space
+        for reader in self._readers:
+            reader.steps += 1
+        with _blamed(f"at its step {self._readers[0].steps}"):
+            batch = concatenate(space, actions, create_empty_array(space, env.num_envs))
+            observations, rewards, terminated, truncated, infos = env.step(batch)
+            finals = following = self._split(observations)
+            done, next_infos = np.logical_or(terminated, truncated), infos
+            if done.any() and not (self._resets_itself or self._has_fillers):
+                observations, next_infos = env.reset(options={"reset_mask": done.copy()})
+                following = self._split(observations)
+
+        if self._has_fillers:
+            results = zip(finals, rewards, terminated, truncated, self._method_masks(), strict=True)
+            self._last = [
+                self._step_or_filler(index, *result, _info_of(infos, index))
+                for index, result in enumerate(results)
+            ]
+            return self._last
+
+        outcomes = []
+        for index, reader in enumerate(self._readers):
+            final, info = finals[index], _info_of(infos, index)
+            if done[index] and self._resets_itself:
+                final, info = info["final_obs"], info.get("final_info", {})
+            with reader.blamed():
+                flags = bool(terminated[index]), bool(truncated[index])
+                outcomes.append(
+                    (final, reader.reward(rewards[index]), reader.duration(info), *flags)
+                )
+        observations = [
+            new if ended else old for new, old, ended in zip(following, finals, done, strict=True)
+        ]
+        starts = self._starts(observations, next_infos, done, infos)
+        return [Step(*outcome, *start) for outcome, start in zip(outcomes, starts, strict=True)]
+
+    def unused_time_keys(self) -> list[str]:
+        return self._readers[0].unused_time_keys
+
+    def render(self) -> Any:
+        frames = self._env.render() if self._env.render_mode == "rgb_array" else None
+        return frames and frames[0]
+
+    def close(self) -> None:
+        vars(self._base).pop("_add_info", None)
+        if not self._borrowed:
+            self._env.close()
+
+    def _step_or_filler(
+        self,
+        index: int,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        method: Any,
+        info: dict,
+    ) -> Step:
+        reader, last = self._readers[index], self._last[index]
+        with reader.blamed():
+            if last.terminated or last.truncated:
+                reader.start_episode(info)
+                return Step.first(observation, reader.mask(observation, info, method))
+            goes_on = not (terminated or truncated)
+            mask = reader.mask(observation, info, method) if goes_on else last.next_mask
+            outcome = reader.reward(reward), reader.duration(info), terminated, truncated
+            return Step(observation, *outcome, observation, mask)
+
+    def _starts(
+        self, observations: list[Any], infos: dict, fresh: np.ndarray, ongoing: dict | None = None
+    ) -> list[tuple[Any, Any]]:
+        """Pair observations with masks. `infos` describes fresh episodes, `ongoing` the rest."""
+        masks = self._method_masks()
+        starts = []
+        for index, (reader, observation) in enumerate(
+            zip(self._readers, observations, strict=True)
+        ):
+            info = _info_of(infos if fresh[index] else ongoing or {}, index)
+            with reader.blamed():
+                if fresh[index]:
+                    reader.start_episode(info)
+                starts.append((observation, reader.mask(observation, info, masks[index])))
+        return starts
+
+    def _method_masks(self) -> Any:
+        if not self._has_mask_method:
+            return [None] * len(self._readers)
+        if self._standard:
+            return self._base.call("action_masks")
+        found = self._base.action_masks
+        return found() if callable(found) else found
+
+    def _split(self, observations: Any) -> list[Any]:
+        return list(iterate(self._env.observation_space, copy.deepcopy(observations)))
+
+    def _attribute(self, name: str, default: Any, probe: bool = False) -> Any:
+        """Read an attribute of the environments; with `probe`, only whether it exists."""
+        if not self._standard:
+            return hasattr(self._base, name) if probe else getattr(self._base, name, default)
+        if not self._base.call("has_wrapper_attr", name)[0]:
+            return default
+        return probe or self._base.get_attr(name)[0]
+
+    def _add_info_intact(self, infos: dict, info: dict, index: int) -> dict:
+        """Undo two losses in Gymnasium's batching of `info`.
+
+        The first environment fixes a key's dtype, so durations 1 and 2.7 would arrive as 1 and 2;
+        and the final observation is not copied before a reset that may overwrite it.
+        """
+        info = dict(info)
+        for key in self._time_keys & info.keys():
+            value = info[key]
+            if isinstance(value, np.ndarray) and value.size == 1:
+                value = value.item()
+            info[key] = float(value) if isinstance(value, numbers.Real) else value
+        if "final_obs" in info:
+            info["final_obs"] = copy.deepcopy(info["final_obs"])
+        return self._add_info(infos, info, index)
+
+
+@contextlib.contextmanager
+def _blamed(when: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TrainingError(f"the vector environment {when} raised {error!r}") from error
+
+
+def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
+    """Take one environment's entries from a batched `info`, where `_key` marks who has `key`."""
+
+    def own(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _info_of(value, index)
+        is_batched = isinstance(value, list | tuple) or np.ndim(value)
+        return value[index] if is_batched else value
+
+    def is_own(key: Any) -> bool:
+        if f"_{key}" in infos:
+            return bool(infos[f"_{key}"][index])
+        return not (str(key).startswith("_") and str(key)[1:] in map(str, infos))
+
+    return {key: own(value) for key, value in infos.items() if is_own(key)}

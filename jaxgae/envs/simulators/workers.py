@@ -1,0 +1,153 @@
+"""A group of Gymnasium environments shared among worker processes.
+
+Workers are new interpreters, because a fork can hang once JAX has threads. They talk over their
+standard streams: so a script needs no `__main__` guard, and either side sees the other die.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.spec import Spec
+from jaxgae.envs.simulators.groups import Group
+from jaxgae.envs.simulators.reading import Step
+
+_SECONDS_TO_ABANDON_A_CALL = 2
+_SECONDS_TO_CLOSE_AN_ENVIRONMENT = 10
+_BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+
+
+class WorkerGroup:
+    """Each worker calls `make` with the indices of its share of the environments."""
+
+    def __init__(self, make: Callable[[Sequence[int]], Group], num_envs: int, workers: int) -> None:
+        shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
+        self._shares = [share.tolist() for share in shares]
+        self._steps, self._idle = 0, False
+        try:
+            recipe = cloudpickle.dumps(make)
+        except (TypeError, pickle.PicklingError) as error:
+            raise ConfigError(f"the environment cannot be sent to env.workers: {error}") from error
+        self._workers = [
+            subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={**os.environ, "JAX_PLATFORMS": "cpu"},
+            )
+            for _ in shares
+        ]
+        try:
+            self._call("build", [(recipe, share) for share in self._shares])
+        except BaseException:
+            self.close()
+            raise
+
+    def describe(self) -> Spec:
+        return self._call("describe", [()])[0]
+
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
+        return self._scatter("reset", seeds)
+
+    def step(self, actions: Sequence[Any]) -> list[Step]:
+        self._steps += 1
+        return self._scatter("step", actions)
+
+    def unused_time_keys(self) -> list[str]:
+        return self._call("unused_time_keys", [()])[0]
+
+    def render(self) -> Any:
+        return self._call("render", [()])[0]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            for stream in filter(None, (worker.stdin, worker.stdout)):
+                with contextlib.suppress(OSError):
+                    stream.close()
+        allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._shares[0])
+        try:
+            for worker in self._workers:
+                worker.wait(allowed if self._idle else _SECONDS_TO_ABANDON_A_CALL)
+        except subprocess.TimeoutExpired:
+            if self._idle:
+                warnings.warn(f"killed a worker that took over {allowed} s to close", stacklevel=2)
+        finally:
+            for worker in self._workers:
+                worker.kill()
+                worker.wait()
+
+    def _scatter(self, method: str, items: Sequence[Any]) -> list[Any]:
+        replies = self._call(method, [([items[i] for i in share],) for share in self._shares])
+        return [item for reply in replies for item in reply]
+
+    def _call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
+        """Call the first `len(arguments)` workers at once."""
+        workers: list[Any] = self._workers[: len(arguments)]
+        self._idle = False
+        for worker, own in zip(workers, arguments, strict=True):
+            # A dead worker is reported when its reply fails to come.
+            with contextlib.suppress(BrokenPipeError):
+                _send(worker.stdin, (method, own))
+        replies = []
+        for worker, share in zip(workers, self._shares, strict=False):
+            try:
+                error, reply = pickle.load(worker.stdout)
+            except (EOFError, pickle.UnpicklingError):
+                names = ", ".join(map(str, share))
+                raise TrainingError(
+                    f"the worker of environment {names} died at its step {self._steps}, "
+                    f"with exit code {worker.wait()}"
+                ) from None
+            if error:
+                raise error
+            replies.append(reply)
+        self._idle = True
+        return replies
+
+
+def serve() -> None:
+    """Be a worker, until the parent closes the pipe or dies."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What an environment prints must not land among the replies.
+    if hasattr(os, "register_at_fork"):
+        # An environment's own child would hold the pipe open, and so hide this worker's death.
+        os.register_at_fork(after_in_child=replies.close)
+    group = None
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            method, arguments = pickle.load(requests)
+            try:
+                if method == "build":
+                    group, reply = pickle.loads(arguments[0])(arguments[1]), None
+                else:
+                    reply = getattr(group, method)(*arguments)
+            except Exception as error:
+                _send(replies, (_portable(error), None))
+            else:
+                _send(replies, (None, reply))
+    if group:
+        group.close()
+
+
+def _portable(error: Exception) -> Exception:
+    if not isinstance(error, ConfigError | TrainingError):
+        error = TrainingError(f"a worker could not make its environments: {error!r}")
+    error.add_note(f"In the worker:\n{traceback.format_exc()}")
+    return error
+
+
+def _send(stream: Any, message: Any) -> None:
+    stream.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    stream.flush()

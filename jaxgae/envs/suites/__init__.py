@@ -1,0 +1,1 @@
+"""Adapters for the environments of other JAX libraries."""

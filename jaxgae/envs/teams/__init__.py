@@ -1,1 +1,0 @@
-"""Built-in environments for teams."""

@@ -1,0 +1,121 @@
+"""Trying an environment with random actions, and saying in plain words what is wrong."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from gymnasium.spaces import Box
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.types import Numbers
+from jaxgae.learners.advice import settings_warnings
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.collecting import Collector
+from jaxgae.learners.faults import first_fault, raise_fault
+from jaxgae.learners.rollout import Rollout
+
+STEPS = 1000
+
+
+@dataclasses.dataclass
+class Findings:
+    """Problems stop or spoil training; warnings may."""
+
+    facts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def check(build: Callable[[], Algorithm]) -> Findings:
+    findings = Findings()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            algorithm = build()
+            with contextlib.closing(algorithm.driver):
+                _examine(algorithm, findings)
+        except (ConfigError, TrainingError) as error:
+            findings.problems.append(str(error))
+        except Exception as error:  # The environment's own code.
+            findings.problems.append(f"the environment raised {type(error).__name__}: {error}")
+    findings.warnings += dict.fromkeys(str(warning.message) for warning in caught)
+    return findings
+
+
+def _examine(algorithm: Algorithm, findings: Findings) -> None:
+    spec = algorithm.driver.spec
+    findings.facts += [f"observations: {spec.observation_space}", f"actions: {spec.action_space}"]
+    if spec.members:
+        clocks = "on their own clocks" if spec.own_clocks else "deciding together"
+        findings.facts.append(f"team: {spec.members} members, {clocks}")
+    rows, again = _random_rows(algorithm)
+    _describe(rows, findings)
+    findings.problems += _outside_space(spec, rows)
+    findings.warnings += settings_warnings(
+        algorithm.settings,
+        algorithm.starts[0].hyperparameters,
+        _real(rows, rows.timestep.duration).mean(),
+    )
+    if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
+        findings.warnings.append(
+            "the same seed gave different steps, so runs will not repeat: call "
+            "super().reset(seed=seed) and draw all random numbers from self.np_random"
+        )
+
+
+def _random_rows(algorithm: Algorithm) -> list[Rollout]:
+    """Take the same random steps twice."""
+    agent, driver = algorithm.agent, algorithm.driver
+    collector = Collector(driver, agent, STEPS, "random")
+    weights_key, start_key, key = jax.random.split(jax.random.key(0), 3)
+    weights = jax.jit(agent.init)(weights_key)
+
+    def collect() -> Rollout:
+        start = collector.start(driver.parameters, start_key)
+        return collector(weights, driver.parameters, start, key)[1]
+
+    run = jax.jit(collect) if driver.compiled else collect
+    rows = run()
+    fault = first_fault(agent, rows, may_terminate=not algorithm.settings.center_rewards)
+    raise_fault(np.asarray(fault), 0, "acting at random")
+    return jax.device_get([rows, run()])
+
+
+def _real(rows: Rollout, values: Numbers) -> Numbers:
+    return values if rows.context.real is None else values[rows.context.real]
+
+
+def _describe(rows: Rollout, findings: Findings) -> None:
+    timestep = rows.timestep
+    for name, values in (("rewards", rows.total_reward), ("durations", timestep.duration)):
+        values = _real(rows, values)
+        findings.facts.append(
+            f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
+        )
+    findings.facts += [
+        f"action masks: {'no' if rows.context.action_mask is None else 'yes'}",
+        f"in {rows.done.size:,} random steps: {timestep.terminated.sum()} terminations, "
+        f"{(timestep.truncated & ~timestep.terminated).sum()} truncations",
+    ]
+
+
+def _outside_space(spec: Spec, rows: Rollout) -> list[str]:
+    problems = []
+    seen = rows.context.observation, rows.timestep.observation
+    present = rows.context.present, rows.timestep.present
+    for leaf, *parts in spaces.leaves(spec.observation_space, *seen):
+        values = np.concatenate(parts)
+        values = values if present[0] is None else values[np.concatenate(present)]
+        values = values.reshape(-1, int(np.prod(leaf.shape)))
+        if isinstance(leaf, Box):
+            low, high = (bound.ravel().astype(values.dtype) for bound in (leaf.low, leaf.high))
+        else:
+            sizes, low = spaces.categories(leaf)
+            high = low + sizes - 1
+        if (outside := (values < low) | (values > high)).any():
+            problems.append(f"the observation {values[outside][0]} lies outside its space, {leaf}")
+    return problems

@@ -1,1 +1,0 @@
-"""Rollout, advantages, loss and update: pure functions of explicit state."""

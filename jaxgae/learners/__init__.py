@@ -1,0 +1,1 @@
+"""Collecting a rollout and learning from it: pure functions of explicit state."""

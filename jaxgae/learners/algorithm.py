@@ -1,0 +1,135 @@
+"""Collecting and learning, joined into one pure step for any learner."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgae.core import backend
+from jaxgae.core.types import EnvParameters, Key, Metrics, Statistics
+from jaxgae.envs.driver import Driver
+from jaxgae.learners.collecting import Collector
+from jaxgae.learners.faults import first_fault
+from jaxgae.learners.learner import Learner
+from jaxgae.learners.metrics import episode_metrics, initial_totals
+from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.state import Start, State
+from jaxgae.models.agent import Weights
+from jaxgae.models.observations import update_statistics
+from jaxgae.policies.policy import Policy
+
+
+class Algorithm:
+    """`init(key) -> state` and `step(state) -> (state, metrics)`: pure, to jit, scan or vmap.
+
+    A run's seeds take `starts` in turn, and `init` takes the first unless it is given one.
+    `vmappable` is False where a user's function may call the host in ways that vmap refuses.
+    """
+
+    def __init__(
+        self, driver: Driver, learner: Learner, starts: Sequence[Start], vmappable: bool
+    ) -> None:
+        self.driver, self.learner, self.starts, self.vmappable = driver, learner, starts, vmappable
+        self.agent, self.settings = learner.setup.agent, learner.setup.settings
+        # With simulators `step` runs in Python, around this one compiled piece.
+        options = None if driver.compiled else backend.compiler_options(1)
+        self._compiled_learn = jax.jit(self._learn, compiler_options=options)
+
+    @property
+    def steps_per_iteration(self) -> int:
+        """The number of environment steps that one `step` takes."""
+        return self.settings.rollout_steps * self.driver.num_envs
+
+    @property
+    def rows_per_iteration(self) -> int:
+        """The same, counting each member of a team."""
+        return self.steps_per_iteration * (self.driver.spec.members or 1)
+
+    def init(self, key: Key, start: Start | None = None) -> State:
+        """Return the state before any learning."""
+        start = self.starts[0] if start is None else start
+        weights_key, env_key, key = jax.random.split(key, 3)
+        weights = jax.tree.map(jnp.asarray, start.weights) or jax.jit(self.agent.init)(weights_key)
+        if self.settings.warmup_steps:
+            warmup_key, key = jax.random.split(key)
+            weights = self._warmed_up(weights, start.env_parameters, warmup_key)
+        hyper = jax.tree.map(jnp.float32, start.hyperparameters)
+        state = State(
+            params=weights.params,
+            optimizer=self.learner.setup.optimizer.init(weights.params, hyper),
+            units=weights.units,
+            shared=None,
+            per_environment=None,
+            hyperparameters=hyper,
+            env_parameters=jax.tree.map(jnp.asarray, start.env_parameters),
+            statistics=weights.statistics,
+            position=self.learner.setup.collector.start(start.env_parameters, env_key),
+            episode_totals=initial_totals(self.driver.num_envs),
+            iteration=jnp.int32(0),
+            key=key,
+        )
+        return self.learner.init(state)
+
+    def step(self, state: State) -> tuple[State, Metrics]:
+        """Collect one rollout and learn from it."""
+        collect_key, learn_key, key = _three_keys(state.key)
+        position, rollout = self.learner.collect(state.replace(key=collect_key))
+        return self._compiled_learn(state.replace(position=position, key=key), rollout, learn_key)
+
+    def policy(self, state: State) -> Policy:
+        """Return the policy of one state, as `train` and `load_policy` give it."""
+        if state.iteration.ndim:
+            raise ValueError(
+                f"this is a batch of states of shape {state.iteration.shape}: "
+                "pick one with jax.tree.map(lambda x: x[i], states)"
+            )
+        return Policy(self.agent, state.weights)
+
+    def restart_episodes(self, state: State) -> State:
+        """Reset every environment, and keep all that has been learned."""
+        env_key, key = jax.random.split(state.key)
+        position = self.learner.setup.collector.start(state.env_parameters, env_key)
+        totals = initial_totals(self.driver.num_envs)
+        state = state.replace(position=position, episode_totals=totals, key=key)
+        return state.replace(per_environment=self.learner.init(state).per_environment)
+
+    def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics]:
+        hyper = state.hyperparameters.scheduled(self.settings, state.iteration)
+        learned, metrics = self.learner.learn(
+            state.replace(hyperparameters=hyper, key=key), rollout
+        )
+        totals, progress = episode_metrics(state.episode_totals, rollout)
+        state = learned.replace(
+            # Only now may the statistics move: the update had to see what the rollout saw.
+            statistics=self._observed(state.statistics, rollout),
+            hyperparameters=state.hyperparameters,
+            episode_totals=totals,
+            iteration=state.iteration + 1,
+            key=state.key,
+        )
+        fault = first_fault(self.agent, rollout, may_terminate=not self.settings.center_rewards)
+        return state, {
+            **progress,
+            **metrics,
+            "parameter_norm": optax.tree.norm(state.params),
+            "learning_rate": hyper.learning_rate,
+            "fault": jnp.where(fault[0] >= 0, fault, metrics.get("fault", fault)),
+        }
+
+    def _warmed_up(self, weights: Weights, parameters: EnvParameters, key: Key) -> Weights:
+        """Start the observation statistics from random actions, which never feed an update."""
+        start_key, key = jax.random.split(key)
+        collector = Collector(self.driver, self.agent, self.settings.warmup_steps, "random")
+        _, rollout = collector(weights, parameters, collector.start(parameters, start_key), key)
+        return weights.replace(statistics=self._observed(weights.statistics, rollout))
+
+    def _observed(self, statistics: Statistics, rollout: Rollout) -> Statistics:
+        seen = rollout.context.observation, rollout.context.observed
+        return update_statistics(self.agent.observation_space, statistics, *seen)
+
+
+@jax.jit
+def _three_keys(key: Key) -> tuple[Key, ...]:
+    """Compiled for simulators: unpacking keys in Python takes as long as several steps."""
+    return tuple(jax.random.split(key, 3))

@@ -1,0 +1,149 @@
+"""The one rollout step, for training and evaluation alike."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.core import across
+from jaxgae.core.records import Record, select, spread
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import EnvParameters, EnvState, Key, Noise
+from jaxgae.envs.driver import Driver
+from jaxgae.learners.rollout import Rollout
+from jaxgae.models.actions import Exploration
+from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.context import Choice, Context
+
+
+class Position(Record):
+    """Where B environments and their agents stand between two steps."""
+
+    env: EnvState
+    context: Context
+
+
+class Collector:
+    """Runs an agent in a batch of environments for `steps` steps at a time."""
+
+    def __init__(self, driver: Driver, agent: Agent, steps: int, exploration: Exploration) -> None:
+        self._driver, self._agent, self._steps = driver, agent, steps
+        # A simulator's driver calls these from Python; under `lax.scan` the jit changes nothing.
+        self._decide = jax.jit(functools.partial(agent.decide, exploration=exploration))
+        self._noise = jax.jit(self._draw_noise, static_argnums=2)
+        # For one agent this moves arrays around and no more, which is quicker without a jit.
+        plain = not (driver.spec.members or driver.spec.fillers)
+        self._follow = self._following if plain else jax.jit(self._following)
+
+    def start(self, parameters: EnvParameters, key: Key) -> Position:
+        env, timestep = self._driver.using(parameters).reset(key)
+        context = self._agent.start(timestep)
+        real = context.first if self._driver.spec.fillers else None
+        return Position(env=env, context=context.replace(real=real))
+
+    def __call__(
+        self,
+        weights: Weights,
+        parameters: EnvParameters,
+        position: Position,
+        key: Key,
+        explore: jax.tree_util.Partial | None = None,
+    ) -> tuple[Position, Rollout]:
+        driver = self._driver.using(parameters)
+
+        def step(position: Position, noise: Noise) -> tuple[Position, Rollout]:
+            context, (action_noise, env_noise) = position.context, noise
+            choice = self._decide(weights, context, action_noise, explore=explore)
+            pending = driver.send(position.env, choice.action, env_noise)
+            env, timestep, seen = driver.receive(pending)
+            timestep, following = self._follow(context, choice, timestep, seen)
+            return Position(env=env, context=following), Rollout(
+                context=context,
+                action=choice.action,
+                sample=choice.sample,
+                log_prob=choice.log_prob,
+                timestep=timestep,
+            )
+
+        return driver.scan(
+            step, position, self._noise(parameters, key, len(position.context.first))
+        )
+
+    def _draw_noise(self, parameters: EnvParameters, key: Key, num_envs: int) -> Noise:
+        """Random numbers are far cheaper in bulk than one step at a time.
+
+        Each environment has its own stream, which is the same on whichever device it runs.
+        """
+        steps, driver = self._steps, self._driver.using(parameters)
+
+        def draw(env: jax.Array) -> Noise:
+            keys = jax.random.split(jax.random.fold_in(key, env), 1 + 2 * steps)
+            env_noise = driver.noise(keys[1 : 1 + steps], keys[1 + steps :])
+            return self._agent.actions.noise(keys[0], (steps, *driver.spec.member_shape)), env_noise
+
+        return jax.vmap(draw, out_axes=1)(across.numbering(num_envs))
+
+    def _following(
+        self, context: Context, choice: Choice, timestep: TimeStep, seen: TimeStep
+    ) -> tuple[TimeStep, Context]:
+        """Return the step with its absent slots blanked, and the context after it."""
+        first, real = timestep.terminated | timestep.truncated, None
+        reward, duration = timestep.reward, timestep.duration
+        if self._driver.spec.fillers:
+            first, real = first | ~context.real, ~first
+        if self._driver.spec.members:
+            timestep = _blanked(timestep, context.present)
+            first = spread(first, reward) | _undecided(context, timestep)
+            # What a member has earned and how long it has waited add up until it decides again.
+            before = select(~context.deciding, context.previous)
+            reward = timestep.reward + timestep.group_reward[..., None] + before.get("reward", 0)
+            duration = spread(duration, reward) + before["duration"]
+        return timestep, Context(
+            observation=seen.observation,
+            action_mask=seen.action_mask,
+            first=first,
+            memory=choice.memory,
+            previous=self._agent.previous(choice.sample, reward, duration),
+            present=seen.present,
+            deciding=seen.deciding,
+            real=real,
+        ).blanked()
+
+
+def next_contexts(rollout: Rollout, last: Context) -> Context:
+    """Return contexts [T, B] of the states that the steps led to, as if no episode had ended.
+
+    `last` is the context after the final row. After an ending, what counts is the final
+    observation, seen with the memory from before the reset.
+    """
+    before, timestep = rollout.context, rollout.timestep
+    after = jax.tree.map(lambda x, end: jnp.concatenate([x[1:], end[None]]), before, last)
+    mask = timestep.action_mask
+    if mask is None and after.action_mask is not None:  # A simulator gives none at an ending.
+        mask = select(rollout.done, jnp.ones_like(after.action_mask), after.action_mask)
+    alone = timestep.present is None
+    return after.replace(
+        observation=timestep.observation,
+        action_mask=mask,
+        first=jnp.zeros_like(after.first) if alone else _undecided(before, timestep),
+        present=timestep.present,
+        deciding=timestep.deciding,
+    )
+
+
+def _undecided(before: Context, timestep: TimeStep) -> jax.Array:
+    """Who has made no decision since joining."""
+    return ~timestep.present | (before.first & ~before.deciding)
+
+
+def _blanked(timestep: TimeStep, was_present: jax.Array) -> TimeStep:
+    """A leaver may give a last observation and a joiner a reward, but neither has to."""
+
+    def kept(values: jax.Array, due: jax.Array) -> jax.Array:
+        optional = select(was_present | timestep.present, select(jnp.isfinite(values), values))
+        return select(due, values, optional)
+
+    return timestep.replace(
+        observation=jax.tree.map(lambda x: kept(x, timestep.present), timestep.observation),
+        reward=kept(timestep.reward, was_present),
+    )

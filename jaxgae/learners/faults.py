@@ -1,0 +1,86 @@
+"""Finding bad data inside a compiled program, where nothing can be raised."""
+
+import math
+from typing import Annotated, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgae.core import across
+from jaxgae.core.errors import TrainingError
+from jaxgae.core.types import PerStep, PyTree
+from jaxgae.learners.rollout import Rollout
+from jaxgae.models.agent import Agent
+
+Fault: TypeAlias = Annotated[jax.Array, "int32 [3]: the kind, step and environment, or -1s"]
+
+FAULTS = (
+    "an observation that is not finite",
+    "an action mask that allows nothing",
+    "a reward that is not finite",
+    "a duration that is negative or not finite",
+    "a termination (or, without a central critic, a member's leaving), but centring and the "
+    "average objective are sound only for tasks that never terminate: "
+    'use time.objective = "discounted" and time.center_rewards = false',
+)
+# No row is to blame for this one.
+DRIFT = 100
+
+
+def first_fault(agent: Agent, rollout: Rollout, may_terminate: bool = True) -> Fault:
+    """Return the earliest bad row, with its kind as an index into FAULTS."""
+    context, timestep, shape = rollout.context, rollout.timestep, rollout.done.shape
+    nothing_allowed = jnp.zeros(shape, bool)
+    if context.action_mask is not None and agent.actions.num_choices:
+        nothing_allowed = ~agent.actions.branches.allow_something(context.action_mask)
+    ended = timestep.terminated
+    if agent.architecture.members and agent.architecture.critic == "own":
+        ended = ended | _anywhere(context.present & ~timestep.present, shape)
+    found = (
+        _not_finite(context.observation, shape)
+        | (_not_finite(timestep.observation, shape) & ~timestep.terminated),
+        _anywhere(nothing_allowed, shape),
+        _not_finite((timestep.reward, timestep.reward_parts, timestep.group_reward), shape),
+        _not_finite((timestep.duration, timestep.reward_offsets), shape) | (timestep.duration < 0),
+        ended & (not may_terminate),
+    )
+    # One number orders the faults by step, then environment, then kind.
+    extent = shape[0], shape[1] * across.devices(), len(FAULTS)
+    place = (jnp.arange(shape[0])[:, None] * extent[1] + across.numbering(shape[1])) * extent[2]
+    none = math.prod(extent)
+    codes = jnp.full(shape, none)
+    for kind, bad in reversed(list(enumerate(found))):
+        codes = jnp.where(bad, place + kind, codes)
+    code = across.least(codes.min())
+    step, env, kind = jnp.unravel_index(code, extent)
+    return jnp.where(code < none, jnp.stack([kind, step, env]), -1).astype(jnp.int32)
+
+
+def unless(good: jax.Array, kind: int) -> Fault:
+    return jnp.where(good, -1, jnp.array([kind, 0, 0], jnp.int32))
+
+
+def raise_fault(fault: np.ndarray, steps_before: int, place: str) -> None:
+    """Raise if there is a fault. Each environment had taken `steps_before` steps."""
+    kind, step, env = fault.tolist()
+    if kind == DRIFT:
+        raise TrainingError(
+            f"{place}, learner's params or shared state came to differ between devices: use "
+            "self.descend, self.average and rollout.mean, or set max_devices = 1"
+        )
+    if kind >= 0:
+        raise TrainingError(
+            f"{place}, environment {env} at its step {steps_before + step + 1} gave {FAULTS[kind]}"
+        )
+
+
+def _not_finite(tree: PyTree, shape: tuple[int, ...]) -> PerStep:
+    bad = jnp.zeros(shape, bool)
+    for leaf in jax.tree.leaves(tree):
+        bad |= _anywhere(~jnp.isfinite(leaf), shape)
+    return bad
+
+
+def _anywhere(flags: jax.Array, shape: tuple[int, ...]) -> PerStep:
+    return flags.reshape(*shape, -1).any(-1)

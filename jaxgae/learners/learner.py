@@ -1,0 +1,133 @@
+"""The protocol of a learner, with what most learners need."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+
+from jaxgae.core import across
+from jaxgae.core.spec import Spec
+from jaxgae.core.types import Heads, Metrics, PerDecision, Tree
+from jaxgae.learners.collecting import Collector, Position, next_contexts
+from jaxgae.learners.optimizer import Objective, Optimizer
+from jaxgae.learners.payments import present_value
+from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.settings import Settings
+from jaxgae.learners.state import State
+from jaxgae.models.agent import Agent
+from jaxgae.models.model import Outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is static about a run. With `warm`, it starts from weights that were learned before."""
+
+    spec: Spec
+    settings: Settings
+    agent: Agent
+    optimizer: Optimizer
+    collector: Collector
+    warm: bool = False
+
+
+@dataclasses.dataclass
+class Learner:
+    """An algorithm. Subclass it, write `learn`, and pass the class as `learner=`.
+
+    All methods are pure and are compiled. `self.setup.spec` describes the environment, and
+    `self.setup.settings` holds the config's static keys.
+
+    >>> import jax, jaxgae
+    >>> class Reinforce(jaxgae.Learner):
+    ...     def learn(self, state, rollout):
+    ...         def objective(params):
+    ...             outputs = self.outputs(state.replace(params=params), rollout)
+    ...             return -rollout.mean(outputs.log_prob * rollout.timestep.reward), {}
+    ...
+    ...         return self.descend(state, objective)
+    >>> algorithm = jaxgae.make_algorithm("job_selection", learner=Reinforce)
+    >>> state = jax.eval_shape(algorithm.init, jax.random.key(0))
+    >>> state, metrics = jax.eval_shape(algorithm.step, state)
+    >>> "gradient_norm" in metrics
+    True
+    """
+
+    setup: Setup
+
+    # What a subclass writes
+
+    def init(self, state: State) -> State:
+        """Return the first state with `shared` and `per_environment` set, if it uses them."""
+        return state
+
+    def explore(self, state: State, policy: Heads) -> Heads:
+        """Return what a rollout draws its actions from. Masks apply again afterwards.
+
+        `policy` is the model's, for one step of B environments. Evaluation uses it unchanged.
+        """
+        return policy
+
+    def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+        """Return the new state, and scalars to log by name.
+
+        `state` has a fresh `key` and the scheduled `hyperparameters`. Of the result, `params`,
+        `optimizer`, `shared` and `per_environment` are kept.
+        """
+        raise NotImplementedError("a learner must define learn(self, state, rollout)")
+
+    # What a subclass may call
+
+    def outputs(self, state: State, rollout: Rollout) -> Outputs:
+        """Run the model on a rollout's decisions. Gradients flow through its memory too."""
+        start = jax.tree.map(lambda x: x[0], rollout.context.memory)
+        sequences = rollout.context.replace(memory=start)
+        return self.setup.agent.unroll(state.weights, sequences, rollout.sample)
+
+    def next_outputs(self, state: State, rollout: Rollout) -> Outputs:
+        """Run the model on the state that each step led to, even where it ended an episode."""
+        contexts = next_contexts(rollout, state.position.context)
+        rows = jax.tree.map(lambda x: x.reshape(rollout.done.size, *x.shape[2:]), contexts)
+        outputs = self.setup.agent.outputs(state.weights, rows)
+        return jax.tree.map(lambda x: x.reshape(*rollout.done.shape, *x.shape[1:]), outputs)
+
+    def rewards(self, state: State, rollout: Rollout) -> PerDecision:
+        """Return w * r: each step's own payments, discounted to the moment of its decision."""
+        rate = state.hyperparameters.discount_rate
+        return present_value(rollout.timestep, rate, self.setup.spec.reward_at)
+
+    def descend(self, state: State, objective: Objective) -> tuple[State, Metrics]:
+        """Take one step of the run's optimiser on `objective(params) -> (total, terms)`."""
+        params, optimizer, terms = self.setup.optimizer.step(
+            objective, state.params, state.optimizer, state.hyperparameters
+        )
+        return state.replace(params=params, optimizer=optimizer), terms
+
+    def average(self, tree: Tree) -> Tree:
+        """Average a tree over the devices that share the environments."""
+        return across.average(tree)
+
+    # What training asks
+
+    def collect(self, state: State) -> tuple[Position, Rollout]:
+        explore = jax.tree_util.Partial(self.explore, state)
+        return self.setup.collector(
+            state.weights, state.env_parameters, state.position, state.key, explore
+        )
+
+    @property
+    def envs_together(self) -> int:
+        """The fewest environments that a device can hold."""
+        return 1
+
+    @property
+    def updates_per_rollout(self) -> int:
+        """Into how many parts a rollout is cut, with the devices meeting after each."""
+        return 1
+
+    @property
+    def must_be_finite(self) -> tuple[str, ...]:
+        """The metrics that stop a run when they are not finite, in the order of their making."""
+        return ("gradient_norm",)
+
+
+LearnerFactory = Callable[[Setup], Learner]

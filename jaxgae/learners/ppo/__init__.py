@@ -1,0 +1,1 @@
+"""PPO, A2C, MAPPO and POCA. Start at learner.py."""

@@ -1,0 +1,150 @@
+"""The one update loop: epochs of minibatches of sequences."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgae.core import across
+from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.records import select, spread
+from jaxgae.core.types import Memory, Metrics, Params, PyTree, Scalar
+from jaxgae.learners.learner import Setup
+from jaxgae.learners.metrics import as_terms
+from jaxgae.learners.ppo.advantages import Targets
+from jaxgae.learners.ppo.loss import Loss, Minibatch, Surrogate
+from jaxgae.learners.ppo.shuffle import minibatch_indices
+from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.state import State
+
+_FORM = "loss(minibatch) -> (total, {name: scalar})"
+
+# Sequences [L, N], and the memory [N] that each started from.
+Sequences = tuple[tuple[Rollout, Targets], Memory]
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    setup: Setup
+    loss: Loss
+    surrogate: Surrogate
+
+    def __call__(self, state: State, rollout: Rollout, targets: Targets) -> tuple[State, Metrics]:
+        """Return the new state, and metrics averaged over the minibatches."""
+        settings, hyper = self.setup.settings, state.hyperparameters
+        sequences = _cut(rollout, self._normalized(targets, rollout), settings.sequence_length)
+
+        def gradient_step(carry: PyTree, indices: jax.Array) -> tuple[PyTree, PyTree]:
+            before, active = carry
+
+            def objective(params: Params) -> tuple[Scalar, Metrics]:
+                chosen = _take(sequences, indices)
+                return self._judged(self._minibatch(state.replace(params=params), chosen))
+
+            params, optimizer, metrics = self.setup.optimizer.step(objective, *before, hyper)
+            after, goes_on, kl = (params, optimizer), active, metrics.pop("_kl")
+            if hyper.target_kl is not None:
+                goes_on = active & (kl <= hyper.target_kl)
+                after = optax.tree.where(goes_on, after, before)
+            return (after, goes_on), ({"approx_kl": kl, **metrics}, active)
+
+        per_env, num_envs = (
+            settings.rollout_steps // settings.sequence_length,
+            rollout.done.shape[1],
+        )
+        indices = minibatch_indices(
+            state.key, per_env, num_envs, settings.epochs, settings.minibatches
+        )
+        start = (state.params, state.optimizer), jnp.bool_(True)
+        ((params, optimizer), _), (metrics, counted) = jax.lax.scan(gradient_step, start, indices)
+        return state.replace(params=params, optimizer=optimizer), {
+            "explained_variance": _explained_variance(targets),
+            **{name: values.mean(where=counted) for name, values in metrics.items()},
+        }
+
+    def _normalized(self, targets: Targets, rollout: Rollout) -> Targets:
+        """Over the whole rollout, so that even a minibatch of one row keeps its signal."""
+        advantage = targets.advantage
+        if not self.setup.settings.normalize_advantages or advantage.size * across.devices() == 1:
+            return targets
+        mean, variance = across.flat_moments(advantage, rollout.context.decided)
+        return targets.replace(advantage=(advantage - mean) / (jnp.sqrt(variance) + 1e-8))
+
+    def _minibatch(self, state: State, sequences: Sequences) -> Minibatch:
+        (rows, targets), memory = sequences
+        context, timestep, like = rows.context, rows.timestep, rows.log_prob
+        outputs = self.setup.agent.unroll(
+            state.weights, context.replace(memory=memory), rows.sample
+        )
+        valued = targets.valued
+        if self.setup.spec.members and valued is None:
+            valued = jnp.ones(like.shape, bool)
+        return Minibatch(
+            log_ratio=select(context.decided, outputs.log_prob - rows.log_prob),
+            advantage=targets.advantage,
+            entropy=outputs.entropy,
+            value=spread(outputs.value, like),
+            value_target=spread(targets.value_target, like),
+            old_value=spread(targets.value, like),
+            baseline=outputs.baseline,
+            old_baseline=targets.baseline,
+            policy=outputs.policy,
+            extras=outputs.extras,
+            observation=context.observation,
+            action=rows.action,
+            reward=timestep.reward,
+            duration=spread(timestep.duration, like),
+            next_observation=timestep.observation,
+            info=timestep.info,
+            params=state.params,
+            hyperparameters=state.hyperparameters,
+            decided=context.decided,
+            valued=valued,
+            surrogate=self.surrogate,
+        )
+
+    def _judged(self, minibatch: Minibatch) -> tuple[Scalar, Metrics]:
+        """Return the loss, and its terms with those that every loss gets."""
+        with blamed("loss", _FORM):
+            result = self.loss(minibatch)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ConfigError(f"loss must return a pair: it is called as {_FORM}")
+        total, terms = result
+        if not jnp.isscalar(total):
+            found = getattr(total, "shape", total)
+            raise ConfigError(f"loss must return a scalar total, not {found}: use minibatch.mean")
+        log_ratio, decided = minibatch.log_ratio, minibatch.decided
+        change = jnp.expm1(log_ratio)
+        clipped = jnp.abs(change) > minibatch.hyperparameters.clip
+        return jnp.asarray(total, jnp.float32), {
+            "clip_fraction": across.local_mean(clipped, decided),
+            **as_terms("loss", terms),
+            # Under a name of its own, since it stops the update whatever a loss logs as approx_kl.
+            "_kl": across.local_mean(change - log_ratio, decided),
+        }
+
+
+def _cut(rollout: Rollout, targets: Targets, length: int) -> Sequences:
+    def cut(array: jax.Array) -> jax.Array:
+        (steps, num_envs), rest = array.shape[:2], array.shape[2:]
+        pieces = array.reshape(steps // length, length, num_envs, *rest).swapaxes(0, 1)
+        return pieces.reshape(length, steps // length * num_envs, *rest)
+
+    memory = jax.tree.map(lambda x: cut(x)[0], rollout.context.memory)
+    rollout = rollout.replace(context=rollout.context.replace(memory=None))
+    return jax.tree.map(cut, (rollout, targets)), memory
+
+
+def _take(sequences: Sequences, indices: jax.Array) -> Sequences:
+    def take(tree: PyTree, axis: int) -> PyTree:
+        return jax.tree.map(lambda x: jnp.take(x, indices, axis, mode="clip"), tree)
+
+    return take(sequences[0], 1), take(sequences[1], 0)
+
+
+def _explained_variance(targets: Targets) -> Scalar:
+    """Return 1 - Var(target - V) / Var(target), or NaN where the targets are all equal."""
+    _, variance = across.flat_moments(targets.value_target, targets.valued)
+    _, unexplained = across.flat_moments(targets.value_target - targets.value, targets.valued)
+    return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

@@ -1,0 +1,95 @@
+"""The state of one seed, and which of it belongs to single environments."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import Record
+from jaxgae.core.types import EnvParameters, Key, Metrics, Params, PyTree, Scalar, Statistics
+from jaxgae.learners.collecting import Position
+from jaxgae.learners.settings import Hyperparameters
+from jaxgae.models.agent import ValueUnits, Weights
+
+# These have one entry for each environment on their first axis. Devices split them and hold the
+# rest whole, and they begin afresh where episodes cannot go on.
+PER_ENVIRONMENT = ("per_environment", "position", "episode_totals")
+
+
+class Start(Record):
+    """How runs that share a compiled program may differ, besides their keys.
+
+    Without `weights`, an agent starts from random ones.
+    """
+
+    hyperparameters: Hyperparameters
+    env_parameters: EnvParameters
+    weights: Weights | None = None
+
+
+class State(Record):
+    """Everything that the next iteration depends on.
+
+    Attributes:
+        params: The model's parameters.
+        optimizer: The optimiser's state.
+        units: What turns the critic's outputs into rewards.
+        shared: A learner's own tree of arrays, the same on every device.
+        per_environment: A learner's own tree of arrays [B, ...].
+        hyperparameters: The config's scalars.
+        env_parameters: The environment's real-valued parameters, by name.
+        statistics: The running moments of the observations.
+        position: Where each environment and its agent stand.
+        episode_totals: [B] the return, steps and time of each episode so far.
+    """
+
+    params: Params
+    optimizer: optax.OptState
+    units: ValueUnits
+    shared: PyTree
+    per_environment: PyTree
+    hyperparameters: Hyperparameters
+    env_parameters: EnvParameters
+    statistics: Statistics
+    position: Position
+    episode_totals: Metrics
+    iteration: jax.Array
+    key: Key
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(params=self.params, statistics=self.statistics, units=self.units)
+
+    @property
+    def progress(self) -> Scalar:
+        """The share of `total_steps` that is done."""
+        return self.hyperparameters.progress(self.iteration)
+
+    def replace(self, **changes: PyTree) -> Self:
+        """Return a changed copy. New scalars take the old ones' types, so nothing recompiles."""
+        if "hyperparameters" in changes:
+            changes["hyperparameters"] = jax.tree.map(
+                lambda new: jnp.asarray(new, jnp.float32), changes["hyperparameters"]
+            )
+        if (given := changes.get("env_parameters")) is not None:
+            if unknown := given.keys() - self.env_parameters.keys():
+                raise ConfigError(
+                    f"env_parameters has no {min(unknown)!r}, only {list(self.env_parameters)}"
+                )
+            changes["env_parameters"] = {
+                name: jnp.asarray(given.get(name, old), old.dtype)
+                for name, old in self.env_parameters.items()
+            }
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def labelled(self, shared: object, per_environment: object) -> "State":
+        """Return this tree with one of two labels in the place of each leaf."""
+
+        def label(name: str) -> PyTree:
+            own = per_environment if name in PER_ENVIRONMENT else shared
+            return jax.tree.map(lambda _: own, getattr(self, name))
+
+        return State(**{name: label(name) for name in vars(self)})

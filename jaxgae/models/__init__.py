@@ -1,0 +1,1 @@
+"""From raw observations to a distribution over actions, and a value."""

@@ -1,0 +1,121 @@
+"""Any action space as independent leaves, each with a head of its own."""
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from jaxgae.core import masks, spaces
+from jaxgae.core.types import Action, Features, FlatMask, Heads, Key, Noise, PyTree, Sample
+from jaxgae.models.architecture import Architecture
+from jaxgae.models.categorical import Categorical
+from jaxgae.models.gaussian import Gaussian
+
+Exploration = Literal["sample", "greedy", "random"]
+Head = Categorical | Gaussian
+
+
+class Actions:
+    """From features to a policy, from that to a raw sample, and from that to an action.
+
+    A policy here is the heads' outputs in the space's tree, with forbidden choices masked out.
+    """
+
+    def __init__(self, space: Space, architecture: Architecture) -> None:
+        self.space, sizes = space, masks.branch_sizes(space)
+        self.branches = masks.Branches(sizes)
+        padded_to = max(sizes, default=0) if architecture.conventions.padded_choices else None
+        self.heads: list[Head] = [
+            Gaussian(leaf, architecture) if isinstance(leaf, Box) else Categorical(leaf, padded_to)
+            for (leaf,) in spaces.leaves(space)
+        ]
+        self.num_choices = sum(sizes)
+
+    def suffix(self, index: int) -> str:
+        """Return what tells one leaf's layers from another's."""
+        return f"_{index}" if len(self.heads) > 1 else ""
+
+    def layers(self, features: Features) -> Heads:
+        """Add a linear head for each leaf to the Flax module that calls this."""
+        return self._tree(head.layer(features, self.suffix(i)) for i, head in enumerate(self.heads))
+
+    def shapes(self, batch: tuple[int, ...]) -> Heads:
+        return self._tree(head.shapes(batch) for head in self.heads)
+
+    def masked(self, policy: Heads, mask: FlatMask) -> Heads:
+        parts = self._each(policy, self._masks(mask))
+        return self._tree(head.masked(outputs, own) for head, outputs, own in parts)
+
+    def log_prob(self, policy: Heads, sample: Sample) -> jax.Array:
+        return _add(head.log_prob(*own) for head, *own in self._each(policy, sample))
+
+    def entropy(self, policy: Heads) -> jax.Array:
+        return _add(head.entropy(outputs) for head, outputs in self._each(policy))
+
+    def probabilities(self, policy: Heads) -> PyTree:
+        return self._tree(head.probabilities(outputs) for head, outputs in self._each(policy))
+
+    def noise(self, key: Key, batch: tuple[int, ...]) -> Noise:
+        """Draw all the randomness that `select` needs for a batch of decisions."""
+        kinds = [kind for kind in (True, False) if any(h.discrete == kind for h in self.heads)]
+        keys = jax.random.split(key) if len(kinds) > 1 else [key]
+        drawn = {}
+        for discrete, own_key in zip(kinds, keys, strict=True):
+            ends = np.cumsum([head.columns for head in self.heads if head.discrete == discrete])
+            law = jax.random.gumbel if discrete else jax.random.normal
+            numbers = law(own_key, (*batch, int(ends[-1])), jnp.float32)
+            drawn[discrete] = iter(jnp.split(numbers, ends[:-1], axis=-1))
+        return tuple(next(drawn[head.discrete]) for head in self.heads)
+
+    def select(
+        self, policy: Heads, mask: FlatMask, exploration: Exploration, noise: Noise
+    ) -> tuple[Sample, jax.Array]:
+        """Return a sample, and the log-probability with which this way of choosing gave it."""
+        if exploration == "greedy":
+            sample = tuple(head.greedy(outputs) for head, outputs in self._each(policy))
+            return sample, jnp.zeros(sample[0].shape[:-1], jnp.float32)
+        if exploration == "random":
+            parts = zip(self.heads, self._masks(mask), noise, strict=True)
+            sample, log_probs = zip(*(head.random(*own) for head, *own in parts), strict=True)
+            return sample, _add(log_probs)
+        sample = tuple(head.draw(*own) for head, *own in self._each(policy, noise))
+        return sample, self.log_prob(policy, sample)
+
+    def zeros(self, batch: tuple[int, ...]) -> Sample:
+        return tuple(jnp.zeros((*batch, head.entries), head.sample_dtype) for head in self.heads)
+
+    def features(self, sample: Sample) -> list[Features]:
+        """Encode a sample as a model's inputs, the discrete leaves first."""
+        pairs = sorted(zip(self.heads, sample, strict=True), key=lambda pair: not pair[0].discrete)
+        return [head.features(own) for head, own in pairs]
+
+    def to_action(self, sample: Sample) -> Action:
+        """Return the member of the action space that the environment receives."""
+        parts = (head.to_action(own) for head, own in zip(self.heads, sample, strict=True))
+
+        def shaped(leaf: spaces.Leaf) -> jax.Array:
+            part, dtype = next(parts), jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return part.reshape((*part.shape[:-1], *leaf.shape)).astype(dtype)
+
+        return spaces.map_leaves(shaped, self.space)
+
+    def _each(self, policy: Heads, *others: Iterable[PyTree]) -> Iterator[tuple]:
+        outputs = [own for _, own in spaces.leaves(self.space, policy)]
+        return zip(self.heads, outputs, *others, strict=True)
+
+    def _tree(self, parts: Iterator[PyTree]) -> PyTree:
+        return spaces.map_leaves(lambda _: next(parts), self.space)
+
+    def _masks(self, mask: FlatMask) -> list[FlatMask]:
+        if mask is None:
+            return [None] * len(self.heads)
+        return jnp.split(mask, np.cumsum([head.choices for head in self.heads])[:-1], axis=-1)
+
+
+_add = functools.partial(functools.reduce, operator.add)

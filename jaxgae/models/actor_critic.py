@@ -1,0 +1,132 @@
+"""The built-in model: a torso, a memory core and linear heads, once for actor and for critic."""
+
+import dataclasses
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from gymnasium import Space
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.records import select
+from jaxgae.core.types import Features, Flags, Key, Memory, Observation, Params
+from jaxgae.models.architecture import Architecture
+from jaxgae.models.critics import TeamCritic
+from jaxgae.models.layers import ACTIVATIONS, dense
+from jaxgae.models.model import Inputs, Outputs
+from jaxgae.models.observations import is_image
+
+
+class Torso(nn.Module):
+    """Encoded observations to features [N, F]: a CNN for each image, then an MLP over all parts."""
+
+    space: Space
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, observations: Observation) -> Features:
+        parts = []
+        for index, (leaf, part) in enumerate(spaces.leaves(self.space, observations)):
+            for depth, channels in enumerate(self.architecture.channels if is_image(leaf) else ()):
+                stride = 2 if min(part.shape[1:3]) > 8 else 1
+                part = nn.relu(
+                    nn.Conv(channels, (3, 3), stride, name=f"conv_{index}_{depth}")(part)
+                )
+            parts.append(part.reshape(len(part), -1))
+        features = jnp.concatenate(parts, axis=-1)
+        activation = ACTIVATIONS[self.architecture.activation]
+        for depth, width in enumerate(self.architecture.hidden):
+            features = activation(dense(width, math.sqrt(2), f"dense_{depth}")(features))
+        return features
+
+
+class Core(nn.Module):
+    """One step of GRU or LSTM. The memory is one array; an LSTM's holds cell and output."""
+
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(
+        self, memory: Features, inputs: Features, first: jax.Array, deciding: Flags
+    ) -> tuple[Features, Features]:
+        memory, size = select(~first, memory), self.architecture.memory_size
+        if self.architecture.memory == "gru":
+            updated, output = nn.GRUCell(size, name="gru")(memory, inputs)
+        else:
+            cell = nn.OptimizedLSTMCell(size, name="lstm")
+            carry, output = cell((memory[..., :size], memory[..., size:]), inputs)
+            updated = jnp.concatenate(carry, axis=-1)
+        # A member remembers its own decisions, not the events of others in between.
+        return select(deciding, updated, memory), output
+
+
+class ActorCritic(nn.Module):
+    """Only the memory core is scanned over time: all else sees one batch of N rows."""
+
+    torso: nn.Module
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, inputs: Inputs, with_critic: bool) -> Outputs:
+        batch, memory, towers = inputs.first.shape, {}, []
+        for index, name in enumerate(self.architecture.towers):
+            # A critic's memory must keep up while the actor acts, for the values asked for later.
+            if index == 0 or with_critic or name in inputs.memory:
+                features, own = self._tower(name, inputs)
+                towers.append(features)
+                memory.update(own)
+        policy = jax.tree.map(lambda x: x.reshape(*batch, -1), inputs.heads(towers[0]))
+        if not with_critic:
+            return Outputs(policy=policy, memory=memory)
+        value_head = dense(1, 1.0, "value_head")
+        if self.architecture.members is None:
+            return Outputs(
+                policy=policy, value=value_head(towers[-1]).reshape(batch), memory=memory
+            )
+        critic = TeamCritic(self.architecture, name="team_critic")
+        value, baseline = critic(towers[-1].reshape(*batch, -1), inputs, value_head)
+        return Outputs(policy=policy, value=value, baseline=baseline, memory=memory)
+
+    @nn.nowrap
+    def _tower(self, name: str, inputs: Inputs) -> tuple[Features, dict[str, Features]]:
+        batch, rows = inputs.first.shape, inputs.first.size
+        observation, previous = jax.tree.map(
+            lambda x: x.reshape(rows, *x.shape[len(batch) :]), (inputs.observation, inputs.previous)
+        )
+        with blamed("network", "network(observations) -> features"):
+            features = self.torso.copy(name=f"{name}_torso")(observation)
+        if getattr(features, "shape", ())[:-1] != (rows,):
+            raise ConfigError(
+                f"network must map {rows} observations to one array of features "
+                f"[{rows}, F], but returned {jax.tree.map(jnp.shape, features)}"
+            )
+        features = jnp.concatenate([features, previous], axis=-1)
+        if name not in inputs.memory:
+            return features, {}
+        core = nn.scan(Core, variable_broadcast="params", split_rngs={"params": False})
+        memory, recalled = core(self.architecture, name=f"{name}_core")(
+            inputs.memory[name], features.reshape(*batch, -1), inputs.first, inputs.deciding
+        )
+        return jnp.concatenate([features, recalled.reshape(rows, -1)], axis=-1), {name: memory}
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltInModel:
+    module: ActorCritic
+
+    def initial_memory(self, batch: tuple[int, ...]) -> Memory:
+        """Return zeros [*batch, size] for each tower; a feed-forward model's memory is empty."""
+        architecture = self.module.architecture
+        size = architecture.memory_size * {"none": 0, "gru": 1, "lstm": 2}[architecture.memory]
+        towers = architecture.towers if size else ()
+        return {name: jnp.zeros((*batch, size), jnp.float32) for name in towers}
+
+    def initial_variables(self, key: Key, inputs: Inputs) -> dict[str, Params]:
+        return dict(self.module.init(key, inputs, True))
+
+    def unroll(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs:
+        outputs = self.module.apply({"params": params}, inputs, with_critic)
+        assert isinstance(outputs, Outputs)
+        return outputs

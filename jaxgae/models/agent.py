@@ -1,0 +1,212 @@
+"""An agent: observation encoding, a model and action heads, as pure functions of its weights."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from gymnasium import Space
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import Record, select
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import (
+    Features,
+    Heads,
+    Key,
+    Noise,
+    Numbers,
+    Params,
+    PyTree,
+    Sample,
+    Scalar,
+    Statistics,
+)
+from jaxgae.models import observations
+from jaxgae.models.actions import Actions, Exploration
+from jaxgae.models.actor_critic import ActorCritic, BuiltInModel, Torso
+from jaxgae.models.architecture import Architecture
+from jaxgae.models.context import Choice, Context
+from jaxgae.models.model import Inputs, Model, Outputs
+from jaxgae.models.own_model import OwnModel
+
+
+class ValueUnits(Record):
+    """The critic's output v stands for `scale * v + offset` in the environment's reward units."""
+
+    scale: Scalar
+    offset: Scalar
+
+    def restore(self, values: jax.Array) -> jax.Array:
+        return self.scale * values + self.offset
+
+
+class Weights(Record):
+    """All that an agent has learned. `statistics` is None without normalisation."""
+
+    params: Params
+    statistics: Statistics
+    units: ValueUnits
+
+
+class Agent:
+    """Holds only what is static. `network` replaces the built-in torso, and `model` all of it."""
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        architecture: Architecture,
+        network: nn.Module | None = None,
+        model: nn.Module | None = None,
+    ) -> None:
+        self.observation_space, self.architecture = observation_space, architecture
+        self.has_own_network, self.has_own_model = network is not None, model is not None
+        self.actions = Actions(action_space, architecture)
+        torso = Torso(observation_space, architecture) if network is None else network
+        built_in = BuiltInModel(ActorCritic(torso, architecture))
+        self.model: Model = built_in if model is None else OwnModel(model, architecture)
+
+    @property
+    def has_memory(self) -> bool:
+        return bool(jax.tree.leaves(jax.eval_shape(lambda: self.model.initial_memory(()))))
+
+    def resized(self, members: int) -> "Agent":
+        """Return this agent, with the same model, for a team of another size."""
+        agent = copy.copy(self)
+        agent.architecture = dataclasses.replace(self.architecture, members=members)
+        return agent
+
+    def init(self, key: Key) -> Weights:
+        statistics = None
+        if self.architecture.normalize_observations:
+            statistics = observations.initial_statistics(self.observation_space)
+        # A batched QR, as in a vmapped orthogonal initialiser, can deadlock XLA's CPU threads.
+        params = jax.custom_batching.sequential_vmap(self._initial_params)(key)
+        units = ValueUnits(scale=jnp.float32(1), offset=jnp.float32(0))
+        return Weights(params=params, statistics=statistics, units=units)
+
+    def start(self, timestep: TimeStep) -> Context:
+        """Return the context [B] at the start of B episodes."""
+        batch = (len(jax.tree.leaves(timestep.observation)[0]), *self.architecture.member_shape)
+        zeros = jnp.zeros(batch, jnp.float32)
+        return Context(
+            observation=timestep.observation,
+            action_mask=timestep.action_mask,
+            first=jnp.ones(batch, bool),
+            memory=self.model.initial_memory(batch),
+            previous=self.previous(self.actions.zeros(batch), zeros, zeros),
+            present=timestep.present,
+            deciding=timestep.deciding,
+        ).blanked()
+
+    def previous(self, sample: Sample, reward: Numbers, duration: Numbers) -> dict[str, PyTree]:
+        """Keep what will be needed of this step at the next one."""
+        step = {"action": sample, "reward": reward, "duration": duration}
+        in_progress = ("action", "duration") if self.architecture.members else ()
+        return {name: step[name] for name in (*self.architecture.previous, *in_progress)}
+
+    def unroll(self, weights: Weights, sequences: Context, sample: Sample) -> Outputs:
+        """Replay contexts [T, B] from their starting memory [B], and score the actions taken."""
+        outputs = self._apply(weights, sequences, sample, with_critic=True)
+        return outputs.replace(
+            log_prob=self.actions.log_prob(outputs.policy, sample),
+            entropy=self.actions.entropy(outputs.policy),
+        )
+
+    def outputs(
+        self,
+        weights: Weights,
+        context: Context,
+        sample: Sample | None = None,
+        with_critic: bool = True,
+    ) -> Outputs:
+        """Return the outputs [B] of one step. POCA's baseline needs `sample`, the actions taken."""
+        step, sample = jax.tree.map(lambda x: x[None], (context.replace(memory=None), sample))
+        outputs = self._apply(weights, step.replace(memory=context.memory), sample, with_critic)
+        alone = jax.tree.map(lambda x: x[0], outputs.replace(memory=None))
+        return alone.replace(memory=outputs.memory)
+
+    def decide(
+        self,
+        weights: Weights,
+        context: Context,
+        noise: Noise,
+        exploration: Exploration,
+        explore: Callable[[Heads], Heads] | None = None,
+    ) -> Choice:
+        """Choose an action in each context [B], from the policy or what `explore` makes of it."""
+        outputs, mask = self.outputs(weights, context, with_critic=False), context.action_mask
+        policy = self.actions.masked(explore(outputs.policy), mask) if explore else outputs.policy
+        sample, log_prob = self.actions.select(policy, mask, exploration, noise)
+        if self.architecture.members:
+            in_progress = select(~context.first, context.previous["action"])
+            sample = select(context.deciding, sample, in_progress)
+            log_prob = select(context.deciding, log_prob)
+        action = self.actions.to_action(sample)
+        return Choice(action=action, sample=sample, log_prob=log_prob, memory=outputs.memory)
+
+    def _apply(
+        self, weights: Weights, sequences: Context, sample: Sample | None, with_critic: bool
+    ) -> Outputs:
+        inputs = self._inputs(weights.statistics, sequences, sample)
+        outputs = self.model.unroll(weights.params, inputs, with_critic)
+        return outputs.replace(policy=self.actions.masked(outputs.policy, sequences.action_mask))
+
+    def _initial_params(self, key: Key) -> Params:
+        batch = (1, *self.architecture.member_shape)
+        blank = spaces.map_leaves(
+            lambda leaf: jnp.zeros(batch + leaf.shape, jnp.float32), self.observation_space
+        )
+        everyone = jnp.ones(batch, bool) if self.architecture.members else None
+        context = self.start(TimeStep(observation=blank, present=everyone, deciding=everyone))
+        step = jax.tree.map(lambda x: x[None], context).replace(memory=context.memory)
+        variables = self.model.initial_variables(key, self._inputs(None, step, None))
+        if others := set(variables) - {"params", "nnx"}:
+            part = "model" if self.has_own_model else "network"
+            raise ConfigError(f"{part} may hold only parameters, but has {', '.join(others)}")
+        return variables.get("params", {})
+
+    def _inputs(self, statistics: Statistics, context: Context, sample: Sample | None) -> Inputs:
+        architecture, batch = self.architecture, context.first.shape
+        encoded = observations.encode(self.observation_space, statistics, context.observation)
+        progress, action, mask = [], None, context.action_mask
+        if architecture.own_clocks:
+            waiting = ~context.deciding
+            progress = self._features(context, waiting & ~context.first, ("action", "duration"))
+            progress.append(waiting[..., None].astype(jnp.float32))
+        if architecture.critic == "counterfactual":
+            action = _joined(self.actions.features(sample or self.actions.zeros(batch)), batch)
+        return Inputs(
+            observation=jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), encoded),
+            previous=_joined(self._features(context, ~context.first, architecture.previous), batch),
+            action_mask=jnp.ones((*batch, self.actions.num_choices), bool)
+            if mask is None
+            else mask,
+            memory=context.memory,
+            first=context.first,
+            present=context.present,
+            deciding=context.deciding,
+            progress=_joined(progress, batch),
+            action=action,
+            actions=self.actions,
+        )
+
+    def _features(self, context: Context, shown: jax.Array, names: Sequence[str]) -> list[Features]:
+        """Encode the named parts of `context.previous`, as zeros where they are not shown."""
+        features = []
+        for name in sorted(set(names)):
+            value = context.previous[name]
+            if name == "action":
+                features += self.actions.features(value)
+            else:
+                # Rewards and durations come in any unit, so compress them.
+                features.append((jnp.sign(value) * jnp.log1p(jnp.abs(value)))[..., None])
+        return select(shown, features)
+
+
+def _joined(parts: list[Features], batch: tuple[int, ...]) -> Features:
+    return jnp.concatenate(parts, axis=-1) if parts else jnp.zeros((*batch, 0), jnp.float32)

@@ -1,0 +1,46 @@
+"""What decides an agent's shape, besides its spaces."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """How observations and actions are encoded. A stored policy keeps those that it learned with.
+
+    Attributes:
+        padded_choices: In features and noise, each discrete entry is as wide as the widest.
+    """
+
+    padded_choices: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """The `[network]` section, and what the environment and the algorithm add to it."""
+
+    hidden: tuple[int, ...] = (64, 64)
+    activation: str = "tanh"
+    shared: bool = False
+    channels: tuple[int, ...] = (16, 32, 32)
+    memory: str = "none"
+    memory_size: int = 64
+    previous: tuple[str, ...] = ()
+    squash: bool = False
+    initial_std: float = 1.0
+    normalize_observations: bool = True
+    members: int | None = None
+    own_clocks: bool = False
+    # "own" values each member's view; "central" the team; "counterfactual" adds POCA's baseline.
+    critic: Literal["own", "central", "counterfactual"] = "own"
+    attention_size: int = 64
+    attention_heads: int = 4
+    conventions: Conventions = Conventions()
+
+    @property
+    def member_shape(self) -> tuple[int, ...]:
+        return () if self.members is None else (self.members,)
+
+    @property
+    def towers(self) -> tuple[str, ...]:
+        return ("shared",) if self.shared else ("actor", "critic")

@@ -1,0 +1,132 @@
+"""The head of a Box action: a Gaussian for each entry, mapped into its interval."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box
+from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.stats import norm
+
+from jaxgae.core.types import Features, FlatMask, PyTree
+from jaxgae.models.architecture import Architecture
+from jaxgae.models.layers import dense
+
+# Gauss-Hermite quadrature: the entropy of a squashed Gaussian has no closed form.
+_NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.hermite_e.hermegauss(16))
+# Bounds such as finfo.max are a common way to write "none".
+_UNBOUNDED = 1e18
+
+MeanAndLogStd = tuple[jax.Array, jax.Array]
+
+
+class Deviation(nn.Module):
+    """A learned log standard deviation that is the same in every state."""
+
+    initial: float
+
+    @nn.compact
+    def __call__(self, mean: jax.Array) -> jax.Array:
+        start = nn.initializers.constant(math.log(self.initial))
+        return jnp.broadcast_to(
+            self.param("log_std", start, mean.shape[-1:], mean.dtype), mean.shape
+        )
+
+
+class Gaussian:
+    """Its outputs are (mean, log_std), and a sample is a raw z; all are [..., entries].
+
+    A sample becomes `centre + radius * z`, clipped to the bounds, or with `squash`
+    `centre + radius * tanh(z)`. Entries that lack a bound have centre 0 and radius 1 and are never
+    squashed. Densities are in the box's own units; entries of zero width do not count.
+    """
+
+    discrete = False
+    sample_dtype = jnp.float32
+    choices = 0
+
+    def __init__(self, leaf: Box, architecture: Architecture) -> None:
+        low, high = leaf.low.ravel().astype(float), leaf.high.ravel().astype(float)
+        self.entries = self.columns = len(low)
+        self._initial_std, self._whole = architecture.initial_std, leaf.low.dtype.kind != "f"
+        self._has_low, self._has_high = low > -_UNBOUNDED, high < _UNBOUNDED
+        self._low = np.where(self._has_low, low, -np.inf).astype(np.float32)
+        self._high = np.where(self._has_high, high, np.inf).astype(np.float32)
+        self._bounded = self._has_low & self._has_high
+        # Whole numbers are rounded, so each needs half a unit on both sides to be equally likely.
+        start = np.where(self._bounded, low - 0.5 * self._whole, -1)
+        stop = np.where(self._bounded, high + 0.5 * self._whole, 1)
+        self._centre = ((start + stop) / 2).astype(np.float32)
+        self._radius = ((stop - start) / 2).astype(np.float32)
+        self._free = high > low
+        self._log_radius = np.log(np.where(self._free, self._radius, 1))
+        self._squashed = self._bounded & architecture.squash
+
+    def layer(self, features: Features, suffix: str) -> MeanAndLogStd:
+        mean = dense(self.entries, 0.01, f"policy_head{suffix}")(features)
+        return mean, Deviation(self._initial_std, name=f"policy_deviation{suffix}")(mean)
+
+    def shapes(self, batch: tuple[int, ...]) -> PyTree:
+        return (jax.ShapeDtypeStruct((*batch, self.entries), jnp.float32),) * 2
+
+    def masked(self, outputs: MeanAndLogStd, mask: FlatMask) -> MeanAndLogStd:
+        return outputs
+
+    def log_prob(self, outputs: MeanAndLogStd, raw: jax.Array) -> jax.Array:
+        mean, log_std = outputs
+        standard = (raw - mean) * jnp.exp(-log_std)
+        return self._total(norm.logpdf(standard) - log_std - self._log_stretch(raw))
+
+    def entropy(self, outputs: MeanAndLogStd) -> jax.Array:
+        mean, log_std = outputs
+        stretch = jnp.broadcast_to(self._log_radius, mean.shape)
+        if self._squashed.any():
+            points = mean[..., None, :] + jnp.exp(log_std)[..., None, :] * _NODES[:, None]
+            stretch = jnp.average(self._log_stretch(points), axis=-2, weights=_WEIGHTS)
+        return self._total(0.5 * float(np.log(2 * np.pi * np.e)) + log_std + stretch)
+
+    def probabilities(self, outputs: MeanAndLogStd) -> None:
+        return None
+
+    def greedy(self, outputs: MeanAndLogStd) -> jax.Array:
+        return outputs[0]
+
+    def draw(self, outputs: MeanAndLogStd, normal: jax.Array) -> jax.Array:
+        return outputs[0] + jnp.exp(outputs[1]) * normal
+
+    def random(self, mask: FlatMask, normal: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Turn normal noise into a raw sample and its log-density, drawn as `Box.sample` draws.
+
+        That is uniform between two bounds, exponential away from one, and normal with none.
+        """
+        unit = jnp.clip(2 * ndtr(normal) - 1, -1 + 1e-6, 1 - 1e-6)
+        exponential = -log_ndtr(normal)
+        cases = [self._squashed, self._bounded, self._has_low, self._has_high]
+        raw = jnp.select(
+            cases,
+            [jnp.arctanh(unit), unit, self._low + exponential, self._high - exponential],
+            normal,
+        )
+        uniform = -np.log(np.float32(2)) - self._log_radius
+        log_density = jnp.select(
+            cases, [uniform, uniform, -exponential, -exponential], norm.logpdf(normal)
+        )
+        return raw, self._total(log_density)
+
+    def to_action(self, raw: jax.Array) -> jax.Array:
+        unit = jnp.where(self._squashed, jnp.tanh(raw), raw)
+        action = jnp.clip(self._centre + self._radius * unit, self._low, self._high)
+        return jnp.round(action) if self._whole else action
+
+    def features(self, raw: jax.Array) -> Features:
+        return jnp.tanh(raw)
+
+    def _log_stretch(self, raw: jax.Array) -> jax.Array:
+        # log(1 - tanh(z) ** 2), in a form that stays finite where tanh saturates.
+        slope = 2 * (float(np.log(2)) - raw - jax.nn.softplus(-2 * raw))
+        return jnp.where(self._squashed, slope, 0) + self._log_radius
+
+    def _total(self, entries: jax.Array) -> jax.Array:
+        return jnp.where(self._free, entries, 0).sum(-1)

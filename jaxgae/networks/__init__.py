@@ -1,1 +1,0 @@
-"""From raw observations to a policy and a value."""

@@ -1,0 +1,1 @@
+"""Acting with what was learned, and exporting it."""

@@ -1,0 +1,1 @@
+"""Logs, progress, plots and trackers."""

@@ -1,1 +1,0 @@
-"""The host side of a run: the loop over compiled chunks, evaluation, logs and files."""

@@ -1,0 +1,200 @@
+"""What a checkpoint holds, under which names. docs/runs.md specifies the format.
+
+Only `_contents` ties those names to the classes in memory. Changing a name needs a new
+FORMAT_VERSION, and a reader for the old one such as format_1.py.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from urllib.parse import quote
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import is_key
+from jaxgae.core.types import Numbers, PyTree, Tree
+from jaxgae.learners.state import State
+from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.architecture import Architecture, Conventions
+from jaxgae.models.observations import Moments
+from jaxgae.policies.policy import Policy
+from jaxgae.storage import format_1, store
+from jaxgae.storage.folder import RunFolder
+
+Contents = dict[str, PyTree]
+
+
+def _policy_contents(weights: Weights) -> Contents:
+    def moments(own: Moments) -> Contents:
+        return {"mean": own.mean, "variance": own.variance, "batches": own.batches}
+
+    return {
+        "params": weights.params,
+        "statistics": jax.tree.map(moments, weights.statistics, is_leaf=_is_moments),
+        "value_units": {"scale": weights.units.scale, "offset": weights.units.offset},
+    }
+
+
+def _learned_contents(state: State) -> Contents:
+    return {
+        **_policy_contents(state.weights),
+        "optimizer": state.optimizer,
+        "shared": state.shared,
+        "iteration": state.iteration,
+        "key": state.key,
+    }
+
+
+def _contents(state: State) -> Contents:
+    context = state.position.context
+    return {
+        **_learned_contents(state),
+        "per_environment": state.per_environment,
+        "episodes": state.episode_totals,
+        "env": state.position.env,
+        "context": {
+            "observation": context.observation,
+            "action_mask": context.action_mask,
+            "first": context.first,
+            "memory": context.memory,
+            "previous": context.previous,
+            "present": context.present,
+            "deciding": context.deciding,
+        },
+    }
+
+
+def save(
+    folder: RunFolder,
+    step: int,
+    agent: Agent,
+    states: State,
+    slots: range,
+    failures: list[str | None],
+    keep: int | None,
+) -> None:
+    """Store the states in `slots`, and of the older checkpoints all but the `keep` newest go."""
+    arrays = {
+        _name(path): np.asarray(_bits(leaf))[slots.start : slots.stop]
+        for path, leaf in jax.tree.leaves_with_path(_contents(states))
+        if leaf.size  # Orbax refuses empty arrays.
+    }
+    description = {
+        "step": step,
+        "num_seeds": len(slots),
+        "observation_space": spaces.to_json(agent.observation_space),
+        "action_space": spaces.to_json(agent.actions.space),
+        "architecture": dataclasses.asdict(agent.architecture),
+        "own_network": agent.has_own_network,
+        "own_model": agent.has_own_model,
+        "failures": failures,
+    }
+    store.save(folder, step, description, arrays, keep)
+
+
+def last_good(folder: RunFolder) -> "Checkpoint":
+    """Return the newest checkpoint that is whole, in today's format."""
+    description, arrays = store.last_good(folder)
+    if description["format_version"] == 1:
+        return Checkpoint(*format_1.upgraded(description, arrays), format_1.joined)
+    return Checkpoint(description, arrays, _joined)
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    description: store.Description
+    arrays: store.Arrays
+    join: Callable[[Sequence[str]], str]
+
+    @property
+    def step(self) -> int:
+        return self.description["step"]
+
+    @property
+    def failures(self) -> list[str | None]:
+        """Why each seed stopped early, or None."""
+        return self.description["failures"]
+
+    @property
+    def architecture(self) -> Architecture:
+        fields = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in self.description["architecture"].items()
+        }
+        return Architecture(**{**fields, "conventions": Conventions(**fields["conventions"])})
+
+    def check_parts(self, network: nn.Module | None, model: nn.Module | None) -> None:
+        for name, given in (("network", network), ("model", model)):
+            if self.description[f"own_{name}"] != (given is not None):
+                trained = "its own" if given is None else "the built-in"
+                raise ConfigError(f"this run was trained with {trained} {name}: {name}= must match")
+
+    def states(self, template: State, episodes: bool) -> State:
+        """Fill states with a leading seed axis. Without `episodes`, only with what was learned."""
+        return self._filled(template, _contents if episodes else _learned_contents, self.arrays)
+
+    def policy(
+        self, seed_index: int, network: nn.Module | None = None, model: nn.Module | None = None
+    ) -> Policy:
+        self.check_parts(network, model)
+        if not 0 <= seed_index < (count := self.description["num_seeds"]):
+            raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
+        agent = Agent(
+            spaces.from_json(self.description["observation_space"]),
+            spaces.from_json(self.description["action_space"]),
+            self.architecture,
+            network,
+            model,
+        )
+        arrays = {name: array[seed_index] for name, array in self.arrays.items()}
+        template = jax.eval_shape(agent.init, jax.random.key(0))
+        return Policy(agent, self._filled(template, _policy_contents, arrays))
+
+    def _filled(
+        self, template: Tree, contents: Callable[[Tree], Contents], arrays: store.Arrays
+    ) -> Tree:
+        """Replace the leaves that `contents` names, refusing any arrays that do not fit them."""
+        leaves, structure = jax.tree.flatten(template)
+        places = contents(structure.unflatten(range(len(leaves))))
+        unused = {name for name in arrays if name.partition(".")[0] in places}
+        for path, index in jax.tree.leaves_with_path(places):
+            unused.discard(name := _name(path, self.join))
+            leaves[index] = _like(leaves[index], name, arrays.get(name))
+        if unused:
+            raise ConfigError(f"the checkpoint does not fit this run, which lacks {min(unused)}")
+        return structure.unflatten(leaves)
+
+
+def _like(leaf: jax.Array, name: str, array: Numbers) -> jax.Array:
+    if not leaf.size:
+        return jnp.zeros(leaf.shape, leaf.dtype)
+    if array is None:
+        raise ConfigError(f"the checkpoint does not fit this run: it lacks {name}")
+    array = jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array
+    if array.shape != leaf.shape:
+        raise ConfigError(
+            f"the checkpoint does not fit this run: {name} has shape {array.shape} "
+            f"instead of {leaf.shape}"
+        )
+    return array if is_key(leaf) else jax.device_put(array.astype(leaf.dtype))
+
+
+def _bits(leaf: jax.Array) -> jax.Array:
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def _joined(parts: Sequence[str]) -> str:
+    # The names become paths inside Orbax's store, and users choose the keys of Dict spaces.
+    return ".".join(quote(part, safe="").replace(".", "%2E") for part in parts)
+
+
+def _name(path: jax.tree_util.KeyPath, join: Callable[[Sequence[str]], str] = _joined) -> str:
+    return join([jax.tree_util.keystr((key,), simple=True) for key in path])
+
+
+def _is_moments(node: object) -> bool:
+    return isinstance(node, Moments)

@@ -1,0 +1,1 @@
+"""Running any learner: chunks, devices, machines and signals."""

@@ -1,0 +1,86 @@
+"""The record of one config's seeds: log rows, failures, and their copies on disk."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxgae.core.errors import TrainingError
+from jaxgae.learners.state import Start, State
+from jaxgae.models.agent import Agent
+from jaxgae.reports.plots import plot_curves
+from jaxgae.reports.trackers import Tracker
+from jaxgae.storage import checkpoints
+from jaxgae.storage.folder import Row, RunFolder, flush_to_disk
+
+
+@dataclasses.dataclass
+class Journal:
+    """`slots` are the seeds' places in the run's states, which a sweep shares among journals."""
+
+    seeds: Sequence[int]
+    slots: range
+    starts: Sequence[Start]
+    folder: RunFolder | None = None
+    trackers: Sequence[Tracker] = ()
+    rows: list[Row] = dataclasses.field(default_factory=list)
+    failures: dict[int, str] = dataclasses.field(default_factory=dict)
+    saved_step: int = 0
+
+    def __post_init__(self) -> None:
+        self._times = {row["seed"]: row["time"] for row in self.rows}
+
+    @property
+    def seconds(self) -> float:
+        return self.rows[-1]["wall_time"] if self.rows else 0.0
+
+    @property
+    def steps_per_second(self) -> float:
+        """Of all that trained together, averaged over the time, however often it was resumed."""
+        speeds = {row["wall_time"]: row["steps_per_second"] for row in self.rows}
+        weights = np.diff([0, *speeds])
+        return float(np.average([*speeds.values()], weights=weights)) if speeds else 0.0
+
+    def log(self, step: int, chunks: dict[int, Row], seconds: float, speed: float) -> list[Row]:
+        """Add a row for each seed that has a summarised chunk in `chunks`, by slot."""
+        timing = {"wall_time": self.seconds + seconds, "steps_per_second": speed}
+        rows = []
+        for seed, slot in zip(self.seeds, self.slots, strict=True):
+            if chunk := dict(chunks.get(slot, {})):
+                self._times[seed] = self._times.get(seed, 0.0) + chunk.pop("elapsed")
+                rows.append(
+                    {"step": step, "seed": seed, "time": self._times[seed], **chunk, **timing}
+                )
+        if self.folder:
+            with self._writing():
+                self.folder.summary.unlink(missing_ok=True)
+                self.folder.append_metrics(rows)
+        self.rows += rows
+        for tracker in self.trackers:
+            tracker.log(rows)
+        return rows
+
+    def save(self, step: int, agent: Agent, states: State, keep: int | None) -> None:
+        if self.folder and step > self.saved_step:
+            with self._writing():
+                flush_to_disk(self.folder.metrics)
+                failures = [self.failures.get(seed) for seed in self.seeds]
+                checkpoints.save(self.folder, step, agent, states, self.slots, failures, keep)
+                self.saved_step = step
+
+    def plot(self) -> None:
+        if self.folder and self.rows:
+            with self._writing():
+                plot_curves(self.rows, self.folder.curves)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            assert self.folder
+            raise TrainingError(
+                f"cannot write to {self.folder.path}: {error}. Once there is room, the run can "
+                f"be resumed from step {self.saved_step:,}"
+            ) from error

@@ -1,0 +1,200 @@
+"""Compiled chunks, with checks, logs, callbacks and checkpoints between them."""
+
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxgae.core.errors import TrainingError
+from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key, summarize_scores
+from jaxgae.learners.advice import settings_warnings
+from jaxgae.reports.logs import summarize
+from jaxgae.reports.progress import progress_display
+from jaxgae.storage.folder import Row, write_json
+from jaxgae.training import diagnostics, machines
+from jaxgae.training.interrupts import Interrupts
+from jaxgae.training.journal import Journal
+from jaxgae.training.results import Callback, Report, Result
+from jaxgae.training.runner import Log, Restore, Runner, seed_state
+from jaxgae.training.schedule import Schedule
+
+
+class Run:
+    """All the seeds of some journals, trained as one program.
+
+    A seed that fails keeps its last good state while the others go on. When none is left the run
+    raises its error, unless it is `tolerant`.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        schedule: Schedule,
+        journals: Sequence[Journal],
+        evaluator: Evaluator,
+        restore: Restore | None = None,
+        tolerant: bool = False,
+    ) -> None:
+        self._runner, self._algorithm, self._evaluator = runner, runner.algorithm, evaluator
+        self._schedule, self._journals, self._tolerant = schedule, journals, tolerant
+        self._owners = [(journal, seed) for journal in journals for seed in journal.seeds]
+        self._starts = [start for journal in journals for start in journal.starts]
+        self._done = journals[0].saved_step // self._algorithm.steps_per_iteration
+        started = time.perf_counter()
+        self._states = runner.start(self._starts, restore)
+        self._readable = runner.readable(self._states)
+        self._compile_seconds = time.perf_counter() - started
+
+    @property
+    def _steps(self) -> int:
+        return self._done * self._algorithm.steps_per_iteration
+
+    @property
+    def _alive(self) -> list[int]:
+        owners = enumerate(self._owners)
+        return [slot for slot, (journal, seed) in owners if seed not in journal.failures]
+
+    def train(self, callbacks: Sequence[Callback], progress: bool | None) -> None:
+        """Run to the end or until a callback returns True. The last good state is always saved."""
+        total_steps = self._schedule.total * self._algorithm.steps_per_iteration
+        progress = machines.is_writer() and progress
+        # A process that left alone would leave the others waiting for it.
+        with Interrupts(patient=machines.several()) as interrupts:
+            try:
+                with progress_display(self._steps, total_steps, progress) as show:
+                    self._loop(callbacks, show, interrupts)
+            finally:
+                with interrupts.held():
+                    self._save()
+                    for journal in self._journals:
+                        journal.plot()
+            interrupts.raise_pending()
+
+    def finish(self) -> list[Result]:
+        """Evaluate every seed that is left, and write the summaries."""
+        scores, errors = {}, {}
+        for slot in self._runner.turns(self._alive):
+            weights, key = (
+                seed_state(self._readable.weights, slot),
+                evaluation_key(self._owners[slot][1]),
+            )
+            try:
+                scores[slot] = self._evaluator(weights, self._starts[slot].env_parameters, key)
+            except TrainingError as error:
+                errors[slot] = error
+        self._fail(errors)
+        return [
+            self._result(journal, list(map(scores.get, journal.slots)))
+            for journal in self._journals
+        ]
+
+    def _loop(self, callbacks: Sequence[Callback], show: Callable, interrupts: Interrupts) -> None:
+        saved_at = time.monotonic()
+        while self._done < self._schedule.total and self._alive:
+            with machines.together():
+                show(self._advance(interrupts))
+                if self._schedule.wants_checkpoint(self._done, time.monotonic() - saved_at):
+                    with interrupts.held():
+                        self._save()
+                    saved_at = time.monotonic()
+                answers = [
+                    callback(Report(**self._report_fields(journal)))
+                    for callback in callbacks
+                    for journal in self._journals
+                ]
+            stop, signal = machines.agree(any(map(_is_true, answers)), interrupts.pending)
+            if signal:
+                interrupts.pending = signal
+                interrupts.raise_pending()
+            if stop:
+                break
+
+    def _advance(self, interrupts: Interrupts) -> list[Row]:
+        alive, iterations = self._alive, self._schedule.next_stop(self._done) - self._done
+        started = time.perf_counter()
+        states, logs = self._runner.advance_slots(self._states, iterations, alive)
+        seconds = time.perf_counter() - started
+
+        chunks, errors = self._checked(logs)
+        if len(chunks) < len(self._owners):
+            good = np.isin(range(len(self._owners)), list(chunks))
+            states = self._runner.merge(good, states, self._states)
+        readable = self._runner.readable(states)
+        steps = iterations * self._algorithm.steps_per_iteration
+        step, speed = self._steps + steps, steps * len(alive) / seconds
+        rows = []
+        with interrupts.held():
+            self._fail(errors)
+            # The log comes first: a checkpoint must never be ahead of it.
+            for journal in self._journals:
+                rows += journal.log(step, chunks, seconds, speed)
+            self._states, self._readable, self._done = states, readable, self._done + iterations
+        return rows
+
+    def _checked(self, logs: dict[int, Log]) -> tuple[dict[int, Row], dict[int, TrainingError]]:
+        """Sort each slot's metrics, or error, into summarised chunks and errors."""
+        settings = self._algorithm.settings
+        shape = settings.rollout_steps, settings.num_envs
+        chunks, errors, advice = {}, {}, []
+        for slot, log in logs.items():
+            journal, seed = self._owners[slot]
+            try:
+                if isinstance(log, TrainingError):
+                    raise log
+                diagnostics.check_chunk(
+                    log, self._algorithm.learner.must_be_finite, seed, self._done, shape
+                )
+            except TrainingError as error:
+                errors[slot] = error
+                continue
+            chunks[slot] = summarize(log)
+            if not self._done and slot == journal.slots[0]:
+                duration = chunks[slot]["duration"]
+                advice += settings_warnings(settings, self._starts[slot].hyperparameters, duration)
+        for text in dict.fromkeys(advice):
+            warnings.warn(text, stacklevel=2)
+        return chunks, errors
+
+    def _fail(self, errors: dict[int, TrainingError]) -> None:
+        if errors and len(errors) == len(self._alive) and not self._tolerant:
+            raise errors[min(errors)]
+        for slot, error in errors.items():
+            journal, seed = self._owners[slot]
+            journal.failures[seed] = str(error)
+            warnings.warn(f"seed {seed} stopped at its last good state: {error}", stacklevel=2)
+
+    def _save(self) -> None:
+        keep = self._schedule.keep_checkpoints
+        for journal in self._journals:
+            journal.save(self._steps, self._algorithm.agent, self._readable, keep)
+
+    def _result(self, journal: Journal, scores: list[Evaluation | None]) -> Result:
+        summary = {
+            "steps": self._steps,
+            "seeds": list(journal.seeds),
+            "steps_per_second": journal.steps_per_second,
+            "compile_seconds": self._compile_seconds,
+            "eval": summarize_scores(scores),
+            "failures": [journal.failures.get(seed) for seed in journal.seeds],
+        }
+        if journal.folder:
+            write_json(journal.folder.summary, summary)
+        run_dir = journal.folder.path if journal.folder else None
+        return Result(**self._report_fields(journal), summary=summary, run_dir=run_dir)
+
+    def _report_fields(self, journal: Journal) -> dict[str, Any]:
+        return {
+            "steps": self._steps,
+            "metrics": list(journal.rows),
+            "_agent": self._algorithm.agent,
+            "_states": self._readable,
+            "_slots": journal.slots,
+        }
+
+
+def _is_true(result: object) -> bool:
+    """Only a boolean stops a run: `lambda report: file.write(...)` returns a count."""
+    is_boolean = isinstance(result, bool) or getattr(result, "dtype", None) == np.bool_
+    return is_boolean and bool(np.asarray(result).all())

@@ -1,0 +1,48 @@
+"""What a run gives to its callbacks and to its caller."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxgae.core.errors import require
+from jaxgae.learners.state import State
+from jaxgae.models.agent import Agent
+from jaxgae.policies.policy import Policy
+from jaxgae.storage.folder import Row
+from jaxgae.training.runner import seed_state
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """A run so far, as a callback sees it. `metrics` is the log: a row per seed and chunk."""
+
+    steps: int
+    metrics: list[Row] = dataclasses.field(repr=False)
+    _agent: Agent = dataclasses.field(repr=False)
+    _states: State = dataclasses.field(repr=False)
+    _slots: range = dataclasses.field(repr=False)
+
+    def policy(self, seed_index: int = 0) -> Policy:
+        """Return the policy of one seed."""
+        if not -len(self._slots) <= seed_index < len(self._slots):
+            raise IndexError(
+                f"seed_index is {seed_index}, but the run has {len(self._slots)} seed(s)"
+            )
+        return Policy(self._agent, seed_state(self._states.weights, self._slots[seed_index]))
+
+    def to_pandas(self) -> Any:
+        """Return `metrics` as a DataFrame, with NaN where a value does not exist."""
+        pandas = require("pandas", "notebook")
+        return pandas.DataFrame(self.metrics).apply(pandas.to_numeric)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result(Report):
+    """A finished run. `summary` is the content of summary.json; `run_dir` is None without `out`."""
+
+    summary: dict[str, Any]
+    run_dir: Path | None
+
+
+Callback = Callable[[Report], object]

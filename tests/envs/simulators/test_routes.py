@@ -1,0 +1,313 @@
+"""Every way of bringing an environment gives the same rows, and fails as clearly."""
+
+import contextlib
+import functools
+import multiprocessing
+import time
+
+import chex
+import gymnasium
+import jax
+import numpy as np
+import psutil
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import TransformObservation
+from gymnasium.wrappers.vector import NormalizeObservation
+
+import jaxgae
+from jaxgae.api.environments import make_envs
+from jaxgae.envs.simulators.reading import Misreport, Reader, TimeKeys
+from jaxgae.learners.rollout import Rollout
+from jaxgae.models.agent import Agent
+from jaxgae.models.architecture import Architecture
+from tests.scripted import (
+    DurationInArray,
+    MaskByAttribute,
+    MaskByMethod,
+    MaskByProperty,
+    MaskInObservation,
+    Scripted,
+    ScriptedJax,
+)
+from tests.toys import settings
+
+AGENT = Agent(ScriptedJax.observation_space, ScriptedJax.action_space, Architecture(hidden=()))
+gymnasium.register("Scripted-v0", Scripted)
+
+
+@functools.cache
+def weights(agent):
+    return jax.jit(agent.init)(jax.random.key(0))
+
+
+def collect(env, *overrides, agent=AGENT):
+    with contextlib.closing(make_envs(settings("env.num_envs=2", *overrides).env, env)) as envs:
+        rollout = Rollout(envs, agent, 24, "random")
+        _, rows = rollout(weights(agent), rollout.start(jax.random.key(1)), jax.random.key(2))
+    return jax.device_get(rows.replace(timestep=rows.timestep.replace(action_mask=None)))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    rows = collect(ScriptedJax())
+    choice, count = rows.sample.choices[..., 0], rows.timestep.observation[..., 0]
+    np.testing.assert_array_equal(rows.timestep.reward, count + choice)
+    assert rows.timestep.terminated.any()
+    assert rows.timestep.truncated.any()
+    assert ((choice[:, 0] == 0) & (choice[:, 1] == 1)).any(), "an int duration before a float"
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides"),
+    [
+        (None, ["env.id=gymnasium:Scripted-v0"]),
+        (None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"]),
+        (None, ["env.id=python:tests.scripted:Scripted", "env.kwargs.key=t", "env.duration_key=t"]),
+        (lambda: Scripted(key="unused"), ["env.clock_key=wall_time"]),
+        (Scripted(), []),
+        (Scripted(), ["env.workers=1"]),
+        (MaskByMethod, []),
+        (MaskByProperty, []),
+        (MaskByAttribute, []),
+        (DurationInArray, []),
+    ],
+)
+def test_single_environments(expected, env, overrides):
+    chex.assert_trees_all_equal(collect(env, *overrides), expected)
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+@pytest.mark.parametrize(
+    ("make", "overrides"),
+    [
+        (Scripted, []),
+        (Scripted, ["env.clock_key=wall_time"]),
+        (lambda: Scripted(key="_dt"), ["env.duration_key=_dt"]),
+        (MaskByMethod, []),
+        (MaskByProperty, []),
+        (MaskByAttribute, []),
+        (DurationInArray, []),
+    ],
+)
+def test_vector_environments(expected, mode, make, overrides):
+    vector = SyncVectorEnv([make] * 2, copy=False, autoreset_mode=mode)
+    chex.assert_trees_all_equal(collect(vector, *overrides), expected)
+    assert not vector.closed
+    assert abs(vector.envs[0].seeds[0] - vector.envs[1].seeds[0]) > 1000
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_asynchronous_vector_environments(expected, mode):
+    makers = [functools.partial(Scripted, reuses_buffer=False)] * 2
+    rows = collect(lambda: AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode))
+    chex.assert_trees_all_equal(rows, expected)
+
+
+class Native(VectorEnv):
+    """As `make_vec` may give: it resets on the next step, and cannot reset one alone."""
+
+    reward_at = "end"
+
+    def __init__(self):
+        self.inner = SyncVectorEnv([Scripted] * 2)
+        self.reset, self.num_envs = self._without_masks(self.inner.reset), 2
+        self.step = self._without_masks(self.inner.step)
+        for name in ("observation_space", "single_observation_space", "single_action_space"):
+            setattr(self, name, getattr(self.inner, name))
+
+    def action_masks(self):
+        return np.array(self.inner.call("_mask"))
+
+    def _without_masks(self, method):
+        def call(*arguments, **keywords):
+            *results, infos = method(*arguments, **keywords)
+            return *results, {"wall_time": infos["wall_time"], "unbatched": 3}
+
+        return call
+
+
+def test_the_filler_rows_of_a_native_vector_are_absent():
+    assert make_envs(settings().env, Native()).reward_at == "end"
+    rows = collect(Native(), "env.clock_key=wall_time")
+    real, timestep = rows.context.present, rows.timestep
+    np.testing.assert_array_equal(real[1:], ~rows.done[:-1])
+    choice, count = rows.sample.choices[..., 0], timestep.observation[..., 0]
+    np.testing.assert_array_equal(timestep.reward[real], (count + choice)[real])
+    np.testing.assert_allclose(timestep.duration[real], np.where(choice == 0, 1, 2.7)[real])
+    np.testing.assert_array_equal(rows.context.first[1:], rows.done[:-1] | ~real[:-1])
+
+
+def test_a_mask_in_the_observation(expected):
+    agent = Agent(
+        MaskInObservation().observation_space, ScriptedJax.action_space, AGENT.architecture
+    )
+    rows = collect(MaskInObservation, agent=agent)
+    chex.assert_trees_all_equal(rows.context.action_mask, expected.context.action_mask)
+    chex.assert_trees_all_equal(rows.timestep.observation["count"], expected.timestep.observation)
+
+
+def test_a_mask_that_appears_late_in_the_observation_is_refused():
+    reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
+    assert reader.mask({"count": 0}, {}, None) is None
+    with pytest.raises(Misreport, match="only sometimes"):
+        reader.mask({"count": 1, "action_mask": [1, 1, 0]}, {}, None)
+
+
+@pytest.mark.parametrize(
+    ("reward", "info", "message"),
+    [
+        (float("nan"), {}, "a reward that is not finite"),
+        (1.0, {"d_ts": 2.0}, "which its earlier steps lacked"),
+        (1.0, {"action_mask": [1, 1, 0]}, "only sometimes"),
+    ],
+)
+def test_checks_still_hold_after_steps_with_an_empty_info(reward, info, message):
+    reader, observation = Reader(0, TimeKeys(), ScriptedJax.action_space), np.zeros(1)
+    checked, shortcut = (reader.ongoing(observation, 0.5, {}, None) for _ in range(2))
+    assert checked == shortcut
+    with pytest.raises(Misreport, match=message):
+        reader.ongoing(observation, reward, info, None)
+
+
+def test_which_keys_sound_like_time():
+    reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
+    timely = ["hours", "simTime", "timeTaken", "DT", "delta_t"]
+    reader.duration(dict.fromkeys([*timely, "width", "known", "TimeLimit.truncated"], 1))
+    assert reader.unused_time_keys == timely
+
+
+def test_an_overlooked_duration_brings_a_warning():
+    with pytest.warns(UserWarning, match="info has 'wall_time', 'dt'. Set env.duration_key"):
+        rows = collect(Scripted(key="dt"))
+    assert (rows.timestep.duration == 1).all()
+
+
+FAILURES = {
+    "missing": "gave no 'd_ts' in info",
+    "negative": "gave a duration that is negative or not finite: -1",
+    "infinite": "gave a duration that is negative or not finite: inf",
+    "text": r"gave info\['d_ts'\] that is not a number",
+    "reward": "gave a reward that is not finite",
+    "observation": "gave an observation that is not finite",
+    "mask": "gave an action mask that allows nothing",
+    "additive mask": "gave an action mask that allows nothing",
+    "shape": r"gave an observation that does not fit: array\(\[0., 0.\]\) is not in Box",
+    "raises": r"raised KeyError\('broken'\)",
+}
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_failure_names_its_cause_environment_and_step(failure):
+    envs = iter([Scripted(), Scripted(failure=failure)])
+    with pytest.raises(
+        jaxgae.TrainingError, match=f"environment 1 at its step 5 {FAILURES[failure]}"
+    ):
+        collect(lambda: next(envs))
+
+
+@pytest.mark.parametrize(
+    ("misfit", "message"), [({"n": 0.5}, r"0.5 is not in Discrete\(2\)"), ({}, "a part 'n'")]
+)
+def test_an_observation_that_does_not_fit_names_its_own_environment(misfit, message):
+    space, seen = gymnasium.spaces.Dict(n=gymnasium.spaces.Discrete(2)), iter([{"n": 1}, misfit])
+    envs = make_envs(
+        settings("env.num_envs=2").env,
+        lambda: TransformObservation(Scripted(), lambda _: next(seen), space),
+    )
+    with pytest.raises(jaxgae.TrainingError, match=f"environment 1 on reset .*{message}"):
+        envs.reset(jax.random.key(0))
+
+
+def test_a_step_under_jit_is_refused():
+    rollout = Rollout(make_envs(settings().env, Scripted), AGENT, 2, "random")
+    key = jax.random.key(0)
+    with pytest.raises(jaxgae.ConfigError, match="not under jit"):
+        jax.jit(rollout.__call__)(weights(AGENT), rollout.start(key), key)
+
+
+def test_a_vector_environment_that_raises_on_reset():
+    vector = SyncVectorEnv([lambda: TransformObservation(Scripted(), lambda _: 1 / 0, None)])
+    with pytest.raises(jaxgae.TrainingError, match="on reset raised ZeroDivisionError"):
+        collect(vector)
+
+
+def test_a_vector_environment_that_omits_one_duration():
+    vector = SyncVectorEnv([Scripted, lambda: Scripted(failure="missing")])
+    with pytest.raises(jaxgae.TrainingError, match="environment 1 at its step 5 gave no 'd_ts'"):
+        collect(vector)
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [("raises", "at its step 5 raised KeyError"), ("dies", "died at its step 5, with exit code 7")],
+)
+def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, message):
+    before = set(psutil.Process().children())
+    with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
+        collect(lambda: Scripted(failure=failure), "env.workers=2")
+    assert set(psutil.Process().children()) <= before
+
+
+class Forking(Scripted):
+    """Its child lives until `signal` exists, or else makes it after a minute."""
+
+    def __init__(self, signal):
+        super().__init__(failure="dies")
+        self.signal = signal
+
+    def step(self, action):
+        if not self.steps:
+            multiprocessing.get_context("fork").Process(target=self._linger).start()
+        return super().step(action)
+
+    def _linger(self):
+        deadline = time.monotonic() + 60
+        while not self.signal.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self.signal.touch()
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_simulators_child_does_not_hide_a_workers_death(tmp_path):
+    signal = tmp_path / "signal"
+    with pytest.raises(jaxgae.TrainingError, match="died at its step 5"):
+        collect(lambda: Forking(signal), "env.workers=1")
+    assert not signal.exists()
+    signal.touch()
+
+
+def test_a_worker_may_take_its_time_to_close(tmp_path):
+    def make():
+        def close():
+            if env.steps:
+                time.sleep(1.2)
+                (tmp_path / str(id(env))).touch()
+
+        env = Scripted()
+        env.close = close
+        return env
+
+    collect(make, "env.workers=1")
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_only_our_own_copies_are_closed():
+    mine, made = Scripted(), []
+    collect(mine)
+    collect(lambda: made.append(Scripted()) or made[-1])
+    assert (mine.closed, [env.closed for env in made]) == (False, [True, True])
+
+
+@pytest.mark.parametrize(
+    ("env", "override", "message"),
+    [
+        (lambda: NormalizeObservation(SyncVectorEnv([Scripted])), "seed=0", "remove the Normalize"),
+        (Scripted, "env.hold.ticks=[2]", "env.hold does not apply"),
+        (lambda env=Scripted(): env, "seed=0", "a new environment each time"),  # noqa: B008
+    ],
+)
+def test_what_cannot_work_is_refused(env, override, message):
+    with pytest.raises(jaxgae.ConfigError, match=message):
+        collect(env, override)

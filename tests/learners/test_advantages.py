@@ -1,0 +1,106 @@
+"""The learner's path from a rollout to targets, on rows that can be worked by hand."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgae
+from jaxgae import TimeStep
+from jaxgae.learners.ppo.advantages import Advantages
+from jaxgae.learners.rollout import Rows
+from jaxgae.models.agent import Context
+from jaxgae.models.critics import Critique
+from tests.toys import Bandit, settings
+
+
+def column(*values):
+    return jnp.array(values)[:, None]
+
+
+def estimate(*overrides, reward_at="start", transform=None, **fields):
+    config = settings("time.gamma=0.5", "time.lam=0.5", "learner.scale_rewards=false", *overrides)
+    algorithm = jaxgae.make_algorithm(config, env=Bandit())
+    timestep = TimeStep(
+        observation=None,
+        reward=column(1.0, 3, 3),
+        duration=column(2.0, 1, 3),
+        terminated=column(False, False, False),
+        truncated=column(False, True, False),
+    ).replace(**fields)
+    context = Context(
+        observation=None, action_mask=None, first=column(True, False, True), memory={}, previous={}
+    )
+    rows = Rows(
+        context=context,
+        sample=algorithm.agent.actions.zeros((3, 1)),
+        log_prob=column(0.0, 0, 0),
+        timestep=timestep,
+    )
+    advantages = Advantages(algorithm.settings, reward_at, transform)
+    values = Critique(value=column(1.0, 2, 4)), column(2.0, 8, 6)
+    return advantages(
+        advantages.init((1,)), algorithm.hyperparameters, rows, algorithm.agent.actions, *values
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reward_at", "expected"),
+    [
+        ((), "start", [0.8125, 5, -0.25]),
+        (("time.lam_per=decision",), "start", [1.125, 5, -0.25]),
+        ((), "end", [-0.25 + 3.5 / 16, 3.5, -2.875]),
+        (("time.use_durations=false",), "end", [1 + 5 / 4, 5, 2]),
+        # The rate is 7 / 6, so the residuals are 2 - 14 / 6, 9 - 7 / 6 and 5 - 21 / 6.
+        (("time.objective=average",), "start", [-1 / 3 + 47 / 24, 47 / 6, 1.5]),
+    ],
+)
+def test_advantages(overrides, reward_at, expected):
+    _, targets = estimate(*overrides, reward_at=reward_at)
+    assert_allclose(targets.advantage[:, 0], expected, rtol=1e-5)
+    assert_allclose(targets.value_target[:, 0], np.add(expected, [1, 2, 4]), rtol=1e-5)
+
+
+def test_centring_charges_the_rate_for_the_discounted_span():
+    _, targets = estimate("time.center_rewards=true", "time.lam=0")
+    charge = 7 / 6 * (1 - 0.5 ** np.array([2, 1, 3])) / np.log(2)
+    assert_allclose(targets.advantage[:, 0], [0.5, 5, -0.25] - charge, rtol=1e-5)
+
+
+def test_the_critic_can_regress_on_the_bootstrapped_return():
+    _, targets = estimate("learner.critic_target=return")
+    assert_allclose(targets.value_target[:, 0], [1 + 7 / 4, 7, 3.75], rtol=1e-6)
+    assert_allclose(targets.advantage[:, 0], [0.8125, 5, -0.25], rtol=1e-6)
+
+
+def test_the_scale_follows_a_return_that_decays_with_time_and_restarts_with_episodes():
+    state, targets = estimate("learner.scale_rewards=true")
+    scale = np.sqrt(np.mean(np.square([1, 0.25 + 3, 3])))
+    assert_allclose(state.returns.scale, scale, rtol=1e-6)
+    assert_allclose(targets.advantage[:, 0] * scale, [0.8125, 5, -0.25], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("span", "worth"), [(None, 1), (1.0, 0.5 / np.log(2))])
+def test_reward_parts_are_discounted_from_their_offsets(span, worth):
+    _, targets = estimate(
+        "time.gamma=0.5",
+        "time.lam=0",
+        reward_parts=jnp.array([[[-1.0, 2]], [[3, 0]], [[1, 2]]]),
+        reward_offsets=jnp.array([[[0.0, 1]], [[0, 0]], [[1, 2]]]),
+        reward_spans=span and jnp.full((3, 1, 2), span),
+    )
+    expected = worth * np.array([0, 3, 1]) + [0.5 - 1, 4 - 2, 0.75 - 4]
+    assert_allclose(targets.advantage[:, 0], expected, rtol=1e-5)
+
+
+def test_a_transform_can_reshape_rewards_or_replace_advantages():
+    _, targets = estimate(transform=lambda rows: rows.replace(reward=rows.reward + 1))
+    assert_allclose(targets.advantage[:, 0], [1.5 + 6 / 16, 6, 0.75], rtol=1e-6)
+    _, targets = estimate(transform=lambda rows: rows.replace(advantage=rows.next_value))
+    assert_allclose(targets.advantage[:, 0], [2, 8, 6])
+    assert_allclose(targets.value_target[:, 0], [1.8125, 7, 3.75], rtol=1e-6)
+
+
+def test_a_transform_that_would_broadcast_is_refused():
+    with pytest.raises(jaxgae.ConfigError, match=r"reward of shape \(3,\)"):
+        estimate(transform=lambda rows: rows.replace(reward=rows.reward[:, 0]))

@@ -1,0 +1,45 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgae
+from jaxgae.learners.faults import first_fault
+from jaxgae.learners.rollout import Rollout
+from jaxgae.training.diagnostics import raise_fault
+from tests.toys import Bandit, settings
+
+
+@pytest.fixture(scope="module")
+def collected():
+    algorithm = jaxgae.make_algorithm(settings(), env=Bandit(rewards=(1, 1), durations=(0, 1)))
+    rollout, key = Rollout(algorithm.envs, algorithm.agent, 5, "sample"), jax.random.key(0)
+    _, rows = jax.jit(lambda: rollout(algorithm.agent.init(key), rollout.start(key), key))()
+    mask = jnp.ones((5, 4, 2), bool)
+    return algorithm.agent, rows.replace(context=rows.context.replace(action_mask=mask))
+
+
+@pytest.mark.parametrize(
+    ("record", "field", "value", "message"),
+    [
+        ("timestep", "duration", -1, "a duration that is negative"),
+        ("timestep", "duration", np.inf, "a duration that is negative or not finite"),
+        ("timestep", "reward", np.nan, "a reward that is not finite"),
+        ("context", "observation", np.nan, "an observation that is not finite"),
+        ("context", "action_mask", False, "an action mask that allows nothing"),
+    ],
+)
+def test_bad_data_is_reported_with_its_place(collected, record, field, value, message):
+    agent, rows = collected
+    assert first_fault(agent, rows)[0] == -1
+    part = getattr(rows, record)
+    spoiled = getattr(part, field).at[3, 2].set(value).at[4, 0].set(value)
+    fault = first_fault(agent, rows.replace(**{record: part.replace(**{field: spoiled})}))
+    with pytest.raises(jaxgae.TrainingError, match=f"environment 2 at its step 104 gave {message}"):
+        raise_fault(np.asarray(fault), 100, "here")
+
+
+def test_a_termination_under_the_average_objective_stops_the_run(tmp_path):
+    with pytest.raises(jaxgae.TrainingError, match="tasks that never terminate"):
+        jaxgae.train(settings("time.objective=average"), env=Bandit(terminates=True), out=tmp_path)
+    assert not list(tmp_path.glob("[!.]*"))

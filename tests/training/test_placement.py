@@ -1,0 +1,45 @@
+import chex
+import jax
+import pytest
+
+import jaxgae
+from jaxgae.training.placement import Placement
+from jaxgae.training.runner import Runner, seed_state
+from tests.toys import settings
+
+
+def test_devices_do_not_change_the_result():
+    # Unclipped, Adam's first moment is the raw gradient, so a wrong factor would show there.
+    config = settings(
+        "env.id=Pendulum",
+        "env.max_episode_steps=20",
+        "time.center_rewards=true",
+        "learner.epochs=1",
+        "learner.max_gradient_norm=1e9",
+    )
+    algorithm = jaxgae.make_algorithm(config)
+
+    def first_seed(seeds, devices):
+        runner = Runner(algorithm, seeds, 2, jax.devices()[:devices])
+        states, metrics = runner.advance(runner.start(), 2)
+        assert len(states.iteration.devices()) == devices
+        state = seed_state(states, 0).replace(key=None)
+        return state, {name: log[0] for name, log in metrics.items()}
+
+    alone = first_seed([3], 1)
+    chex.assert_trees_all_close(first_seed([3], 2), alone, rtol=1e-3, atol=1e-5)
+    chex.assert_trees_all_close(first_seed([3, 4], 2), alone, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "num_envs", "grid"), [(1, 4, (1, 2)), (2, 4, (2, 1)), (3, 4, (1, 2)), (3, 3, (1, 1))]
+)
+def test_seeds_are_split_first_and_only_evenly(seeds, num_envs, grid):
+    algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", f"env.num_envs={num_envs}"))
+    assert Placement.choose(algorithm, seeds, jax.devices()).mesh.devices.shape == grid
+
+
+def test_a_small_minibatch_is_not_split():
+    algorithm = jaxgae.make_algorithm("cartpole")
+    sizes = [Placement.choose(algorithm, 1, jax.devices(), rows).mesh.size for rows in (64, 65)]
+    assert sizes == [2, 1]

@@ -1,0 +1,146 @@
+"""Real processes: signals, a full disk, a second writer, and two hosts on loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import chex
+import psutil
+import pytest
+
+import jaxgae
+from tests.folders import arrays, assert_same_run, log, steps_saved
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses prlimit")]
+
+SMALL = "network.hidden=[8]", "learner.epochs=1", "eval.episodes=4", "env.max_episode_steps=50"
+TRAIN = (
+    "train",
+    "cartpole",
+    *SMALL,
+    "total_steps=204_800",
+    "log_every=512",
+    "checkpoint_every=10_240",
+)
+PATIENCE = 300
+# A shell that runs these tests in the background has turned Ctrl-C off.
+COMMAND = (
+    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "from jaxgae.cli import app; app()"
+)
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    variables = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "JAX_PLATFORMS": "cpu"}
+    with contextlib.ExitStack() as stack:
+
+        def launch(*arguments, devices=1, **more):
+            process = subprocess.Popen(
+                [sys.executable, "-c", COMMAND, *map(str, arguments)],
+                env={**os.environ, **variables, "JAX_NUM_CPU_DEVICES": str(devices), **more},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield launch
+
+
+def finish(process, code=0):
+    output = process.communicate(timeout=PATIENCE)[0]
+    assert process.returncode == code, output
+    assert "Traceback" not in output
+    return output
+
+
+def wait_until(process, condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def wait_for_rows(process, folder, count):
+    path = folder / "metrics.jsonl"
+    wait_until(process, lambda: path.exists() and path.read_bytes().count(b"\n") >= count)
+
+
+def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(start, tmp_path):
+    whole, run = tmp_path / "whole", tmp_path / "my run"
+    finish(start(*TRAIN, "--out", whole))
+
+    process = start(*TRAIN, "--out", run)
+    wait_until(process, (run / "config.json").exists)
+    process.kill()
+    process.wait()
+
+    process = start("resume", run)
+    wait_for_rows(process, run, 5)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(jaxgae.ConfigError, match="another process is writing"):
+        jaxgae.resume(run)
+    process.send_signal(signal.SIGINT)
+    process.send_signal(signal.SIGCONT)
+    output = finish(process, 130)
+    assert "before its first checkpoint" in output
+    assert f"jaxgae resume '{run}'" in output
+    assert steps_saved(run)[-1] == log(run)[-1]["step"]
+
+    process = start("resume", run)
+    wait_for_rows(process, run, len(log(run)) + 5)
+    process.terminate()
+    finish(process, 143)
+    assert steps_saved(run)[-1] == log(run)[-1]["step"]
+
+    process = start("resume", run)
+    wait_until(process, (run / ".partial-checkpoint").exists)
+    process.kill()
+    process.wait()
+
+    process = start("resume", run)
+    wait_for_rows(process, run, len(log(run)) + 30)
+    psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (100, 100))
+    output = finish(process, 1)
+    assert "past its last good checkpoint" in output
+    assert f"can be resumed from step {steps_saved(run)[-1]:,}" in output
+
+    finish(start("resume", run))
+    assert_same_run(run, whole)
+
+
+def test_two_hosts_train_one_run_and_resume_it(start, tmp_path):
+    def both(*arguments):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        cluster = "--coordinator", address, "--num-processes", 2, "--process-id"
+        return [
+            start(*cluster, index, *arguments, JAX_COORDINATOR_BIND_ADDRESS=address)
+            for index in range(2)
+        ]
+
+    train = "train", "cartpole", *SMALL, "total_steps=1024", "--out"
+    shared, alone = tmp_path / "shared", tmp_path / "alone"
+    first, second = map(finish, both(*train, shared))
+    assert ("run folder" in first, "run folder" in second) == (True, False)
+    finish(start(*train, alone))
+    # Had the second host's parameters drifted, its environments and gradients would differ.
+    chex.assert_trees_all_close(arrays(shared), arrays(alone), rtol=1e-3, atol=1e-5)
+
+    processes = both("resume", shared, "total_steps=1e8")
+    wait_for_rows(processes[0], shared, 3)
+    processes[1].terminate()
+    for process in processes:
+        finish(process, 143)
+    steps = [row["step"] for row in log(shared)]
+    assert steps == sorted(set(steps))
+    assert steps_saved(shared) == [1024, steps[-1]]
