@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,14 @@ from gymnasium import Space, spaces
 
 from jaxgae.core import masks
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvState, Key, Numbers, PyTree
+from jaxgae.core.types import Action, EnvState, Key, Numbers
 from jaxgae.envs.conforming import info_arrays
 from jaxgae.envs.parameters import Parameterised, is_count, static
 from jaxgae.envs.protocol import Env, declared
 from jaxgae.envs.sampling import categorical
 from jaxgae.envs.time_limit import with_time_limit
+
+_Outcome: TypeAlias = tuple[EnvState, TimeStep]
 
 
 class _Hold(Parameterised):
@@ -40,6 +42,7 @@ class _Hold(Parameterised):
 
     @property
     def observation_space(self) -> Space:
+        """That of `env`."""
         return self.env.observation_space
 
     def _reset(self, key: Key) -> tuple[EnvState, TimeStep]:
@@ -58,7 +61,7 @@ class _Hold(Parameterised):
             state, timestep = env.step(key, state, action)
             return state, _itemised(timestep, declared(env).reward_at)
 
-        def tick(carry: PyTree, inputs: PyTree) -> tuple[PyTree, TimeStep]:
+        def tick(carry: _Outcome, inputs: tuple[jax.Array, Key]) -> tuple[_Outcome, TimeStep]:
             (state, last), (index, key) = carry, inputs
             ended = last.terminated | last.truncated
             allowed = masks.allows(env.action_space, last.action_mask, action)
@@ -94,16 +97,29 @@ class ChosenHold(_Hold):
         env: Any JAX environment. Its `max_episode_steps` counts its own steps, not decisions.
         ticks: The lengths to choose from, in steps of `env`.
         decision_cost: Paid at each decision.
+
+    CartPole pays 1 a step, so a hold of four steps earns 4 less the cost of deciding:
+
+    >>> import jax
+    >>> from jaxgae.envs import CartPole, ChosenHold
+    >>> env = ChosenHold(CartPole(), ticks=(1, 4), decision_cost=0.5)
+    >>> state, _ = env.reset(jax.random.key(0))
+    >>> _, step = env.step(jax.random.key(1), state, {"action": 0, "hold": 1})
+    >>> float(step.duration), float(step.reward)
+    (4.0, 3.5)
     """
 
     @property
     def action_space(self) -> spaces.Dict:
+        """An "action" of `env`, and a "hold" that indexes `ticks`."""
         return spaces.Dict(action=self.env.action_space, hold=spaces.Discrete(len(self.ticks)))
 
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
+        """Start an episode of `env`."""
         return _with_any_hold_allowed(*self._reset(key))
 
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
+        """Repeat the action for the chosen length, and report that as one step."""
         return _with_any_hold_allowed(*self._hold(key, state, action["action"], action["hold"]))
 
 
@@ -116,16 +132,29 @@ class RandomHold(_Hold):
         env: Any JAX environment. Its `max_episode_steps` counts its own steps, not decisions.
         ticks: The equally likely lengths, in steps of `env`. One entry is a fixed interval.
         decision_cost: Paid at each decision.
+
+    Each payment keeps its time, after the decision's cost, so a learner can discount inside a hold:
+
+    >>> import jax
+    >>> from jaxgae.envs import CartPole, RandomHold
+    >>> env = RandomHold(CartPole(), ticks=(3,), decision_cost=0.5)
+    >>> state, _ = env.reset(jax.random.key(0))
+    >>> _, step = env.step(jax.random.key(1), state, 0)
+    >>> step.reward_parts.tolist(), step.reward_offsets.tolist()
+    ([-0.5, 1.0, 1.0, 1.0], [0.0, 0.0, 1.0, 2.0])
     """
 
     @property
     def action_space(self) -> Space:
+        """That of `env`."""
         return self.env.action_space
 
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
+        """Start an episode of `env`."""
         return self._reset(key)
 
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
+        """Repeat the action for a random length, and report that as one step."""
         length_key, key = jax.random.split(key)
         choice = categorical(jax.random.uniform(length_key), np.ones(len(self.ticks)))
         return self._hold(key, state, action, choice)

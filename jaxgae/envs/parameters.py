@@ -1,16 +1,19 @@
 """The base of the built-in environments: keyword parameters, checked once, as pytree leaves."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, Self, dataclass_transform
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 from flax import struct
 
 from jaxgae.core.records import is_traced
+from jaxgae.core.types import Numbers
 
-_RULES: dict[str, Callable[[np.ndarray], Any]] = {
+Value = TypeVar("Value")
+
+_RULES: dict[str, Callable[[np.ndarray], np.ndarray | bool]] = {
     "finite": lambda value: True,
     "positive": lambda value: value > 0,
     "non-negative": lambda value: value >= 0,
@@ -18,7 +21,7 @@ _RULES: dict[str, Callable[[np.ndarray], Any]] = {
 }
 
 
-def static(*, default: Any) -> Any:
+def static(*, default: Value) -> Value:
     """Declare a parameter that sets shapes, spaces or control flow, and so is not a leaf."""
     return struct.field(pytree_node=False, default=default)
 
@@ -37,11 +40,13 @@ class Parameterised(struct.PyTreeNode):
         leaves = [field.name for field in fields if field.metadata.get("pytree_node", True)]
         statics = [field.name for field in fields if field.name not in leaves]
 
-        def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(node: object) -> tuple[list[tuple[Hashable, object]], tuple[Hashable, ...]]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
             return children, tuple(getattr(node, name) for name in statics)
 
-        def unflatten(static_values: tuple[Any, ...], children: Iterable[Any]) -> Any:
+        def unflatten(
+            static_values: tuple[Hashable, ...], children: Iterable[object]
+        ) -> "Parameterised":
             node = object.__new__(cls)
             vars(node).update(zip(statics + leaves, (*static_values, *children), strict=True))
             return node
@@ -52,7 +57,7 @@ class Parameterised(struct.PyTreeNode):
         """Return a copy with some parameters changed."""
         return dataclasses.replace(self, **changes)
 
-    def _store(self, name: str, value: Any) -> None:
+    def _store(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
     def _check_numbers(self, rule: str, *names: str, shape: tuple[int | None, ...] = ()) -> None:
@@ -61,7 +66,9 @@ class Parameterised(struct.PyTreeNode):
             given = getattr(self, name)
             traced = is_traced(given)
             try:
-                value: Any = jax.numpy.asarray(given, float) if traced else np.array(given, float)
+                value: Numbers = (
+                    jax.numpy.asarray(given, float) if traced else np.array(given, float)
+                )
             except (TypeError, ValueError):
                 raise ValueError(f"{name} must be {_describe(shape)}, got {given!r}") from None
             if not _fits(value.shape, shape):
@@ -80,7 +87,8 @@ class Parameterised(struct.PyTreeNode):
             raise ValueError(f"{name} must be true or false, got {value!r}")
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: object) -> bool:
+    """Say whether `value` is a whole number of at least 1, and not a bool."""
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
 
 

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 
 def exponential(uniform: jax.Array, rate: ArrayLike) -> jax.Array:
+    """Return a waiting time of mean 1 / `rate`."""
     return -jnp.log1p(-uniform) / rate
 
 

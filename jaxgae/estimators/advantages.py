@@ -71,6 +71,23 @@ def gae(
     Raises:
         ValueError: Shapes differ, an option is unknown or a concrete value is out of range.
             A traced value that is out of range gives NaN instead.
+
+    The second row is truncated, so it bootstraps from its V' of 8 and takes nothing from the third:
+
+    >>> from jaxgae import gae
+    >>> advantages, targets = gae(
+    ...     rewards=[1, 3, 3],
+    ...     values=[1, 2, 4],
+    ...     next_values=[2, 8, 6],
+    ...     durations=[2, 1, 3],
+    ...     truncated=[False, True, False],
+    ...     gamma=0.5,
+    ...     lam=0.5,
+    ... )
+    >>> [round(x, 4) for x in advantages.tolist()]
+    [0.8125, 5.0, -0.25]
+    >>> [round(x, 4) for x in targets.tolist()]
+    [1.8125, 7.0, 3.75]
     """
     return estimate(
         gae_of_steps,
@@ -104,6 +121,13 @@ def td_errors(
 
     The arguments are those of `gae`. No row looks at another, so `truncated` and `method` change
     nothing; they are accepted so that one set of keywords serves every estimator.
+
+    The same step is worth less when it takes longer, 1 + 8 / 2 - 2 against 1 + 8 / 4 - 2:
+
+    >>> from jaxgae import td_errors
+    >>> errors = td_errors([1, 1], [2, 2], [8, 8], durations=[1, 2], gamma=0.5)
+    >>> [round(x, 3) for x in errors.tolist()]
+    [3.0, 1.0]
     """
     return estimate(
         _td_errors_of_steps,

@@ -7,7 +7,7 @@ scalar that is out of range becomes NaN.
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias, get_args
+from typing import TypeAlias, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ from jax.typing import ArrayLike
 from jaxgae.estimators.decay import Factor, rate_of
 
 Array: TypeAlias = jax.Array | np.ndarray
-Numbers: TypeAlias = ArrayLike | Sequence[Any]
+Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
 
 
-def as_array(name: str, numbers: Any) -> Array:
+def as_array(name: str, numbers: Numbers | None) -> Array:
     """Return an array of real numbers, left on the host or the device where it is."""
-    array = numbers
-    if not isinstance(numbers, jax.Array):
+    array: Array
+    if isinstance(numbers, jax.Array):
+        array = numbers
+    else:
         try:
             is_traced = any(map(_is_traced, jax.tree.leaves(numbers)))
             array = jnp.asarray(numbers) if is_traced else np.asarray(numbers)
@@ -41,7 +43,7 @@ def check_shape(name: str, array: Array, other_name: str, shape: tuple[int, ...]
         raise ValueError(f"{name} must have shape {shape} to match {other_name}, got {array.shape}")
 
 
-def check_choice(name: str, choice: object, choices: Any) -> None:
+def check_choice(name: str, choice: object, choices: object) -> None:
     """Refuse anything that the `Literal` type `choices` does not list."""
     if not isinstance(choice, str) or choice not in get_args(choices):
         raise ValueError(f"{name} must be one of {get_args(choices)}, got {choice!r}")
@@ -70,7 +72,7 @@ def check_durations(name: str, durations: Array) -> None:
             _refuse(name, "finite and >= 0", known, (known >= 0) & (known < math.inf))
 
 
-def as_flags(name: str, flags: Any) -> Array:
+def as_flags(name: str, flags: Numbers | None) -> Array:
     """Return booleans, from booleans or from zeros and ones."""
     array = as_array(name, flags)
     if array.dtype == bool:
@@ -81,24 +83,26 @@ def as_flags(name: str, flags: Any) -> Array:
     return array.astype(bool)
 
 
-def as_scalar(name: str, number: Any, *, maximum: float = math.inf) -> float | jax.Array:
+def as_scalar(
+    name: str, number: ArrayLike | None, *, maximum: float = math.inf
+) -> float | jax.Array:
     """Return a number in [0, maximum]: a Python float, unless it is traced."""
-    if type(number) not in (float, int):
-        number = as_array(name, number)
-        if number.ndim:
-            raise ValueError(f"{name} must be a scalar, got shape {number.shape}; vmap over it")
-        known = _on_host(number)
+    if type(number) is not float and type(number) is not int:
+        array = as_array(name, number)
+        if array.ndim:
+            raise ValueError(f"{name} must be a scalar, got shape {array.shape}; vmap over it")
+        known = _on_host(array)
         if known is None:
-            number = number.astype(jnp.promote_types(number.dtype, jnp.float32))
+            traced = cast(jax.Array, array).astype(jnp.promote_types(array.dtype, jnp.float32))
             # A product, so that the gradient is NaN as well as the value.
-            return number * jnp.where((number >= 0) & (number <= maximum), 1, jnp.nan)
+            return traced * jnp.where((traced >= 0) & (traced <= maximum), 1, jnp.nan)
         number = float(known)
     if not 0 <= number <= maximum:
         raise ValueError(f"{name} must be in [0, {maximum}], got {number}")
     return float(number)
 
 
-def as_factor(name: str, number: Any) -> Factor:
+def as_factor(name: str, number: ArrayLike) -> Factor:
     """Return gamma or lam, ready to be raised to a power."""
     factor = as_scalar(name, number, maximum=1)
     if isinstance(factor, float):
@@ -106,7 +110,7 @@ def as_factor(name: str, number: Any) -> Factor:
     return Factor(rate_of(factor), at_zero=jnp.where(factor == 0, factor, 0))
 
 
-def as_discount(gamma: Any, discount_rate: Any) -> Factor:
+def as_discount(gamma: ArrayLike | None, discount_rate: ArrayLike | None) -> Factor:
     """Return gamma from whichever of its two forms was given."""
     if (gamma is None) == (discount_rate is None):
         raise ValueError("give exactly one of gamma and discount_rate")

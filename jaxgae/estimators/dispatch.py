@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxgae.estimators import checks
-from jaxgae.estimators.decay import RewardAt
+from jaxgae.estimators.decay import Factor, RewardAt
 from jaxgae.estimators.recurrence import Method
 from jaxgae.estimators.steps import LamPer, Options, Steps
 
 Result = TypeVar("Result")
+Scalars: TypeAlias = tuple[Factor | ArrayLike, ...]
 
 _FLAGS = ("terminated", "truncated")
 _DEFAULTS = {
@@ -26,7 +28,10 @@ _DEFAULTS = {
 
 
 def estimate(
-    core: Callable[..., Result], parameters: tuple[Any, ...], options: Options, **inputs: Any
+    core: Callable[..., Result],
+    parameters: Scalars,
+    options: Options,
+    **inputs: checks.Numbers | None,
 ) -> Result:
     """Check `options` and `inputs`, then return `core(steps, options, *parameters)`.
 
@@ -57,7 +62,7 @@ def estimate(
     return _run(core, options._replace(time_axis=time_axis), dtype, arrays, parameters)
 
 
-def _checked_arrays(inputs: dict[str, Any]) -> dict[str, checks.Array]:
+def _checked_arrays(inputs: dict[str, checks.Numbers | None]) -> dict[str, checks.Array]:
     arrays = {
         name: checks.as_flags(name, given) if name in _FLAGS else checks.as_array(name, given)
         for name, given in inputs.items()
@@ -83,7 +88,7 @@ def _run(
     options: Options,
     dtype: np.dtype,
     arrays: dict[str, jax.Array],
-    parameters: tuple[Any, ...],
+    parameters: Scalars,
 ) -> Result:
     if options.stop_gradient:
         arrays, parameters = jax.lax.stop_gradient((arrays, parameters))

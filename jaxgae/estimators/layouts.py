@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,16 @@ def shift_values(values: Numbers, last_value: Numbers, *, time_axis: int = 0) ->
         values: [T, ...] the value of the state where each decision was taken.
         last_value: [...] the value of the state after the last row.
         time_axis: The axis of length T.
+
+    Here the second row is truncated in a state of value 8:
+
+    >>> import jax.numpy as jnp
+    >>> from jaxgae import shift_values
+    >>> shifted = shift_values([1, 2, 4], last_value=6)
+    >>> shifted.tolist()
+    [2, 4, 6]
+    >>> jnp.where(jnp.array([False, True, False]), 8, shifted).tolist()
+    [2, 8, 6]
     """
     rows, last = checks.as_array("values", values), checks.as_array("last_value", last_value)
     axis = checks.checked_time_axis(time_axis, "values", rows)
@@ -75,6 +84,19 @@ def join_episodes(
 
     Returns:
         The joined `arrays`, and a `split` method that cuts results back into episodes.
+
+    The first episode terminated, so its last value, 8, is ignored. The second bootstraps from 6:
+
+    >>> from jaxgae import gae, join_episodes
+    >>> joined = join_episodes(
+    ...     rewards=[[1, 3], [3]],
+    ...     values=[[1, 2, 8], [4, 6]],
+    ...     durations=[[2, 1], [3]],
+    ...     terminated=[True, False],
+    ... )
+    >>> advantages, _ = gae(**joined.arrays, gamma=0.5, lam=0.5)
+    >>> [[round(x, 4) for x in episode.tolist()] for episode in joined.split(advantages)]
+    [[0.5625, 1.0], [-0.25]]
     """
     count = len(rewards)
     if count == 0:
@@ -101,7 +123,7 @@ def join_episodes(
 
 
 def _episode_rows(
-    index: int, rewards: Any, values: Any, durations: Any, terminated: bool
+    index: int, rewards: Numbers, values: Numbers, durations: Numbers, terminated: bool
 ) -> dict[str, np.ndarray]:
     rewards = _host_array(f"rewards[{index}]", rewards)
     values = _host_array(f"values[{index}]", values)
@@ -125,5 +147,5 @@ def _episode_rows(
     }
 
 
-def _host_array(name: str, numbers: Any) -> np.ndarray:
+def _host_array(name: str, numbers: Numbers) -> np.ndarray:
     return np.asarray(checks.as_array(name, numbers))

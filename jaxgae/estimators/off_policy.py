@@ -51,6 +51,15 @@ def vtrace(
 
     Returns:
         `advantages` A and `targets` e + V, each [T, ...].
+
+    The first ratio, 2, is clipped to 1. The second halves its row's residual of 5:
+
+    >>> import math
+    >>> from jaxgae import vtrace
+    >>> log_ratios = [math.log(2), math.log(0.5)]
+    >>> estimates = vtrace([1, 3], [1, 2], [2, 8], log_ratios, durations=[2, 1], gamma=0.5)
+    >>> [round(x, 3) for x in estimates.targets.tolist()]
+    [2.125, 4.5]
     """
     levels = {"clip_rho": clip_rho, "clip_c": clip_c, "clip_pg_rho": clip_pg_rho}
     log_levels = [-rate_of(as_scalar(name, level)) for name, level in levels.items()]

@@ -34,6 +34,15 @@ def lambda_returns(
     """Return the [T, ...] lambda-returns G_t = A_t + V_t: the `targets` of `gae`, alone.
 
     The arguments are those of `gae`.
+
+    With lam = 0 the first row trusts its V' of 2. With lam = 1 it uses the next row's return of 7:
+
+    >>> from jaxgae import lambda_returns
+    >>> for lam in (0, 1):
+    ...     returns = lambda_returns([1, 3], [1, 2], [2, 8], gamma=0.5, lam=lam)
+    ...     print([round(x, 3) for x in returns.tolist()])
+    [2.0, 7.0]
+    [4.5, 7.0]
     """
     return estimate(
         _lambda_returns_of_steps,
@@ -68,6 +77,13 @@ def discounted_returns(
 
     The arguments are those of `gae`, without `values` and `lam`. `next_values` is read only on
     truncated rows and on the last row.
+
+    The data stop in a state of value 8, so the returns are 1 + 7 / 4 and 3 + 8 / 2:
+
+    >>> from jaxgae import discounted_returns
+    >>> returns = discounted_returns([1, 3], next_values=[0, 8], durations=[2, 1], gamma=0.5)
+    >>> [round(x, 3) for x in returns.tolist()]
+    [2.75, 7.0]
     """
     return estimate(
         _returns_of_steps,
@@ -97,6 +113,13 @@ def discounted_cumsum(
         durations: [T, ...], [T - 1, ...] or a scalar: the time from each amount to the next.
             Nothing follows the last amount, so its duration may be left out. None means 1.
         gamma, discount_rate, time_axis, method: As for `gae`.
+
+    Three payments of 8, at times 0, 1 and 3, are worth 8 + 4 + 1 at the start:
+
+    >>> from jaxgae import discounted_cumsum
+    >>> sums = discounted_cumsum([8, 8, 8], durations=[1, 2], gamma=0.5)
+    >>> [round(y, 3) for y in sums.tolist()]
+    [13.0, 10.0, 8.0]
     """
     amounts = checks.as_array("x", x)
     axis = checks.checked_time_axis(time_axis, "x", amounts)

@@ -24,6 +24,17 @@ class Solution:
         values: [S] expected discounted returns; under the average objective, relative values
             that are 0 in state 0.
         reward_rate: Long-run reward per unit of time; None under the discounted objective.
+
+    Earning 1 at every unit of time is worth 1 / (1 - gamma), or 1 per unit of time:
+
+    >>> from jaxgae import exact
+    >>> tables = exact.Tables(transitions=[[[1]]], rewards=1)
+    >>> discounted = exact.solve(tables, gamma=0.9)
+    >>> round(float(discounted.values[0]), 3), discounted.reward_rate
+    (10.0, None)
+    >>> average = exact.solve(tables, objective="average")
+    >>> average.values.tolist(), round(average.reward_rate, 3)
+    ([0.0], 1.0)
     """
 
     policy: np.ndarray
@@ -49,6 +60,16 @@ def solve(
     Raises:
         ValueError: The best reward rate depends on the starting state, or it pays to loop for
             ever in no time.
+
+    Action 0 pays 2 and takes 1; action 1 pays 6 and takes 4. Only per step is the second better:
+
+    >>> from jaxgae import exact
+    >>> tables = exact.Tables(transitions=[[[1]], [[1]]], rewards=[[2], [6]], durations=[[1], [4]])
+    >>> best = exact.solve(tables, objective="average")
+    >>> best.policy.tolist(), round(best.reward_rate, 3)
+    ([0], 2.0)
+    >>> exact.solve(tables.per_step(), objective="average").policy.tolist()
+    [1]
     """
     rate = _discount_rate(objective, gamma, discount_rate)
     steps = expected_steps(tables, rate)
@@ -77,6 +98,15 @@ def evaluate(
     Raises:
         ValueError: The reward rate depends on the starting state, or the policy loops for ever
             in no time.
+
+    Action 1 alone earns 6 / 4. An even mix earns (2 + 6) / (1 + 4), not the mean of the two rates:
+
+    >>> from jaxgae import exact
+    >>> tables = exact.Tables(transitions=[[[1]], [[1]]], rewards=[[2], [6]], durations=[[1], [4]])
+    >>> round(exact.evaluate(tables, [1], objective="average").reward_rate, 3)
+    1.5
+    >>> round(exact.evaluate(tables, [[0.5, 0.5]], objective="average").reward_rate, 3)
+    1.6
     """
     rate = _discount_rate(objective, gamma, discount_rate)
     chain = expected_steps(tables, rate).under(_action_probabilities(policy, tables))

@@ -2,11 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
+
+from jaxgae.core.types import Numbers
+
+# Given in one form and stored in another, which a type checker cannot follow.
+Transitions: TypeAlias = Annotated[Any, "[A, S, S] numbers, or A sparse [S, S] matrices"]
 
 # Loose enough for probabilities that were computed in float32.
 SUM_TOLERANCE = 1e-5
@@ -27,14 +32,26 @@ class Tables:
             E[exp(-rate * duration)].
         allowed: [A, S], True where an action may be taken. The other tables' entries for a
             forbidden action are ignored.
+
+    A machine earns 3 a day for 5 days on average, and then takes 4 days and costs 6 to repair. That
+    is (15 - 6) / (5 + 4) a day:
+
+    >>> from jaxgae import exact
+    >>> tables = exact.Tables(
+    ...     transitions=[[[0.8, 0.2], [1, 0]]], rewards=[[3, -6]], durations=[[1, 4]]
+    ... )
+    >>> tables.num_actions, tables.num_states
+    (1, 2)
+    >>> round(exact.solve(tables, objective="average").reward_rate, 3)
+    1.0
     """
 
-    transitions: Any
-    rewards: Any
-    durations: Any = 1.0
+    transitions: Transitions
+    rewards: Numbers
+    durations: Numbers = 1.0
     reward_at: str = "start"
     duration_law: str | Callable[[float], ArrayLike] = "fixed"
-    allowed: Any = None
+    allowed: Numbers = None
 
     def __post_init__(self) -> None:
         if self.reward_at not in ("start", "end", "spread"):
@@ -58,10 +75,12 @@ class Tables:
 
     @property
     def num_actions(self) -> int:
+        """A, the number of actions, allowed or not."""
         return self.allowed.shape[0]
 
     @property
     def num_states(self) -> int:
+        """S, the number of states."""
         return self.allowed.shape[1]
 
     def per_step(self) -> "Tables":
@@ -96,14 +115,14 @@ def per_move(
     return np.concatenate(entries)
 
 
-def as_floats(name: str, table: Any) -> np.ndarray:
+def as_floats(name: str, table: ArrayLike) -> np.ndarray:
     try:
         return np.array(table, np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
-def _square_matrices(transitions: Any) -> list[sparse.csr_array]:
+def _square_matrices(transitions: Transitions) -> list[sparse.csr_array]:
     wanted = "transitions must be [action, state, next state], or a list of sparse square matrices"
     if sparse.issparse(transitions) or not np.iterable(transitions):
         raise ValueError(f"{wanted}, got one {type(transitions).__name__}")
@@ -114,7 +133,7 @@ def _square_matrices(transitions: Any) -> list[sparse.csr_array]:
     return [sparse.csr_array(matrix, dtype=np.float64, copy=True) for matrix in matrices]
 
 
-def _checked_mask(allowed: Any, shape: tuple[int, int]) -> np.ndarray:
+def _checked_mask(allowed: ArrayLike | None, shape: tuple[int, int]) -> np.ndarray:
     mask = np.ones(shape) if allowed is None else as_floats("allowed", allowed)
     if mask.shape != shape:
         raise ValueError(f"allowed must be [action, state] = {shape}, got shape {mask.shape}")

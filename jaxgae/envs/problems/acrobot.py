@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.envs.problems.angles import wrap_angle
 
@@ -22,6 +23,14 @@ class Acrobot(Parameterised):
     The state is [shoulder angle, elbow angle, their two velocities]; the observation has the
     cosine and sine of each angle, then the velocities. Both links have unit length, mass and
     moment of inertia.
+
+    Left hanging at rest, it stays there and pays for the step:
+
+    >>> import jax, jax.numpy as jnp
+    >>> from jaxgae.envs import Acrobot
+    >>> _, step = Acrobot().step(jax.random.key(0), jnp.zeros(4), 1)
+    >>> step.observation.tolist(), float(step.reward)
+    ([1.0, 0.0, 1.0, 0.0, 0.0, 0.0], -1.0)
     """
 
     gravity: float = 9.8
@@ -37,20 +46,22 @@ class Acrobot(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Box:
+        """The cosine and sine of each angle, then the two velocities."""
         high = np.array([1, 1, 1, 1, *_MAX_SPINS], np.float32)
         return spaces.Box(-high, high)
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Turn the elbow back (0), not at all (1) or forward (2)."""
         return spaces.Discrete(3)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start hanging down, almost at rest."""
         state = jax.random.uniform(key, (4,), minval=-0.1, maxval=0.1)
         return state, TimeStep(observation=_observe(state))
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Apply the torque for 0.2 s of physics, which counts as a duration of 1."""
         torque = (action - 1.0) * self.torque
         # One fourth-order Runge-Kutta step.
         k1 = self._derivative(state, torque)

@@ -1,7 +1,7 @@
 """Admit jobs to a pool of servers that has no queue."""
 
 import itertools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.envs.sampling import categorical, exponential
 from jaxgae.exact import Tables
@@ -25,12 +26,22 @@ class Admission(Parameterised):
         arrival_rates: [class] the rates of the Poisson streams.
         service_rates: [class] the rates of the exponential service times.
         pay: [class] earned on admission.
+
+    Class 1 pays double but holds a server 20 times as long, so admitting everyone halves the rate:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import Admission
+    >>> tables = Admission().tables()
+    >>> round(exact.solve(tables, objective="average").reward_rate, 3)
+    1.036
+    >>> round(exact.evaluate(tables, [1] * tables.num_states, objective="average").reward_rate, 3)
+    0.542
     """
 
     servers: int = static(default=4)
-    arrival_rates: Any = (1.0, 1.0)
-    service_rates: Any = (1.0, 0.05)
-    pay: Any = (1.0, 2.0)
+    arrival_rates: Numbers = (1.0, 1.0)
+    service_rates: Numbers = (1.0, 0.05)
+    pay: Numbers = (1.0, 2.0)
 
     reward_at: ClassVar[str] = "start"
 
@@ -42,20 +53,22 @@ class Admission(Parameterised):
 
     @property
     def observation_space(self) -> spaces.MultiDiscrete:
+        """The number of jobs of each class in service, then the class of the arrival."""
         return spaces.MultiDiscrete([self.servers] * self._classes + [self._classes])
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Reject (0) or admit (1)."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start at the first arrival, with every server free."""
         arrival = categorical(jax.random.uniform(key), self.arrival_rates)
         state = jnp.append(jnp.zeros(self._classes, jnp.int32), arrival)
         return state, TimeStep(observation=state)
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Answer the arrival, and wait for the next one that finds a free server."""
         uniforms = jax.random.uniform(key, (self.servers + 2,))
         admitted = (action == 1) & (jnp.arange(self._classes) == state[-1])
         busy = state[:-1] + admitted

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 
 _TICK = 0.02
@@ -20,6 +21,14 @@ class CartPole(Parameterised):
     """Gymnasium's CartPole-v1: push left (0) or right (1), and earn 1 a step until it falls.
 
     State and observation are [position, velocity, angle, angular velocity].
+
+    From rest, a push to the right speeds the cart up and tips the pole the other way:
+
+    >>> import jax, jax.numpy as jnp
+    >>> from jaxgae.envs import CartPole
+    >>> _, step = CartPole().step(jax.random.key(0), jnp.zeros(4), 1)
+    >>> [round(x, 3) for x in step.observation.tolist()]
+    [0.0, 0.195, 0.0, -0.293]
     """
 
     gravity: float = 9.8
@@ -38,20 +47,22 @@ class CartPole(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Box:
+        """Position, velocity, angle and angular velocity."""
         high = np.array([2 * _POSITION_LIMIT, np.inf, 2 * _ANGLE_LIMIT, np.inf], np.float32)
         return spaces.Box(-high, high)
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Push left (0) or right (1)."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start near the middle, almost upright and at rest."""
         state = jax.random.uniform(key, (4,), minval=-0.05, maxval=0.05)
         return state, TimeStep(observation=state.astype(jnp.float32))
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Push for 0.02 s of physics, which counts as a duration of 1."""
         _, velocity, angle, spin = state
         sin, cos = jnp.sin(angle), jnp.cos(angle)
         mass = self.cart_mass + self.pole_mass

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from scipy import sparse
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.envs.sampling import categorical, exponential
 from jaxgae.exact import Tables
@@ -40,11 +41,19 @@ class CrissCross(Parameterised):
         service_rates: The exponential rates of classes 1, 2 and 3.
         max_tabulated_jobs: In `tables` alone, arrivals are lost while the network holds this
             many jobs. The default grows with the load.
+
+    The least mean number of jobs is the published one:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import CrissCross
+    >>> best = exact.solve(CrissCross(regime="IL").tables(), objective="average")
+    >>> round(-best.reward_rate, 3)
+    0.671
     """
 
     regime: str = static(default="IL")
-    arrival_rates: Any = None
-    service_rates: Any = None
+    arrival_rates: Numbers = None
+    service_rates: Numbers = None
     max_tabulated_jobs: int | None = static(default=None)
 
     reward_at: ClassVar[str] = "spread"
@@ -68,19 +77,21 @@ class CrissCross(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Box:
+        """The number of jobs of classes 1, 2 and 3."""
         return spaces.Box(0, np.inf, (3,), np.float32)
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Station 1 serves class 1 (0) or class 3 (1)."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start with an empty network."""
         queues = jnp.zeros(3, jnp.int32)
         return queues, TimeStep(observation=queues.astype(jnp.float32))
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Serve until the next arrival or departure."""
         for_time, for_event = jax.random.uniform(key, (2,))
         served = jnp.stack(_in_service(state, action))
         rates = jnp.concatenate([self.arrival_rates, served * self.service_rates])
@@ -135,7 +146,7 @@ class CrissCross(Parameterised):
         return math.ceil(math.log(_NEGLIGIBLE_TAIL, load))
 
 
-def _in_service(queues: Any, action: Any) -> tuple[Any, Any, Any]:
+def _in_service(queues: Numbers, action: Numbers) -> tuple[Numbers, Numbers, Numbers]:
     """Say whether each class is being served; works on NumPy and JAX arrays alike."""
     first, second, third = queues > 0
     serve_first = first & ((action == 0) | ~third)

@@ -1,7 +1,7 @@
 """Cross a grid of ice without falling through."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.envs.toy_text.frozen_lake import MAPS
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 
 _MOVES = np.array([[0, -1], [1, 0], [0, 1], [-1, 0]])  # left, down, right, up
@@ -24,6 +25,16 @@ class FrozenLake(Parameterised):
         desc: The map's rows, of S (a start), F (ice), H (a hole) and G (a goal).
         map_name: "4x4" or "8x8", used where `desc` is None.
         is_slippery: A move goes ahead or to either side, each with probability 1/3.
+
+    On a map of your own, with firm ice, one move to the right wins:
+
+    >>> import jax
+    >>> from jaxgae.envs import FrozenLake
+    >>> env = FrozenLake(desc=["SG", "HF"], is_slippery=False)
+    >>> state, _ = env.reset(jax.random.key(0))
+    >>> _, step = env.step(jax.random.key(1), state, 2)
+    >>> int(step.observation), float(step.reward), bool(step.terminated)
+    (1, 1.0, True)
     """
 
     desc: Sequence[str] | None = static(default=None)
@@ -43,20 +54,22 @@ class FrozenLake(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Discrete:
+        """The cell's index, counted row by row."""
         return spaces.Discrete(self._grid.size)
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Move left (0), down (1), right (2) or up (3)."""
         return spaces.Discrete(4)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start on one of the map's S cells, each as likely."""
         starts = jnp.asarray(np.flatnonzero(self._grid == "S"), jnp.int32)
         cell = starts[0] if len(starts) == 1 else starts[_below(key, len(starts))]
         return cell, TimeStep(observation=cell)
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Move one cell; a hole or a goal ends the episode."""
         direction = (action + _below(key, 3) + 3) % 4 if self.is_slippery else action
         cell = jnp.asarray(self._neighbours(), jnp.int32)[state, direction]
         letters = self._grid.ravel()
@@ -77,12 +90,12 @@ class FrozenLake(Parameterised):
         return np.ravel_multi_index((reached[..., 0], reached[..., 1]), shape, mode="clip")
 
 
-def _below(key: jax.Array, count: int) -> jax.Array:
+def _below(key: Key, count: int) -> jax.Array:
     # A third of the cost of `randint`, which splits its key and draws twice.
     return (jax.random.uniform(key) * count).astype(jnp.int32)
 
 
-def _checked_rows(desc: Any) -> tuple[str, ...]:
+def _checked_rows(desc: Iterable[Iterable[str]]) -> tuple[str, ...]:
     try:
         rows = () if isinstance(desc, str) else tuple("".join(row) for row in desc)
     except TypeError:

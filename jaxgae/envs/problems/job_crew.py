@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from jaxgae.core.records import Record
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.envs.problems.job_selection import JobSelection
 
@@ -26,6 +27,17 @@ class JobCrew(Parameterised):
     Attributes:
         num_members: The number of servers.
         server: The problem that each of them faces.
+
+    Of two servers, the first takes a long job. The team is paid, and only the second decides next:
+
+    >>> import jax, jax.numpy as jnp
+    >>> from jaxgae.envs import JobCrew, JobSelection
+    >>> server = JobSelection(probabilities=[1], pay=[4], work_times=[100])
+    >>> env = JobCrew(num_members=2, server=server)
+    >>> state, _ = env.reset(jax.random.key(0))
+    >>> _, step = env.step(jax.random.key(1), state, jnp.array([1, 0]))
+    >>> float(step.group_reward), step.deciding.tolist()
+    (4.0, [False, True])
     """
 
     num_members: int = static(default=4)
@@ -38,20 +50,22 @@ class JobCrew(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Discrete:
+        """The type of one server's offer."""
         return self.server.observation_space
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """One server rejects (0) or accepts (1)."""
         return self.server.action_space
 
-    def reset(self, key: jax.Array) -> tuple[CrewState, TimeStep]:
+    def reset(self, key: Key) -> tuple[CrewState, TimeStep]:
+        """Start with every server idle and facing an offer."""
         offer, _ = jax.vmap(self.server.reset)(jax.random.split(key, self.num_members))
         state = CrewState(offer=offer, next_offer=offer, wait=jnp.zeros(self.num_members))
         return state, TimeStep(observation=offer, deciding=state.wait == 0)
 
-    def step(
-        self, key: jax.Array, state: CrewState, action: jax.Array
-    ) -> tuple[CrewState, TimeStep]:
+    def step(self, key: Key, state: CrewState, action: jax.Array) -> tuple[CrewState, TimeStep]:
+        """Take the actions of the deciding servers alone, and wait for the next to be due."""
         deciding, keys = state.wait == 0, jax.random.split(key, self.num_members)
         drawn, alone = jax.vmap(self.server.step)(keys, state.offer, action)
         next_offer = jnp.where(deciding, drawn, state.next_offer)

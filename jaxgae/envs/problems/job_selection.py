@@ -1,6 +1,6 @@
 """Choose which jobs are worth a server's time."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised
 from jaxgae.envs.sampling import categorical, exponential
 from jaxgae.exact import Tables
@@ -24,12 +25,24 @@ class JobSelection(Parameterised):
         probabilities: [type] the share of the offers.
         pay: [type] earned on acceptance.
         work_times: [type] how long the job keeps the server busy.
+
+    It is best to take only the short job, which pays 4 for a mean wait of 2 and work of 1. A
+    learner that counts steps takes every job:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import JobSelection
+    >>> tables = JobSelection().tables()
+    >>> best = exact.solve(tables, objective="average")
+    >>> best.policy.tolist(), round(best.reward_rate, 3)
+    ([1, 0, 0], 1.333)
+    >>> exact.solve(tables.per_step(), gamma=0.99).policy.tolist()
+    [1, 1, 1]
     """
 
     offer_rate: float = 1.0
-    probabilities: Any = (0.5, 0.3, 0.2)
-    pay: Any = (4.0, 6.0, 10.0)
-    work_times: Any = (1.0, 10.0, 40.0)
+    probabilities: Numbers = (0.5, 0.3, 0.2)
+    pay: Numbers = (4.0, 6.0, 10.0)
+    work_times: Numbers = (1.0, 10.0, 40.0)
 
     reward_at: ClassVar[str] = "start"
 
@@ -41,19 +54,21 @@ class JobSelection(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Discrete:
+        """The type of the offer."""
         return spaces.Discrete(self.probabilities.shape[-1])
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Reject (0) or accept (1)."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start idle, facing an offer."""
         offer = categorical(jax.random.uniform(key), self.probabilities)
         return offer, TimeStep(observation=offer)
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Answer the offer, do any work, and wait for the next offer."""
         for_wait, for_offer = jax.random.uniform(key, (2,))
         accepted = action == 1
         work = jnp.where(accepted, jnp.asarray(self.work_times)[state], 0.0)

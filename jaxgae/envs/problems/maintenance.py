@@ -1,6 +1,6 @@
 """Repair a machine before it breaks: a control, in which durations hardly differ."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised
 from jaxgae.envs.sampling import categorical
 from jaxgae.exact import Tables
@@ -23,16 +24,27 @@ class Maintenance(Parameterised):
         wear: [condition, next condition] a day's probabilities, with no row for broken.
         repair_costs: For each condition after new; paid as the repair starts.
         repair_times: For each condition after new, in days.
+
+    It is best to repair from condition 3 on, and ignoring durations does no harm here:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import Maintenance
+    >>> tables = Maintenance().tables()
+    >>> best = exact.solve(tables, objective="average")
+    >>> best.policy[1:4].tolist(), round(best.reward_rate, 4)
+    ([0, 0, 1], -0.4338)
+    >>> exact.solve(tables.per_step(), objective="average").policy[1:4].tolist()
+    [0, 0, 1]
     """
 
-    wear: Any = (
+    wear: Numbers = (
         (0.9, 0.1, 0, 0, 0),
         (0, 0.8, 0.1, 0.05, 0.05),
         (0, 0, 0.7, 0.1, 0.2),
         (0, 0, 0, 0.5, 0.5),
     )
-    repair_costs: Any = (7, 7, 5, 10)
-    repair_times: Any = (1, 1, 1, 2)
+    repair_costs: Numbers = (7, 7, 5, 10)
+    repair_times: Numbers = (1, 1, 1, 2)
 
     reward_at: ClassVar[str] = "start"
 
@@ -45,19 +57,21 @@ class Maintenance(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Discrete:
+        """The machine's condition, from new to broken."""
         return spaces.Discrete(self.wear.shape[-1])
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Run (0) or repair (1)."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start with a new machine."""
         condition = jnp.int32(0)
         return condition, TimeStep(observation=condition)
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Run for a day, or pay for a repair and wait until it is done."""
         repair = (state == len(self.wear)) | ((action == 1) & (state > 0))
         wear = jnp.take(self.wear, state, axis=0, mode="clip")
         condition = jnp.where(repair, 0, categorical(jax.random.uniform(key), wear))

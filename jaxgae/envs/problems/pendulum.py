@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.envs.problems.angles import wrap_angle
 
@@ -26,6 +27,15 @@ class Pendulum(Parameterised):
         tick: Seconds of physics in a step.
         real_time: A step lasts `tick` instead of 1, and its reward is scaled by `tick / 0.05`,
             so that a second of the same motion costs the same at any tick.
+
+    An angle of 1 costs 1 for each 0.05 s, so half that tick costs half as much:
+
+    >>> import jax, jax.numpy as jnp
+    >>> from jaxgae.envs import Pendulum
+    >>> env = Pendulum(tick=0.025, real_time=True)
+    >>> _, step = env.step(jax.random.key(0), jnp.array([1.0, 0.0]), jnp.zeros(1))
+    >>> round(float(step.duration), 3), round(float(step.reward), 3)
+    (0.025, -0.5)
     """
 
     gravity: float = 10.0
@@ -45,20 +55,22 @@ class Pendulum(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Box:
+        """The cosine and sine of the angle from upright, and the angular velocity."""
         high = np.array([1, 1, _MAX_SPIN], np.float32)
         return spaces.Box(-high, high)
 
     @property
     def action_space(self) -> spaces.Box:
+        """One torque, in [-2, 2]."""
         return spaces.Box(-_MAX_TORQUE, _MAX_TORQUE, (1,), np.float32)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start at a random angle, with an angular velocity in [-1, 1]."""
         state = jax.random.uniform(key, (2,), minval=-1.0) * jnp.array([jnp.pi, 1.0])
         return state, TimeStep(observation=_observe(state))
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Apply the torque for one tick, and pay for angle, speed and effort."""
         angle, spin = state
         torque = jnp.clip(jnp.reshape(action, ()), -_MAX_TORQUE, _MAX_TORQUE)
         reward = -(wrap_angle(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2)

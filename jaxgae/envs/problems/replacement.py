@@ -1,6 +1,6 @@
 """Choose the age at which to replace a part that wears out."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from gymnasium import spaces
 from scipy import integrate, special
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised
 from jaxgae.envs.sampling import exponential
 from jaxgae.exact import Tables
@@ -25,11 +26,21 @@ class Replacement(Parameterised):
         ages: [action] the planned age.
         planned_cost: Paid at the end of a step that reaches its planned age.
         failure_cost: Paid at the end of any other step.
+
+    A learner that counts steps sees only the cost of each part, and so replaces it far too early:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import Replacement
+    >>> env = Replacement()
+    >>> for tables in (env.tables(), env.tables().per_step()):
+    ...     print(int(env.ages[exact.solve(tables, objective="average").policy[0]]))
+    500
+    100
     """
 
     life_scale: float = 1000.0
     life_shape: float = 2.5
-    ages: Any = tuple(range(100, 1501, 100))
+    ages: Numbers = tuple(range(100, 1501, 100))
     planned_cost: float = 1.0
     failure_cost: float = 5.0
 
@@ -42,19 +53,21 @@ class Replacement(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Discrete:
+        """Always 0."""
         return spaces.Discrete(1)
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """An index into `ages`."""
         return spaces.Discrete(self.ages.shape[-1])
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start with a new part."""
         state = jnp.int32(0)
         return state, TimeStep(observation=state)
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Run one part until it fails or reaches its planned age, and pay to replace it."""
         life = self.life_scale * exponential(jax.random.uniform(key), 1.0) ** (1 / self.life_shape)
         age = jnp.asarray(self.ages)[action]
         cost = jnp.where(life < age, self.failure_cost, self.planned_cost)
@@ -70,7 +83,7 @@ class Replacement(Parameterised):
         hazards = (ages / scale) ** shape
         failing = np.maximum(-np.expm1(-hazards), np.finfo(float).tiny)
 
-        def by_outcome(planned: Any, failed: Any) -> np.ndarray:
+        def by_outcome(planned: Numbers, failed: Numbers) -> np.ndarray:
             table = np.empty((len(ages), 2, 2))
             table[..., 0].T[:], table[..., 1].T[:] = planned, failed
             return table

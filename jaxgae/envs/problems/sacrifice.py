@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from jaxgae.core.records import Record
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 
 _CHANCES = 2
@@ -29,6 +30,19 @@ class Sacrifice(Parameterised):
     Attributes:
         num_members: The size of the team.
         delay: The number of steps from the last chance to jump to the reward.
+
+    The first member jumps and leaves, and two steps later the second lifts the chest:
+
+    >>> import jax, jax.numpy as jnp
+    >>> from jaxgae.envs import Sacrifice
+    >>> env = Sacrifice(num_members=2, delay=1)
+    >>> state, _ = env.reset(jax.random.key(0))
+    >>> for actions in ([1, 0], [0, 0], [0, 1]):
+    ...     state, step = env.step(jax.random.key(1), state, jnp.array(actions))
+    ...     print(step.present.tolist(), float(step.group_reward))
+    [False, True] 0.0
+    [False, True] 0.0
+    [False, True] 1.0
     """
 
     num_members: int = static(default=3)
@@ -40,20 +54,22 @@ class Sacrifice(Parameterised):
 
     @property
     def observation_space(self) -> spaces.MultiDiscrete:
+        """One member's place in the line, the step, and whether the gears are jammed."""
         return spaces.MultiDiscrete([self.num_members, self._length + 1, 2])
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """One member waits (0), or jumps or lifts (1)."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[GateState, TimeStep]:
+    def reset(self, key: Key) -> tuple[GateState, TimeStep]:
+        """Start with all members present, in a random order."""
         places = jax.random.permutation(key, self.num_members)
         state = GateState(places=places, present=jnp.ones_like(places, bool), steps=jnp.int32(0))
         return state, self._observe(state)
 
-    def step(
-        self, key: jax.Array, state: GateState, action: jax.Array
-    ) -> tuple[GateState, TimeStep]:
+    def step(self, key: Key, state: GateState, action: jax.Array) -> tuple[GateState, TimeStep]:
+        """Take the actions of the members who are still present."""
         acts = state.present & (action == 1)
         present = state.present & ~(acts & (state.steps < _CHANCES))
         state = state.replace(present=present, steps=state.steps + 1)

@@ -1,6 +1,6 @@
 """The smallest problem in which durations reverse the best policy."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised
 from jaxgae.envs.sampling import categorical
 from jaxgae.exact import Tables
@@ -22,11 +23,24 @@ class TwoState(Parameterised):
         transitions: [action, state, next state] probabilities.
         rewards: [action, state, next state], paid at the decision.
         durations: [action, state, next state].
+
+    The policy that earns most per step earns less than a tenth of the best rate per unit of time:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import TwoState
+    >>> tables = TwoState().tables()
+    >>> best = exact.solve(tables, objective="average")
+    >>> best.policy.tolist(), round(best.reward_rate, 3)
+    ([0, 1], 2.104)
+    >>> per_step = exact.solve(tables.per_step(), objective="average").policy
+    >>> scored = exact.evaluate(tables, per_step, objective="average")
+    >>> per_step.tolist(), round(scored.reward_rate, 3)
+    ([1, 0], 0.18)
     """
 
-    transitions: Any = (((0.7, 0.3), (0.4, 0.6)), ((0.9, 0.1), (0.2, 0.8)))
-    rewards: Any = (((6, -5), (7, 12)), ((10, 17), (-14, 13)))
-    durations: Any = (((1, 5), (120, 60)), ((50, 75), (7, 2)))
+    transitions: Numbers = (((0.7, 0.3), (0.4, 0.6)), ((0.9, 0.1), (0.2, 0.8)))
+    rewards: Numbers = (((6, -5), (7, 12)), ((10, 17), (-14, 13)))
+    durations: Numbers = (((1, 5), (120, 60)), ((50, 75), (7, 2)))
 
     reward_at: ClassVar[str] = "start"
 
@@ -37,19 +51,21 @@ class TwoState(Parameterised):
 
     @property
     def observation_space(self) -> spaces.Discrete:
+        """The state, 0 or 1."""
         return spaces.Discrete(2)
 
     @property
     def action_space(self) -> spaces.Discrete:
+        """Action 0 or 1."""
         return spaces.Discrete(2)
 
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start in state 0."""
         state = jnp.int32(0)
         return state, TimeStep(observation=state)
 
-    def step(
-        self, key: jax.Array, state: jax.Array, action: jax.Array
-    ) -> tuple[jax.Array, TimeStep]:
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Draw the next state, and read that move's reward and duration from the tables."""
         reached = categorical(jax.random.uniform(key), jnp.asarray(self.transitions)[action, state])
         return reached, TimeStep(
             observation=reached,
