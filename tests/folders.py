@@ -15,7 +15,7 @@ def log(folder):
 
 
 def steps_saved(folder):
-    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
+    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir() if not path.suffix)
 
 
 def arrays(folder):

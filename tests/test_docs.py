@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import jaxgae
-from jaxgae.config.loading import all_keys
+from jaxgae.config.messages import all_keys
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_config_reference_lists_every_key():
     listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/config.md").read_text("utf-8"), re.M)
-    assert sorted(listed) == sorted(all_keys())
+    assert sorted(listed) == sorted(all_keys(jaxgae.Config))
 
 
 def test_the_api_reference_lists_every_name():

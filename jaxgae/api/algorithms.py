@@ -12,6 +12,7 @@ from jaxgae.config import Config
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.envs.driver import Driver
+from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.estimators.decay import rate_of
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.collecting import Collector
@@ -37,6 +38,9 @@ def build_algorithm(
 ) -> Algorithm:
     """`conventions` are those of a stored run. Nothing is compiled here."""
     parts, config = parts.completed(config), fitted(config, driver)
+    has_own_functions = bool(parts.transform or parts.loss or parts.learner)
+    if has_own_functions and isinstance(driver, SimulatorDriver):
+        driver.expose_info()
     policies = starting_policies(parts)
     if conventions is None:
         conventions = policies[0]._agent.architecture.conventions if policies else Conventions()
@@ -52,8 +56,7 @@ def build_algorithm(
     )
     start = Start(hyperparameters=hyperparameters_of(config), env_parameters=driver.parameters)
     starts = [start.replace(weights=weights_for(agent, policy)) for policy in policies] or [start]
-    vmappable = not (parts.transform or parts.loss or parts.learner)
-    return Algorithm(driver, _learner(config, parts, setup), starts, vmappable)
+    return Algorithm(driver, _learner(config, parts, setup), starts, not has_own_functions)
 
 
 def try_parts(algorithm: Algorithm) -> None:

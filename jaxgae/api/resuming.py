@@ -18,7 +18,7 @@ from jaxgae.config.sources import with_values
 from jaxgae.core import backend
 from jaxgae.core.errors import ConfigError
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.storage import checkpoints
+from jaxgae.storage import checkpoints, store
 from jaxgae.storage.checkpoints import Checkpoint
 from jaxgae.storage.folder import RunFolder, write_json
 from jaxgae.training import machines
@@ -57,8 +57,12 @@ def resume_run(
         run = compiled_run(config, algorithm, [journal], restore, tolerant)
         with machines.together():
             if journal.folder:
+                changes = {
+                    "format_version": store.FORMAT_VERSION,
+                    "total_steps": config.total_steps,
+                }
                 folder.rewind(journal.saved_step, journal.rows)
-                write_json(folder.config, {**stored, "total_steps": config.total_steps})
+                write_json(folder.config, {**stored, **changes})
                 stack.enter_context(tracking(journal, stored))
         run.train(callbacks, progress)
         return run.finish()[0]
@@ -118,7 +122,7 @@ def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: 
 
 
 def _checkpoint(folder: RunFolder, config: Config) -> Checkpoint | None:
-    if not folder.list_checkpoints():
+    if not store.checkpoints(folder):
         # Both are written only after a checkpoint.
         if folder.summary.exists() or folder.curves.exists():
             raise ConfigError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")

@@ -27,6 +27,7 @@ def describe(config: Config, parts: Parts) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         **settings,
         "given_parts": parts.objects,
+        "own_transform": "transform" in parts.objects,
         "kwargs_types": _types(config.env.kwargs),
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,

@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
-CompilerOptions = dict[str, bool | int]
+CompilerOptions = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,8 @@ def compiler_options(effort: int) -> CompilerOptions:
         return {}
     return accepted(
         ("xla_backend_optimization_level", effort),
+        # The older code generator takes a third less time, and its loops are as fast.
+        ("xla_cpu_use_fusion_emitters", False),
         # Each is worth a few percent: a wider tanh where the CPU has it, and fewer copies in loops.
         ("xla_cpu_prefer_vector_width", 512),
         ("xla_cpu_copy_insertion_use_region_analysis", True),
@@ -86,10 +89,11 @@ def compiler_options(effort: int) -> CompilerOptions:
 @functools.cache
 def accepted(*options: tuple[str, bool | int]) -> CompilerOptions:
     """Keep the options that this XLA knows: they are debugging flags, which it may rename."""
+    together: CompilerOptions = dict(options)
     try:
-        jax.jit(lambda: None).lower().compile(dict(options))
+        jax.jit(lambda: None).lower().compile(together)
     except jax.errors.JaxRuntimeError:
         if len(options) == 1:
             return {}
         return {name: value for name, value in options if accepted((name, value))}
-    return dict(options)
+    return together

@@ -92,6 +92,21 @@ def allows(space: Space, mask: Mask, action: Action) -> Flags:
     return flatten(space, mask, (), jnp)[firsts + jnp.concatenate(chosen)].all()
 
 
+def first_allowed(space: Space, flat: FlatMask, batch: tuple[int, ...]) -> Action:
+    """Return valid actions: each branch's first allowed choice, and numbers nearest 0."""
+    sizes = branch_sizes(space)
+    flat = np.ones((*batch, sum(sizes)), bool) if flat is None else flat
+    branches = iter(np.split(flat, np.cumsum(sizes)[:-1], axis=-1))
+
+    def choose(leaf: spaces.Leaf) -> np.ndarray:
+        if isinstance(leaf, Box):
+            return np.zeros(batch + leaf.shape, leaf.dtype).clip(leaf.low, leaf.high)
+        chosen = [start + next(branches).argmax(-1) for start in spaces.categories(leaf)[1]]
+        return np.stack(chosen, axis=-1).reshape(batch + leaf.shape)
+
+    return spaces.map_leaves(choose, space)
+
+
 def _has_parts(mask: Mask, count: int, batch: tuple[int, ...]) -> bool:
     # In a batch, a list is a list of rows.
     sequence = isinstance(mask, tuple) or (isinstance(mask, list) and not batch)

@@ -56,7 +56,7 @@ class Declared(NamedTuple):
 
 
 def declared(env: Env) -> Declared:
-    return Declared(*(getattr(env, *entry) for entry in Declared._field_defaults.items()))
+    return Declared._make(getattr(env, *entry) for entry in Declared._field_defaults.items())
 
 
 def render(env: Env, state: EnvState) -> Numbers:

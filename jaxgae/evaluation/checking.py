@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.spec import Spec
 from jaxgae.core.types import Numbers
 from jaxgae.learners.advice import settings_warnings
 from jaxgae.learners.algorithm import Algorithm

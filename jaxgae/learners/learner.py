@@ -71,7 +71,7 @@ class Learner:
         """Return the new state, and scalars to log by name.
 
         `state` has a fresh `key` and the scheduled `hyperparameters`. Of the result, `params`,
-        `optimizer`, `shared` and `per_environment` are kept.
+        `optimizer`, `units`, `shared` and `per_environment` are kept.
         """
         raise NotImplementedError("a learner must define learn(self, state, rollout)")
 

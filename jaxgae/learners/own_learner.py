@@ -36,8 +36,9 @@ class OwnLearner(Learner):
             if not isinstance(state, State):
                 raise ConfigError(f"learner.init must return the state, not {_kind(state)}")
             # With a dtype of its own, a Python number cannot change its type in a step.
-            shared, own = jax.tree.map(
-                lambda x: jnp.asarray(x, jnp.result_type(x)), (state.shared, state.per_environment)
+            units, shared, own = jax.tree.map(
+                lambda x: jnp.asarray(x, jnp.result_type(x)),
+                (state.units, state.shared, state.per_environment),
             )
         count = self.setup.settings.num_envs
         if any(leaf.shape[:1] != (count,) for leaf in jax.tree.leaves(own)):
@@ -45,7 +46,7 @@ class OwnLearner(Learner):
                 f"every array of learner's per_environment must start with an axis of {count} "
                 f"environments, but they are {jax.tree.map(jnp.shape, own)}"
             )
-        return state.replace(shared=shared, per_environment=own)
+        return state.replace(units=units, shared=shared, per_environment=own)
 
     def explore(self, state: State, policy: Heads) -> Heads:
         with blamed("learner", "learner.explore(state, policy) -> policy"):
@@ -66,12 +67,12 @@ class OwnLearner(Learner):
         if fault := misfit(after, before):
             raise ConfigError(f"learner.learn must keep the shapes that init gave, but {fault}")
         after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
-        agree = _same_on_all_devices((after["params"], after["shared"]))
+        agree = _same_on_all_devices((after["params"], after["units"], after["shared"]))
         return state.replace(**after), {**metrics, "fault": faults.unless(agree, faults.DRIFT)}
 
 
 def _learned_parts(state: State) -> dict[str, PyTree]:
-    names = "params", "optimizer", "shared", "per_environment"
+    names = "params", "optimizer", "units", "shared", "per_environment"
     return {name: getattr(state, name) for name in names}
 
 

@@ -83,7 +83,7 @@ class State(Record):
                 name: jnp.asarray(given.get(name, old), old.dtype)
                 for name, old in self.env_parameters.items()
             }
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        return dataclasses.replace(self, **changes)
 
     def labelled(self, shared: object, per_environment: object) -> "State":
         """Return this tree with one of two labels in the place of each leaf."""

@@ -3,7 +3,7 @@
 import jax
 
 from jaxgae.core.records import Record, select
-from jaxgae.core.types import Action, Flags, FlatMask, Memory, Observation, PyTree, Sample
+from jaxgae.core.types import Action, Flags, FlatMask, Memory, Numbers, Observation, PyTree, Sample
 
 
 class Context(Record):
@@ -20,7 +20,7 @@ class Context(Record):
 
     observation: Observation
     action_mask: FlatMask
-    first: jax.Array
+    first: Numbers
     memory: Memory
     previous: dict[str, PyTree]
     present: Flags = None

@@ -24,7 +24,7 @@ class OwnModel:
 
     def initial_memory(self, batch: tuple[int, ...]) -> Memory:
         with blamed("model", "model.initial_memory() -> the memory of one agent"):
-            one = getattr(self.module, "initial_memory", dict)()
+            one: Memory = getattr(self.module, "initial_memory", dict)()
             # With a dtype of its own, a Python number cannot change its type in a step.
             return jax.tree.map(
                 lambda x: jnp.full((*batch, *jnp.shape(x)), x, jnp.result_type(x)), one
@@ -76,7 +76,9 @@ class OwnModel:
         leaves = zip(
             jax.tree.leaves(found.pop("memory", ())), jax.tree.leaves(inputs.memory), strict=True
         )
-        memory = jax.tree.structure(inputs.memory).unflatten(x.astype(y.dtype) for x, y in leaves)
+        memory = jax.tree.unflatten(
+            jax.tree.structure(inputs.memory), [x.astype(y.dtype) for x, y in leaves]
+        )
         found = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), found)
         return Outputs(**found, memory=memory, extras=extras)
 

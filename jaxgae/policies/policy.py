@@ -49,7 +49,7 @@ class Policy:
         if fault := misfit(params, own):
             raise ValueError(f"params must be shaped like policy.params, but {fault}")
         leaves = map(jnp.asarray, jax.tree.leaves(params), (x.dtype for x in jax.tree.leaves(own)))
-        params = jax.tree.structure(own).unflatten(leaves)
+        params = jax.tree.unflatten(jax.tree.structure(own), leaves)
         return Policy(self._agent, self._weights.replace(params=params))
 
     @property

@@ -121,11 +121,11 @@ class Checkpoint:
 
     @property
     def architecture(self) -> Architecture:
-        fields = {
+        fields: store.Description = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in self.description["architecture"].items()
         }
-        return Architecture(**{**fields, "conventions": Conventions(**fields["conventions"])})
+        return Architecture(conventions=Conventions(**fields.pop("conventions")), **fields)
 
     def check_parts(self, network: nn.Module | None, model: nn.Module | None) -> None:
         for name, given in (("network", network), ("model", model)):
@@ -159,14 +159,14 @@ class Checkpoint:
     ) -> Tree:
         """Replace the leaves that `contents` names, refusing any arrays that do not fit them."""
         leaves, structure = jax.tree.flatten(template)
-        places = contents(structure.unflatten(range(len(leaves))))
+        places = contents(jax.tree.unflatten(structure, range(len(leaves))))
         unused = {name for name in arrays if name.partition(".")[0] in places}
         for path, index in jax.tree.leaves_with_path(places):
             unused.discard(name := _name(path, self.join))
             leaves[index] = _like(leaves[index], name, arrays.get(name))
         if unused:
             raise ConfigError(f"the checkpoint does not fit this run, which lacks {min(unused)}")
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _like(leaf: jax.Array, name: str, array: Numbers) -> jax.Array:
@@ -174,7 +174,7 @@ def _like(leaf: jax.Array, name: str, array: Numbers) -> jax.Array:
         return jnp.zeros(leaf.shape, leaf.dtype)
     if array is None:
         raise ConfigError(f"the checkpoint does not fit this run: it lacks {name}")
-    array = jax.random.wrap_key_data(array, dtype=leaf.dtype) if is_key(leaf) else array
+    array = jax.random.wrap_key_data(array) if is_key(leaf) else array
     if array.shape != leaf.shape:
         raise ConfigError(
             f"the checkpoint does not fit this run: {name} has shape {array.shape} "

@@ -14,7 +14,7 @@ from jaxgae.core.errors import ConfigError
 
 Row = dict[str, Any]
 
-_LOCK, _PARTIAL = ".lock", ".partial-"
+_LOCK, _PARTIAL, _UNFINISHED = ".lock", ".partial-", ".orbax-checkpoint-tmp"
 
 
 class RunFolder:
@@ -99,18 +99,15 @@ class RunFolder:
     def rewind(self, step: int, rows: list[Row]) -> None:
         """Make the folder as it was at `step`. Later checkpoints are damaged, and are set aside."""
         self.checkpoints.mkdir(exist_ok=True)
-        for checkpoint in self.list_checkpoints():
-            if int(checkpoint.name) > step:
+        for checkpoint in self.checkpoints.iterdir():
+            if checkpoint.name.isdecimal() and int(checkpoint.name) > step:
                 aside = self.path / f"damaged-checkpoint-{checkpoint.name}"
                 _remove(aside)
                 checkpoint.rename(aside)
+            elif checkpoint.suffix == _UNFINISHED:
+                _remove(checkpoint)
         with replacing(self.metrics) as partial:
             partial.write_text(_lines(rows), encoding="utf-8", newline="")
-
-    def list_checkpoints(self) -> list[Path]:
-        """Newest first."""
-        found = [path for path in self.checkpoints.glob("*") if path.name.isdecimal()]
-        return sorted(found, key=lambda path: -int(path.name))
 
     def _contents(self) -> Iterator[Path]:
         return (path for path in self.path.iterdir() if not path.name.startswith((_LOCK, _PARTIAL)))
@@ -121,11 +118,11 @@ def _lines(rows: list[Row]) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yield a temporary file or folder that becomes `path` only once it has been written whole."""
-    if scratch is None and path.is_dir():
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary file that becomes `path` only once it has been written whole."""
+    if path.is_dir():
         raise ConfigError(f"{path} is a folder, not a file to write")
-    partial = scratch or path.with_name(_PARTIAL + path.name)
+    partial = path.with_name(_PARTIAL + path.name)
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(partial)
     try:

@@ -1,18 +1,17 @@
 """Named arrays and their JSON description, kept by step. What they mean is not known here."""
 
 import hashlib
+import importlib
 import json
-import shutil
-import tempfile
 import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgae.core.errors import ConfigError
-from jaxgae.storage.folder import RunFolder, replacing, write_json
+from jaxgae.storage.folder import RunFolder, as_json
 
 FORMAT_VERSION = 2
 
@@ -26,24 +25,28 @@ def save(
     """Write `checkpoints/<step>`, which appears only once it is whole, and keep the newest."""
     description = {"format_version": FORMAT_VERSION, **description}
     description["sha256"] = _digest(description, arrays)
-    with replacing(folder.checkpoints / str(step), folder.path / ".partial-checkpoint") as partial:
-        partial.mkdir()
-        # Orbax finds its parts by a glob, and silently loses them where the path has a [.
-        with tempfile.TemporaryDirectory(dir=None if "[" in str(partial) else partial) as staging:
-            try:
-                _checkpointer().save(Path(staging, "arrays"), arrays)
-            except Exception as error:  # TensorStore reports a full disk as a ValueError.
-                raise OSError(_first_line(error)) from error
-            shutil.move(Path(staging, "arrays"), partial)
-        write_json(partial / "agent.json", description)
-    for old in folder.list_checkpoints()[keep:] if keep else ():
-        shutil.rmtree(old.rename(folder.path / ".partial-checkpoint"))
+    orbax = _orbax()
+    try:
+        orbax.save(
+            folder.checkpoints / str(step),
+            arrays,
+            lambda path: (path / "agent.json").write_text(as_json(description), encoding="utf-8"),
+        )
+    except ValueError as error:  # So TensorStore reports a full disk.
+        raise OSError(_first_line(error)) from error
+    if keep:
+        orbax.keep_newest(folder.checkpoints, keep)
+
+
+def checkpoints(folder: RunFolder) -> list[Path]:
+    """Newest first."""
+    return [folder.checkpoints / str(step) for step in _orbax().steps(folder.checkpoints)]
 
 
 def last_good(folder: RunFolder) -> tuple[Description, Arrays]:
     """Return the newest checkpoint that is whole, with a warning for each newer one."""
     problems = []
-    for path in folder.list_checkpoints():
+    for path in checkpoints(folder):
         try:
             checkpoint = _read(path)
         except ConfigError:
@@ -66,7 +69,7 @@ def _read(path: Path) -> tuple[Description, Arrays]:
     description = json.loads((path / "agent.json").read_text(encoding="utf-8"))
     if (version := description["format_version"]) > FORMAT_VERSION:
         raise ConfigError(f"{path} has format version {version}, and needs a newer jaxgae")
-    arrays = _checkpointer().restore(path / "arrays")
+    arrays = _orbax().restore(path)
     expected = description.pop("sha256", None)
     if expected is not None and expected != _digest(description, arrays):
         raise ValueError("its checksum does not match")
@@ -85,11 +88,5 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].partition(" [source locations")[0] or repr(error)
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # A second of start-up that runs without a folder never need.
-
-    # The arrays are whole and on this host, so there is no other process to wait for.
-    index = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+def _orbax() -> ModuleType:
+    return importlib.import_module("jaxgae.storage.through_orbax")

@@ -4,12 +4,12 @@ import shutil
 import chex
 import numpy as np
 import pytest
-from jaxgae.config.loading import parse_axis, with_values
 from typer.testing import CliRunner
 
 import jaxgae
-from jaxgae.api.sweeps import _groups
+from jaxgae.api.programs import by_program
 from jaxgae.cli import app
+from jaxgae.config.sources import parse_axis, with_values
 from tests.folders import arrays
 from tests.toys import Bandit, settings
 
@@ -64,9 +64,11 @@ def test_only_what_changes_the_program_starts_another():
         {"learner.target_kl": 0.1},
         {"learner.target_kl": 0.2},
         {"env.kwargs.force": 5},
+        {"env.kwargs.max_episode_steps": 5},
+        {"learner.optimizer": "lion"},
     ]
-    groups = _groups([with_values(CONFIG, values) for values in changes])
-    assert list(groups) == [[0, 1], [2], [3, 4], [5]]
+    configs = [jaxgae.Config.load(with_values(CONFIG, values)) for values in changes]
+    assert by_program(configs, "CartPole") == [[0, 1, 5], [6], [2], [3, 4], [7]]
 
 
 @pytest.mark.parametrize(

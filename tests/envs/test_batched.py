@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from jaxgae import ConfigError, TimeStep
 from jaxgae.envs import ChosenHold
-from jaxgae.envs.jax_driver import BatchedEnv
+from jaxgae.envs.jax_driver import JaxDriver
 
 KEY = jax.random.key(0)
 
@@ -29,7 +29,7 @@ class Drift:
 
 def positions(envs):
     def step(state, noise):
-        state, _ = envs.step(state, jnp.zeros(1, int), noise)
+        state, *_ = envs.receive(envs.send(state, jnp.zeros(1, int), noise))
         return state, state.inner[0][0]
 
     keys = jax.random.split(KEY, (2, 3))
@@ -39,15 +39,15 @@ def positions(envs):
 
 @pytest.mark.parametrize("padding", [0, 1000], ids=["resets in bulk", "resets step by step"])
 def test_a_state_resets_and_takes_the_dtype_that_steps_give_it(padding):
-    assert positions(BatchedEnv(Drift(padding), 1)) == [0.5, 0, 0.5]
+    assert positions(JaxDriver(Drift(padding), 1)) == [0.5, 0, 0.5]
 
 
 def test_a_mask_in_the_observation_is_used_and_passes_through_a_hold():
-    assert BatchedEnv(Drift(), 1).reset(KEY)[1].action_mask.tolist() == [[0, 1]]
-    held = BatchedEnv(ChosenHold(Drift(), ticks=(1, 2)), 1)
+    assert JaxDriver(Drift(), 1).reset(KEY)[1].action_mask.tolist() == [[0, 1]]
+    held = JaxDriver(ChosenHold(Drift(), ticks=(1, 2)), 1)
     assert held.reset(KEY)[1].action_mask.tolist() == [[0, 1, 1, 1]]
 
 
 def test_a_reward_that_is_not_a_scalar_is_refused():
     with pytest.raises(ConfigError, match=r"reward has shape \(1,\) instead of \(\)"):
-        positions(BatchedEnv(Drift(reward=jnp.ones(1)), 1))
+        positions(JaxDriver(Drift(reward=jnp.ones(1)), 1))

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgae.api.environments import make_envs
+from jaxgae.api.environments import make_driver
 from tests.toys import settings
 
 gymnax = pytest.importorskip("gymnax")
@@ -10,16 +10,16 @@ gymnax = pytest.importorskip("gymnax")
 
 def test_a_truncation_keeps_the_final_observation():
     config = settings("env.id=gymnax:Pendulum-v1", "env.kwargs.max_steps_in_episode=1")
-    envs = make_envs(config.env, None)
+    envs = make_driver(config.env, None)
     keys = jax.random.split(jax.random.key(0), (3, 4))
     state, _ = envs.reset(keys[0, 0])
     torque = np.ones((4, 1), np.float32)
-    _, outcome = envs.step(state, torque, envs.noise(keys[1], keys[2]))
+    _, timestep, seen = envs.receive(envs.send(state, torque, envs.noise(keys[1], keys[2])))
 
     env, params = gymnax.make("Pendulum-v1")
     final, _, reward, *_ = jax.vmap(env.step_env, (0, 0, 0, None))(keys[1], state, torque, params)
-    np.testing.assert_allclose(outcome.timestep.observation, final, atol=1e-6)
-    np.testing.assert_allclose(outcome.timestep.reward, reward, rtol=1e-6)
-    assert outcome.timestep.truncated.all()
-    assert not outcome.timestep.terminated.any()
-    assert (outcome.observation != outcome.timestep.observation).all()
+    np.testing.assert_allclose(timestep.observation, final, atol=1e-6)
+    np.testing.assert_allclose(timestep.reward, reward, rtol=1e-6)
+    assert timestep.truncated.all()
+    assert not timestep.terminated.any()
+    assert (seen.observation != timestep.observation).all()

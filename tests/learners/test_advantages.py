@@ -7,10 +7,9 @@ from numpy.testing import assert_allclose
 
 import jaxgae
 from jaxgae import TimeStep
-from jaxgae.learners.ppo.advantages import Advantages
-from jaxgae.learners.rollout import Rows
-from jaxgae.models.agent import Context
-from jaxgae.models.critics import Critique
+from jaxgae.learners.rollout import Rollout
+from jaxgae.models.context import Context
+from tests.rollouts import targets_of
 from tests.toys import Bandit, settings
 
 
@@ -20,7 +19,7 @@ def column(*values):
 
 def estimate(*overrides, reward_at="start", transform=None, **fields):
     config = settings("time.gamma=0.5", "time.lam=0.5", "learner.scale_rewards=false", *overrides)
-    algorithm = jaxgae.make_algorithm(config, env=Bandit())
+    algorithm = jaxgae.make_algorithm(config, env=Bandit(reward_at=reward_at), transform=transform)
     timestep = TimeStep(
         observation=None,
         reward=column(1.0, 3, 3),
@@ -31,17 +30,14 @@ def estimate(*overrides, reward_at="start", transform=None, **fields):
     context = Context(
         observation=None, action_mask=None, first=column(True, False, True), memory={}, previous={}
     )
-    rows = Rows(
+    rows = Rollout(
         context=context,
+        action=None,
         sample=algorithm.agent.actions.zeros((3, 1)),
         log_prob=column(0.0, 0, 0),
         timestep=timestep,
     )
-    advantages = Advantages(algorithm.settings, reward_at, transform)
-    values = Critique(value=column(1.0, 2, 4)), column(2.0, 8, 6)
-    return advantages(
-        advantages.init((1,)), algorithm.hyperparameters, rows, algorithm.agent.actions, *values
-    )
+    return targets_of(algorithm, rows, column(1.0, 2, 4), column(2.0, 8, 6))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +72,7 @@ def test_the_critic_can_regress_on_the_bootstrapped_return():
 def test_the_scale_follows_a_return_that_decays_with_time_and_restarts_with_episodes():
     state, targets = estimate("learner.scale_rewards=true")
     scale = np.sqrt(np.mean(np.square([1, 0.25 + 3, 3])))
-    assert_allclose(state.returns.scale, scale, rtol=1e-6)
+    assert_allclose(state.units.scale, scale, rtol=1e-6)
     assert_allclose(targets.advantage[:, 0] * scale, [0.8125, 5, -0.25], rtol=1e-5)
 
 
@@ -102,5 +98,5 @@ def test_a_transform_can_reshape_rewards_or_replace_advantages():
 
 
 def test_a_transform_that_would_broadcast_is_refused():
-    with pytest.raises(jaxgae.ConfigError, match=r"reward of shape \(3,\)"):
+    with pytest.raises(jaxgae.ConfigError, match=r"reward of shape \(64,\)"):
         estimate(transform=lambda rows: rows.replace(reward=rows.reward[:, 0]))

@@ -137,9 +137,9 @@ def test_an_nnx_network_plugs_in():
     network = nnx.bridge.to_linen(nnx.Linear, 4, 7)
     algorithm = jaxgae.make_algorithm("cartpole", network=network)
     state, _ = jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), jax.random.key(0))
-    assert state.weights.params["network"]["value_head"]["kernel"].shape == (7, 1)
+    assert state.params["value_head"]["kernel"].shape == (7, 1)
 
 
 def test_random_steps_warm_up_the_statistics():
     algorithm = jaxgae.make_algorithm(settings("learner.warmup_steps=4"), env=Bandit())
-    assert jax.jit(algorithm.init)(jax.random.key(0)).weights.statistics.mean == 1800
+    assert jax.jit(algorithm.init)(jax.random.key(0)).statistics.mean == 1800

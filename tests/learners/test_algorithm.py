@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgae
-from jaxgae.training.runner import Runner, seed_state
+from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.toys import Bandit, Everything, settings
 
 
@@ -18,7 +18,7 @@ def pendulum():
     algorithm = jaxgae.make_algorithm(config)
     chex.clear_trace_counter()
     algorithm.step = chex.assert_max_traces(algorithm.step, n=1)
-    runner = Runner(algorithm, [0, 1, 0], chunk=3, devices=jax.devices()[:1])
+    runner = CompiledRunner(algorithm, [0, 1, 0], chunk=3, devices=jax.devices()[:1])
     return runner, runner.start()
 
 
@@ -47,7 +47,7 @@ def test_a_seed_decides_the_result_and_chunking_does_not(pendulum):
     chex.assert_trees_all_equal(whole.weights, pieces.weights)
     first, other, twin = (seed_state(whole, index).weights.params for index in range(3))
     chex.assert_trees_all_equal(first, twin)
-    assert first["log_std"] != other["log_std"]
+    assert first["policy_deviation"]["log_std"] != other["policy_deviation"]["log_std"]
 
 
 def test_target_kl_stops_the_update(pendulum):
@@ -55,7 +55,7 @@ def test_target_kl_stops_the_update(pendulum):
 
     def gradient_steps(target_kl):
         states, _ = runner.advance(changed(start, target_kl=target_kl, learning_rate=1e-2), 1)
-        return int(states.optimizer[1][0].count[0])
+        return int(states.optimizer[0].count[0])
 
     assert gradient_steps(1e9) == 40
     assert gradient_steps(1e-7) == 1
@@ -65,7 +65,7 @@ def test_gradients_are_clipped_to_a_global_norm(pendulum):
     runner, start = pendulum
     start = changed(start, max_gradient_norm=1e-3, target_kl=1e-12, learning_rate=1.0)
     states, _ = runner.advance(start, 1)
-    assert_allclose(np.linalg.norm(states.optimizer[1][0].mu[0]), 0.1 * 1e-3, rtol=1e-4)
+    assert_allclose(np.linalg.norm(states.optimizer[0].mu[0]), 0.1 * 1e-3, rtol=1e-4)
 
 
 def test_the_ratio_starts_at_one_with_everything_on():
@@ -82,15 +82,14 @@ def test_the_ratio_starts_at_one_with_everything_on():
     algorithm = jaxgae.make_algorithm(config, env=Everything())
     state = jax.jit(algorithm.init)(jax.random.key(0))
     # A fresh policy is nearly uniform, which would hide a wrong input.
-    params = jax.tree.map(lambda x: x, state.weights.params)
-    params["network"]["policy_head"]["kernel"] *= 100
-    state = state.replace(weights=state.weights.replace(params=params))
+    for leaf in range(2):
+        state.params[f"policy_head_{leaf}"]["kernel"] *= 100
     step = jax.jit(algorithm.step)
     for _ in range(3):
         state, metrics = step(state)
         assert metrics["clip_fraction"] == 0
         assert metrics["fault"][0] == -1
-    assert state.rollout.context.observation["image"].dtype == np.uint8
+    assert state.position.context.observation["image"].dtype == np.uint8
 
 
 def test_the_core_can_be_vmapped_and_scanned_and_uses_no_key_twice():
@@ -122,7 +121,7 @@ def test_schedules(schedule, share):
     names = ("learning_rate", "clip", "entropy")
     config = settings(*(f"learner.{name}_schedule={schedule}" for name in names))
     algorithm = jaxgae.make_algorithm(config, env=Bandit())
-    hyper = algorithm.hyperparameters.scheduled(algorithm.settings, jnp.int32(10))
+    hyper = algorithm.starts[0].hyperparameters.scheduled(algorithm.settings, jnp.int32(10))
     found = hyper.learning_rate, hyper.clip, hyper.entropy_weight
     assert_allclose(found, share * np.array([3e-3, 0.2, 0.01]), rtol=1e-4)
 

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 
 import jaxgae
-from jaxgae.learners.faults import first_fault
-from jaxgae.learners.rollout import Rollout
-from jaxgae.training.diagnostics import raise_fault
+from jaxgae.learners.faults import first_fault, raise_fault
+from tests.rollouts import collect_rows
 from tests.toys import Bandit, settings
 
 
 @pytest.fixture(scope="module")
 def collected():
     algorithm = jaxgae.make_algorithm(settings(), env=Bandit(rewards=(1, 1), durations=(0, 1)))
-    rollout, key = Rollout(algorithm.envs, algorithm.agent, 5, "sample"), jax.random.key(0)
-    _, rows = jax.jit(lambda: rollout(algorithm.agent.init(key), rollout.start(key), key))()
+    weights = jax.jit(algorithm.agent.init)(jax.random.key(0))
+    _, rows = collect_rows(algorithm.driver, algorithm.agent, weights, 5)
     mask = jnp.ones((5, 4, 2), bool)
     return algorithm.agent, rows.replace(context=rows.context.replace(action_mask=mask))
 

@@ -4,22 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
 from numpy.testing import assert_allclose
 
-from jaxgae.learners.ppo.advantages import Targets
-from jaxgae.learners.ppo.loss import Batch, clipped_surrogate, loss, policy_gradient
+import jaxgae
+from jaxgae.learners.ppo.loss import Minibatch, clipped_surrogate, policy_gradient
 from jaxgae.learners.settings import Hyperparameters
-from jaxgae.models.actions import ActionDistribution, Actions, Sample
-from jaxgae.models.critics import Critique
 
 
-class FairCoin:
-    """An agent with two equally likely actions, and a value of 1 everywhere."""
-
-    def unroll(self, weights, context, sample):
-        policy = ActionDistribution(Actions(Discrete(2)), jnp.zeros((1, 2, 2)))
-        return policy, Critique(value=jnp.ones((1, 2))), {}
+def minibatch(**fields):
+    return Minibatch(**dict.fromkeys(Minibatch.__annotations__) | fields)
 
 
 @pytest.mark.parametrize(
@@ -37,16 +30,6 @@ def test_the_a2c_surrogate_is_never_clipped():
 
 @pytest.mark.parametrize(("value_clip", "squares"), [(None, 4 + 1), (0.25, 2.75**2 + 1)])
 def test_every_term_of_the_loss(value_clip, squares):
-    batch = Batch(
-        context=SimpleNamespace(present=None, deciding=None),
-        sample=Sample(choices=jnp.zeros((1, 2, 1), int)),
-        log_prob=jnp.log(jnp.array([[0.25, 0.5]])),
-        targets=Targets(
-            advantage=jnp.array([[1.0, -3.0]]),
-            value_target=jnp.array([[3.0, 0.0]]),
-            value=jnp.zeros((1, 2)),
-        ),
-    )
     unused = ("discount_rate", "trace_rate", "learning_rate", "max_gradient_norm", "iterations")
     hyper = Hyperparameters(
         clip=0.2,
@@ -55,13 +38,42 @@ def test_every_term_of_the_loss(value_clip, squares):
         value_clip=value_clip,
         **dict.fromkeys(unused),
     )
-    total, terms = loss(None, batch, hyper, FairCoin(), clipped_surrogate)
+    rows = minibatch(
+        log_ratio=jnp.log(jnp.array([[2.0, 1]])),
+        advantage=jnp.array([[1.0, -3]]),
+        entropy=jnp.full((1, 2), np.log(2)),
+        value=jnp.ones((1, 2)),
+        value_target=jnp.array([[3.0, 0]]),
+        old_value=jnp.zeros((1, 2)),
+        hyperparameters=hyper,
+        surrogate=clipped_surrogate,
+    )
+    total, terms = jaxgae.default_loss(rows)
     expected = {
         "policy_loss": -(1.2 - 3) / 2,
         "value_loss": squares / 4,
         "entropy": np.log(2),
-        "approx_kl": (1 - np.log(2)) / 2,
-        "clip_fraction": 0.5,
     }
     assert {name: float(term) for name, term in terms.items()} == pytest.approx(expected)
     assert_allclose(total, 0.9 + squares / 8 - 0.1 * np.log(2), rtol=1e-6)
+
+
+def test_the_diagnostics_that_every_loss_gets():
+    update = jaxgae.make_algorithm(
+        "cartpole", loss=lambda rows: (rows.mean(0.0), {})
+    ).learner.update
+    rows = minibatch(
+        log_ratio=jnp.log(jnp.array([[2.0, 1]])), hyperparameters=SimpleNamespace(clip=0.2)
+    )
+    found = list(update._judged(rows)[1].values())
+    assert_allclose(found, [0.5, (1 - np.log(2)) / 2], rtol=1e-6)
+
+
+def test_a_mean_counts_only_decisions_and_refuses_other_shapes():
+    decided = jnp.array([[[True, False], [True, True], [False, False]]])
+    rows = minibatch(log_ratio=jnp.zeros((1, 3, 2)), decided=decided)
+    assert rows.mean(jnp.array([[[1, np.nan], [2, 6], [np.nan, 9]]])) == 3
+    assert rows.mean(jnp.array([[3, 6, np.nan]])) == 5
+    assert rows.mean(jnp.arange(6.0).reshape(1, 3, 2), ~decided) == pytest.approx(10 / 3)
+    with pytest.raises(ValueError, match=r"of shape \(1, 3, 2\), but got \(1, 3, 2, 1\)"):
+        rows.mean(jnp.zeros((1, 3, 2, 1)))

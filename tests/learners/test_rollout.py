@@ -3,30 +3,23 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgae.envs.jax_driver import BatchedEnv
+from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.learners import metrics
-from jaxgae.learners.ppo.rewards import ValueUnits
-from jaxgae.learners.ppo.values import critic_values
-from jaxgae.learners.rollout import Rollout
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from jaxgae.policies.policy import Policy
+from tests.rollouts import collect_rows, values_of
 from tests.toys import Counter
 
 
 @pytest.fixture(scope="module")
 def collected():
-    envs = BatchedEnv(Counter(), 1)
+    envs = JaxDriver(Counter(), 1)
     architecture = Architecture(hidden=(8,), memory="lstm", previous=("reward", "duration"))
-    agent = Agent(envs.observation_space, envs.action_space, architecture)
-    rollout = Rollout(envs, agent, 7, "sample")
-
-    def collect(keys):
-        weights = agent.init(keys[0])
-        state, rows = rollout(weights, rollout.start(keys[1]), keys[2])
-        return weights, rows, critic_values(agent, weights, rows, state.context, rows.done)
-
-    return agent, *jax.jit(collect)(jax.random.split(jax.random.key(0), 3))
+    agent = Agent(Counter.observation_space, Counter.action_space, architecture)
+    weights = jax.jit(agent.init)(jax.random.key(0))
+    position, rows = collect_rows(envs, agent, weights, 7, "sample")
+    return agent, weights, rows, values_of(agent, weights, position, rows)
 
 
 def test_rows_hold_the_final_observation_and_no_filler(collected):
@@ -39,14 +32,14 @@ def test_rows_hold_the_final_observation_and_no_filler(collected):
 
 
 def test_truncation_resets_memory_and_bootstraps_with_the_memory_from_before(collected):
-    agent, weights, _, (critique, next_values) = collected
-    policy = Policy(agent, weights, ValueUnits(scale=1.0, offset=0.0))
+    agent, weights, _, (values, next_values, _) = collected
+    policy = Policy(agent, weights)
     memory, expected = None, []
     for count in range(4):
         previous = {"previous_reward": count, "previous_duration": count / 2}
         expected.append(policy.value([count], memory, **previous))
         _, memory = policy.act([count], memory, **previous)
-    assert_allclose(critique.value.ravel(), np.take(expected, [0, 1, 2, 0, 1, 2, 0]), atol=1e-6)
+    assert_allclose(values.ravel(), np.take(expected, [0, 1, 2, 0, 1, 2, 0]), atol=1e-6)
     assert_allclose(next_values.ravel(), np.take(expected, [1, 2, 3, 1, 2, 3, 1]), atol=1e-6)
 
 

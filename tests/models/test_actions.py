@@ -6,7 +6,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
-from jaxgae.models.actions import ActionDistribution, Actions, Sample
+from jaxgae.core import spaces
+from jaxgae.models.actions import Actions
+from jaxgae.models.architecture import Architecture
 
 MIXED = Box(np.float32([-1, 2, -np.inf, -np.inf, 3]), np.float32([3, np.inf, -5, np.inf, 3]))
 TREE = Dict(
@@ -20,38 +22,55 @@ TREE = Dict(
 )
 
 
-def policy(space, outputs=0.0, batch=(), squash=False, mask=None, log_std=0.0):
-    actions = Actions(space, squash)
-    outputs = jnp.broadcast_to(jnp.asarray(outputs), (*batch, actions.num_outputs))
-    return ActionDistribution(actions, outputs, jnp.full(actions.intervals.size, log_std), mask)
+class Policy:
+    """The same flat outputs for each leaf, or random ones, in a batch of states."""
+
+    def __init__(self, space, outputs=0.0, batch=(), squash=False, mask=None, log_std=0.0):
+        self.actions = Actions(space, Architecture(squash=squash))
+        self.batch, self.mask = batch, mask
+
+        def filled(leaf, shapes):
+            shape = jax.tree.leaves(shapes)[0].shape
+            own = 3 * jax.random.normal(jax.random.key(1), shape) if outputs is None else outputs
+            own = jnp.broadcast_to(jnp.asarray(own), shape)
+            return (own, jnp.full(shape, log_std)) if isinstance(leaf, Box) else own
+
+        heads = spaces.map_leaves(filled, space, self.actions.shapes(batch))
+        self.heads = self.actions.masked(heads, mask)
+
+    def log_prob(self, sample):
+        return self.actions.log_prob(self.heads, sample)
+
+    def entropy(self):
+        return self.actions.entropy(self.heads)
 
 
-def draw(distribution, exploration):
+def draw(policy, exploration):
     def select(key):
-        noise = distribution.actions.noise(key, distribution.outputs.shape[:-1])
-        sample, log_prob = distribution.select(exploration, noise)
-        return distribution.actions.to_action(sample), log_prob
+        noise = policy.actions.noise(key, policy.batch)
+        sample, log_prob = policy.actions.select(policy.heads, policy.mask, exploration, noise)
+        return policy.actions.to_action(sample), log_prob
 
     return jax.device_get(jax.jit(select)(jax.random.key(0)))
 
 
 def test_the_raw_sample_is_scored_and_the_clipped_one_is_sent():
-    gaussian, sample = policy(Box(-1, 1, (1,))), Sample(numbers=jnp.array([2.0]))
+    gaussian, sample = Policy(Box(-1, 1, (1,))), (jnp.array([2.0]),)
     assert gaussian.actions.to_action(sample) == 1
     assert_allclose(gaussian.log_prob(sample), -2.9189385, rtol=1e-6)
 
 
 def test_a_saturated_squash_keeps_a_finite_log_probability():
-    squashed = policy(Box(-1, 1, (1,)), squash=True)
+    squashed = Policy(Box(-1, 1, (1,)), squash=True)
     expected = stats.norm.logpdf(20) + 2 * np.log(np.cosh(20))
-    assert_allclose(squashed.log_prob(Sample(numbers=jnp.array([20.0]))), expected, rtol=1e-6)
+    assert_allclose(squashed.log_prob((jnp.array([20.0]),)), expected, rtol=1e-6)
 
 
 def test_a_squashed_density_integrates_to_one_and_gives_its_entropy():
     raw = np.linspace(-7, 7, 4001, dtype=np.float32)[:, None]
-    squashed = policy(Box(-2, 4, (1,)), 0.4, (len(raw),), squash=True, log_std=-0.3)
+    squashed = Policy(Box(-2, 4, (1,)), 0.4, (len(raw),), squash=True, log_std=-0.3)
     actions = 1 + 3 * np.tanh(raw[:, 0].astype(float))
-    log_density = np.asarray(squashed.log_prob(Sample(numbers=raw)))
+    log_density = np.asarray(squashed.log_prob((raw,)))
     assert_allclose(integrate.trapezoid(np.exp(log_density), actions), 1, atol=1e-4)
     entropy = -integrate.trapezoid(np.exp(log_density) * log_density, actions)
     assert_allclose(squashed.entropy()[0], entropy, atol=1e-3)
@@ -59,7 +78,7 @@ def test_a_squashed_density_integrates_to_one_and_gives_its_entropy():
 
 def test_a_masked_choice_has_no_probability_entropy_or_gradient():
     def entropy(logits):
-        return policy(Discrete(3), logits, mask=jnp.array([True, True, False])).entropy()
+        return Policy(Discrete(3), logits, mask=jnp.array([True, True, False])).entropy()
 
     value, gradient = jax.value_and_grad(entropy)(jnp.zeros(3))
     assert_allclose(value, np.log(2), rtol=1e-6)
@@ -69,8 +88,7 @@ def test_a_masked_choice_has_no_probability_entropy_or_gradient():
 @pytest.mark.parametrize("exploration", ["sample", "greedy", "random"])
 @pytest.mark.parametrize("squash", [False, True])
 def test_every_action_lies_in_its_space(exploration, squash):
-    outputs = 3 * jax.random.normal(jax.random.key(1), (50, Actions(TREE).num_outputs))
-    actions, log_prob = draw(policy(TREE, outputs, (50,), squash), exploration)
+    actions, log_prob = draw(Policy(TREE, None, (50,), squash), exploration)
     assert all(TREE.contains(jax.tree.map(lambda x, i=i: x[i], actions)) for i in range(50))
     assert np.isfinite(log_prob).all()
     assert (log_prob == 0).all() == (exploration == "greedy")
@@ -79,7 +97,7 @@ def test_every_action_lies_in_its_space(exploration, squash):
 @pytest.mark.parametrize("width", [3, 40])
 def test_samples_follow_the_softmax_and_report_it(width):
     logits = np.linspace(0, 2, width, dtype=np.float32)
-    actions, log_prob = draw(policy(Discrete(width, start=-1), logits, (20_000,)), "sample")
+    actions, log_prob = draw(Policy(Discrete(width, start=-1), logits, (20_000,)), "sample")
     expected = np.exp(logits.astype(float)) / np.exp(logits.astype(float)).sum()
     assert stats.chisquare(np.bincount(actions + 1), 20_000 * expected).pvalue > 1e-3
     assert_allclose(log_prob, np.log(expected)[actions + 1], rtol=1e-5)
@@ -88,7 +106,7 @@ def test_samples_follow_the_softmax_and_report_it(width):
 @pytest.mark.parametrize("exploration", ["sample", "greedy", "random"])
 def test_masks_apply_to_each_branch(exploration):
     mask = np.tile([False, True, True, False, True], (500, 1))
-    actions, log_prob = draw(policy(MultiDiscrete([2, 3]), 0.0, (500,), mask=mask), exploration)
+    actions, log_prob = draw(Policy(MultiDiscrete([2, 3]), 0.0, (500,), mask=mask), exploration)
     assert set(actions[:, 0]) == {1}
     assert set(actions[:, 1]) == ({0} if exploration == "greedy" else {0, 2})
     assert_allclose(log_prob, 0 if exploration == "greedy" else -np.log(2), rtol=1e-6)
@@ -96,10 +114,27 @@ def test_masks_apply_to_each_branch(exploration):
 
 @pytest.mark.parametrize("squash", [False, True])
 def test_random_actions_are_drawn_as_the_box_draws_them(squash):
-    actions, log_prob = draw(policy(MIXED, 5.0, (5000,), squash), "random")
+    actions, log_prob = draw(Policy(MIXED, 5.0, (5000,), squash), "random")
     columns = [actions[:, 0], actions[:, 1] - 2, -5 - actions[:, 2], actions[:, 3]]
     laws = [stats.uniform(-1, 4), stats.expon, stats.expon, stats.norm]
     assert all(stats.kstest(x, law.cdf).pvalue > 1e-3 for x, law in zip(columns, laws, strict=True))
     assert (actions[:, 4] == 3).all()
     expected = sum(law.logpdf(x) for x, law in zip(columns, laws, strict=True))
     assert_allclose(log_prob, expected, atol=1e-4)
+
+
+def test_no_leaf_is_padded_to_the_width_of_another():
+    space = Dict(wide=Discrete(1000), bits=MultiBinary(20), mixed=MultiDiscrete([2, 50, 2]))
+    actions = Actions(space, Architecture())
+    widths = jax.tree.map(lambda x: x.shape[-1], actions.shapes(()))
+    assert widths == {"wide": 1000, "bits": 40, "mixed": 54}
+    assert sum(x.size for x in actions.features(actions.zeros(()))) == 1094
+
+
+def test_entries_of_unequal_sizes_keep_their_order():
+    chances = [0.1, 0.2, 0.7], [0.6, 0.4], [0.3, 0.5, 0.2]
+    policy = Policy(MultiDiscrete([3, 2, 3]), np.log(np.float32(np.hstack(chances))))
+    assert draw(policy, "greedy")[0].tolist() == [2, 0, 1]
+    assert_allclose(policy.log_prob((jnp.array([0, 1, 2]),)), np.log(0.1 * 0.4 * 0.2), rtol=1e-6)
+    assert_allclose(policy.entropy(), sum(map(stats.entropy, chances)), rtol=1e-6)
+    assert_allclose(np.hstack(policy.actions.probabilities(policy.heads)), np.hstack(chances), 1e-6)

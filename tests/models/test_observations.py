@@ -44,7 +44,7 @@ def test_dict_key_order_does_not_change_the_network():
     agents = [Agent(Dict(order), Discrete(2), Architecture()) for order in (parts, parts[::-1])]
     weights = jax.jit(agents[0].init)(jax.random.key(0))
     first, second = (
-        agent.critique(weights, agent.start(TimeStep(observation=observation))).value
+        agent.outputs(weights, agent.start(TimeStep(observation=observation))).value
         for agent in agents
     )
     assert first == second

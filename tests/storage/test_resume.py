@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import jaxgae
+from jaxgae.api.parts import Parts
 from jaxgae.api.stored import describe, stored_config
-from jaxgae.storage import checkpoints
+from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import RunFolder, as_json
 from tests.folders import assert_same_run, log, steps_saved
 from tests.scripted import Scripted
@@ -71,9 +72,7 @@ def test_a_changed_byte_in_any_file_never_loads_as_other_numbers(whole, copy):
         spoiled[len(spoiled) // 2] ^= 1
         path.write_bytes(spoiled)
         try:
-            chex.assert_trees_all_equal(
-                checkpoints._read(copy / "checkpoints/2048").arrays, good.arrays
-            )
+            chex.assert_trees_all_equal(store._read(copy / "checkpoints/2048")[1], good.arrays)
         except AssertionError:
             raise
         except Exception:
@@ -135,7 +134,7 @@ def test_a_failed_start_removes_only_its_own_files(tmp_path):
 def test_environment_arguments_come_back_with_their_types():
     def stored(**kwargs):
         config = jaxgae.Config.load({"env": {"id": "python:a:b", "kwargs": kwargs}})
-        return json.loads(as_json(describe(config, False, False)))
+        return json.loads(as_json(describe(config, Parts())))
 
     kwargs = {"rates": np.int8([1, 2]), "sizes": [(3, 4.5)], "deep": {"x": jnp.ones(1), "y": None}}
     assert repr(stored_config(stored(**kwargs)).env.kwargs) == repr(kwargs)
@@ -164,7 +163,7 @@ def test_the_format_1_fixture_resumes(tmp_path):
     assert result._states.iteration.tolist() == [3, 3]
 
 
-def test_a_host_run_keeps_what_it_learned_and_restarts_its_episodes(tmp_path):
+def test_a_simulators_run_keeps_what_it_learned_and_restarts_its_episodes(tmp_path):
     config = settings(
         "total_steps=1024", "checkpoint_every=256", "keep_checkpoints=2", "time.lam_per=decision"
     )
@@ -174,7 +173,7 @@ def test_a_host_run_keeps_what_it_learned_and_restarts_its_episodes(tmp_path):
     result = jaxgae.resume(tmp_path, env=Scripted)
     assert [row["step"] for row in log(tmp_path)] == [256, 512, 768, 1024]
     assert steps_saved(tmp_path) == [768, 1024]
-    assert result._states.optimizer[1][0].count == 2 * first._states.optimizer[1][0].count == 160
+    assert result._states.optimizer[0].count == 2 * first._states.optimizer[0].count == 160
 
 
 class Unlucky(Bandit):
@@ -196,7 +195,7 @@ def test_one_bad_seed_does_not_take_the_others_with_it(tmp_path):
     rows = [sum(row["seed"] == seed for row in result.metrics) for seed in range(16)]
     assert [count < 5 for count in rows] == in_training
     saved = checkpoints.last_good(RunFolder(tmp_path))
-    assert saved.arrays["state.iteration"].tolist() == rows
+    assert saved.arrays["iteration"].tolist() == rows
     assert list(map(bool, saved.failures)) == in_training
     chex.assert_tree_all_finite(saved.arrays)
     with pytest.warns(UserWarning, match="a seed that failed"):

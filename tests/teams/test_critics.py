@@ -8,10 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgae
 from jaxgae import TimeStep
-from jaxgae.learners.ppo.advantages import Advantages
-from jaxgae.learners.rollout import Rows
-from jaxgae.models.actions import Sample
-from jaxgae.models.critics import Critique
+from jaxgae.learners.rollout import Rollout
+from tests.rollouts import targets_of
 from tests.teams.scripts import JaxTeam
 from tests.toys import settings
 
@@ -28,13 +26,13 @@ def critic():
     def critique(observations, actions, present, deciding, elapsed):
         timestep = TimeStep(observation=observations[None, :, None], present=present[None])
         context = agent.start(timestep.replace(deciding=(deciding & present)[None]))
-        sample = Sample(choices=actions[None, :, None])
+        sample = (actions[None, :, None],)
         previous = {
             "action": sample,
             "duration": elapsed[None],
         }
         context = context.replace(first=~present[None], previous=previous)
-        return jax.tree.map(lambda x: x[0], agent.critique(weights, context, sample))
+        return jax.tree.map(lambda x: x[0], agent.outputs(weights, context, sample))
 
     def call(
         observations=(0.1, -0.7, 1),
@@ -69,7 +67,9 @@ def test_an_absent_member_changes_nothing_and_nobody_is_finite(critic):
     spoiled = critic((0.1, -0.7, np.nan), (0, 1, 0), present, elapsed=(1.0, 2, np.nan))
     assert spoiled.value == clean.value != critic().value
     assert_array_equal(spoiled.baseline[:2], clean.baseline[:2])
-    assert np.isfinite(np.hstack(jax.tree.leaves(critic(present=(NO,) * 3)))).all()
+    assert np.isfinite(
+        np.hstack(jax.tree.leaves(critic(present=(NO,) * 3).replace(policy=None)))
+    ).all()
 
 
 def test_the_critic_sees_an_action_in_progress_and_its_age(critic):
@@ -82,7 +82,7 @@ def test_the_critic_sees_an_action_in_progress_and_its_age(critic):
     assert len({float(critique.value) for critique in values}) == 3
 
 
-def advantages(algorithm, critique, next_value, **fields):
+def advantages(algorithm, value, next_value, baseline=None, **fields):
     """One step of duration 1 in which member 0 leaves."""
     config = settings(f"algorithm={algorithm}", "time.gamma=0.9", "learner.scale_rewards=false")
     built = jaxgae.make_algorithm(config, env=JaxTeam())
@@ -90,33 +90,31 @@ def advantages(algorithm, critique, next_value, **fields):
     step = {"reward": [0.0] * 3, "group_reward": 0.0, "duration": 1.0, "present": [NO, YES, YES]}
     step |= {"terminated": NO, "truncated": NO, **fields}
     start = TimeStep(observation=jnp.zeros((1, 3, 1)), present=everyone, deciding=everyone)
-    rows = Rows(
+    rows = Rollout(
         context=jax.tree.map(lambda x: x[None], built.agent.start(start)),
+        action=None,
         sample=built.agent.actions.zeros((1, 1, 3)),
         log_prob=jnp.zeros((1, 1, 3)),
         timestep=TimeStep(observation=None, **{k: jnp.array([[v]]) for k, v in step.items()}),
     )
-    values = jax.tree.map(lambda x: jnp.float32(x)[None, None], (critique, next_value))
-    estimate = Advantages(built.settings, "start")
-    state = estimate.init(values[1].shape[1:])
-    _, targets = estimate(state, built.hyperparameters, rows, built.agent.actions, *values)
+    values = jax.tree.map(lambda x: jnp.float32(x)[None, None], (value, next_value, baseline))
+    _, targets = targets_of(built, rows, *values)
     return targets.advantage[0, 0], targets.value_target[0, 0]
 
 
 @pytest.mark.parametrize(("terminated", "expected"), [(NO, 5), (YES, -4)])
 def test_under_poca_leaving_is_not_a_termination(terminated, expected):
-    critique = Critique(value=7, baseline=np.array([4, 3, 2]))
-    found, target = advantages("poca", critique, 10, terminated=terminated)
+    found, target = advantages("poca", 7, 10, np.array([4, 3, 2]), terminated=terminated)
     assert_allclose(found, expected + np.arange(3), rtol=1e-6)
     assert_allclose(target, expected + 4, rtol=1e-6)
 
 
 def test_mappo_counts_everyones_reward():
-    found, _ = advantages("mappo", Critique(value=7), 10, reward=[1.0, 2, 3], group_reward=10.0)
+    found, _ = advantages("mappo", 7, 10, reward=[1.0, 2, 3], group_reward=10.0)
     assert_allclose(found, [16 + 9 - 7] * 3, rtol=1e-6)
 
 
 def test_ppo_counts_own_and_group_reward_until_leaving():
     paid = {"reward": [1.0, 2, 3], "group_reward": 10.0, "truncated": YES}
-    found, _ = advantages("ppo", Critique(value=np.full(3, 4)), np.full(3, 10), **paid)
+    found, _ = advantages("ppo", np.full(3, 4), np.full(3, 10), **paid)
     assert_allclose(found, [11 - 4, 12 + 9 - 4, 13 + 9 - 4], rtol=1e-6)

@@ -15,12 +15,9 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from jaxgae.learners import metrics
-from jaxgae.learners.ppo.rewards import ValueUnits
 from jaxgae.learners.ppo.transforms import as_trajectory
-from jaxgae.learners.ppo.values import critic_values
-from jaxgae.learners.rollout import Rollout
-from jaxgae.models.critics import Critique
 from jaxgae.policies.policy import Policy
+from tests.rollouts import collect_rows, values_of
 from tests.teams.scripts import JaxTeam, ZooTeam
 from tests.toys import Bandit, settings
 
@@ -35,14 +32,9 @@ def shared_agent():
 
 def collect(env, *overrides):
     agent, weights = shared_agent()
-    envs = jaxgae.make_algorithm(settings(*CONFIG, *overrides), env=env).envs
-
-    def run():
-        rollout = Rollout(envs, agent, 9, "random")
-        return rollout(weights, rollout.start(jax.random.key(1)), jax.random.key(2))[1]
-
-    with contextlib.closing(envs):
-        rows = run() if envs.on_host else jax.jit(run)()
+    driver = jaxgae.make_algorithm(settings(*CONFIG, *overrides), env=env).driver
+    with contextlib.closing(driver):
+        _, rows = collect_rows(driver, agent, weights, 9)
     return jax.device_get(rows.replace(timestep=rows.timestep.replace(action_mask=None)))
 
 
@@ -53,9 +45,7 @@ def rows():
 
 @pytest.fixture(scope="module")
 def trajectory(rows):
-    return as_trajectory(
-        jax.device_put(rows), shared_agent()[0].actions, Critique(value=0), np.zeros(())
-    )
+    return as_trajectory(jax.device_put(rows), shared_agent()[0].actions)
 
 
 def test_who_is_there_and_who_decides(rows):
@@ -67,7 +57,7 @@ def test_who_is_there_and_who_decides(rows):
 
 
 def test_a_waiting_member_holds_its_action_and_its_clock_runs(rows):
-    choices = rows.sample.choices[:, :, 1, 0]
+    choices = rows.sample[0][:, :, 1, 0]
     assert_array_equal(choices[[1, 3, 5, 7]], choices[[0, 2, 4, 6]])
     assert choices[[0, 4, 8]].any()
     assert not choices[[2, 6]].any(), "masked"
@@ -79,7 +69,7 @@ def test_a_waiting_member_holds_its_action_and_its_clock_runs(rows):
 
 def test_the_return_is_the_teams_total_and_starts_from_zero(rows):
     paid = rows.context.present * (
-        np.array([1, 2, 3, 4] * 3)[:9, None, None] + rows.sample.choices[..., 0]
+        np.array([1, 2, 3, 4] * 3)[:9, None, None] + rows.sample[0][..., 0]
     )
     _, found = metrics.episode_metrics(metrics.initial_totals(2), rows)
     assert found["return"] == 100 + paid[:8].sum() / 4
@@ -113,19 +103,13 @@ def test_a_policy_replays_the_rollout_and_its_bootstrap(algorithm):
         "learner.minibatches=1",
     )
     built = jaxgae.make_algorithm(config, env=JaxTeam())
-    agent, rollout = built.agent, Rollout(built.envs, built.agent, 4, "greedy")
-
-    @jax.jit
-    def run(key):
-        weights = agent.init(key)
-        state, rows = rollout(weights, rollout.start(key), key)
-        return weights, rows, critic_values(agent, weights, rows, state.context, rows.done)
-
-    weights, rows, (critique, next_values) = jax.device_get(run(jax.random.key(0)))
-    policy = Policy(agent, weights, ValueUnits(scale=1.0, offset=0.0))
+    agent, weights = built.agent, jax.jit(built.agent.init)(jax.random.key(0))
+    position, rows = collect_rows(built.driver, agent, weights, 4, "greedy")
+    values, next_values, _ = jax.device_get(values_of(agent, weights, position, rows))
+    policy = Policy(agent, weights)
     env, memory, since = JaxTeam(), None, np.zeros((2, 3))
     state, timestep = env.reset(None)
-    for expected in [*critique.value[:, 0], next_values[-1, 0]]:
+    for expected in [*values[:, 0], next_values[-1, 0]]:
         given = {"present": timestep.present, "deciding": timestep.deciding}
         given |= {"previous_reward": since[0], "previous_duration": since[1]}
         expected = expected * timestep.present if algorithm == "ppo" else expected
@@ -134,7 +118,7 @@ def test_a_policy_replays_the_rollout_and_its_bootstrap(algorithm):
             timestep.observation, memory, action_mask=timestep.action_mask, **given
         )
         if state < 4:
-            assert_array_equal(action, rows.sample.choices[state, 0, :, 0])
+            assert_array_equal(action, rows.sample[0][state, 0, :, 0])
         state, timestep = env.step(None, state, action)
         earned = np.nan_to_num(timestep.reward) + timestep.group_reward
         since = np.where(given["deciding"], 0, since) + np.array([earned, [state] * 3])
@@ -225,3 +209,9 @@ def test_check_describes_a_team():
     assert "team: 3 members, on their own clocks" in outcome.output
     assert "0 terminations, 250 truncations" in outcome.output
     assert "will not repeat" not in outcome.output
+
+
+def test_members_infos_get_a_member_axis():
+    driver = jaxgae.make_algorithm(settings(*CONFIG), env=ZooTeam(), transform=lambda x: x).driver
+    info = collect_rows(driver, *shared_agent(), 3)[1].timestep.info
+    assert_array_equal(info["group_reward"][:, 0], [[10] * 3, [20] * 3, [np.nan, 30, 30]])

@@ -10,7 +10,7 @@ import pytest
 
 import jaxgae
 from jaxgae.envs import JobCrew, Sacrifice
-from jaxgae.training.runner import Runner, seed_state
+from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.teams.scripts import JaxTeam, ZooTeam
 from tests.toys import Everything, settings
 
@@ -46,7 +46,7 @@ class Copies:
 
 
 def iterate(config, env, devices=1):
-    runner = Runner(jaxgae.make_algorithm(config, env=env), [0], 2, jax.devices()[:devices])
+    runner = CompiledRunner(jaxgae.make_algorithm(config, env=env), [0], 2, jax.devices()[:devices])
     states, metrics = runner.advance(runner.start(), 2)
     state = seed_state(states, 0)
     return state.weights, state.optimizer, metrics
@@ -91,7 +91,8 @@ def test_the_ratio_starts_at_one_with_memory_masks_and_hybrid_actions():
     )
     algorithm = jaxgae.make_algorithm(config, env=Copies(Everything(), 2))
     state, step = jax.jit(algorithm.init)(jax.random.key(0)), jax.jit(algorithm.step)
-    state.weights.params["network"]["policy_head"]["kernel"] *= 100
+    for leaf in range(2):
+        state.params[f"policy_head_{leaf}"]["kernel"] *= 100
     for _ in range(2):
         state, metrics = step(state)
         assert (metrics["clip_fraction"], metrics["fault"][0]) == (0, -1)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxgae import TrainingError
+from jaxgae.learners.advice import time_unit_warnings
 from jaxgae.reports.logs import summarize
-from jaxgae.training.diagnostics import check_chunk, time_unit_warnings
+from jaxgae.training.diagnostics import check_chunk
 
 BETA, TRACE = -math.log(0.99), -math.log(0.95)
 
@@ -35,7 +36,7 @@ def test_the_first_quantity_that_went_bad_is_named():
     metrics = {name: np.array([1, 1, np.nan]) for name in names} | {"fault": np.full((3, 3), -1)}
     metrics["gradient_norm"][1] = np.inf
     with pytest.raises(TrainingError, match=f"gradient_norm .* step {(2**30 + 2) * 32}:"):
-        check_chunk(metrics, 0, 2**30, (8, 4))
+        check_chunk(metrics, names[:-1], 0, 2**30, (8, 4))
 
 
 def test_a_log_row_weighs_returns_by_episode_and_rates_by_time():

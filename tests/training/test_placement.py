@@ -4,7 +4,7 @@ import pytest
 
 import jaxgae
 from jaxgae.training.placement import Placement
-from jaxgae.training.runner import Runner, seed_state
+from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.toys import settings
 
 
@@ -20,7 +20,7 @@ def test_devices_do_not_change_the_result():
     algorithm = jaxgae.make_algorithm(config)
 
     def first_seed(seeds, devices):
-        runner = Runner(algorithm, seeds, 2, jax.devices()[:devices])
+        runner = CompiledRunner(algorithm, seeds, 2, jax.devices()[:devices])
         states, metrics = runner.advance(runner.start(), 2)
         assert len(states.iteration.devices()) == devices
         state = seed_state(states, 0).replace(key=None)

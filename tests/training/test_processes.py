@@ -1,4 +1,4 @@
-"""Real processes: signals, a full disk, a second writer, and two hosts on loopback."""
+"""Real processes: signals, a full disk, a second writer, and two machines on loopback."""
 
 import contextlib
 import os
@@ -102,7 +102,7 @@ def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(start, tmp_path
     assert steps_saved(run)[-1] == log(run)[-1]["step"]
 
     process = start("resume", run)
-    wait_until(process, (run / ".partial-checkpoint").exists)
+    wait_until(process, lambda: any(run.glob("checkpoints/*.orbax-checkpoint-tmp")))
     process.kill()
     process.wait()
 
@@ -117,7 +117,7 @@ def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(start, tmp_path
     assert_same_run(run, whole)
 
 
-def test_two_hosts_train_one_run_and_resume_it(start, tmp_path):
+def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
     def both(*arguments):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -133,7 +133,7 @@ def test_two_hosts_train_one_run_and_resume_it(start, tmp_path):
     first, second = map(finish, both(*train, shared))
     assert ("run folder" in first, "run folder" in second) == (True, False)
     finish(start(*train, alone))
-    # Had the second host's parameters drifted, its environments and gradients would differ.
+    # Had the second machine's parameters drifted, its environments and gradients would differ.
     chex.assert_trees_all_close(arrays(shared), arrays(alone), rtol=1e-3, atol=1e-5)
 
     processes = both("resume", shared, "total_steps=1e8")

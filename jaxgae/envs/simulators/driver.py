@@ -11,12 +11,14 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from gymnasium import Space
 
-from jaxgae.core import spaces
+from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_traced
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvParameters, PyTree
+from jaxgae.core.types import Action, EnvParameters, Flags, Key, Numbers, Observation, PyTree
+from jaxgae.envs.simulators import infos
 from jaxgae.envs.simulators.groups import Group
 from jaxgae.envs.simulators.reading import Step
 from jaxgae.estimators.decay import RewardAt
@@ -30,20 +32,42 @@ class SimulatorDriver:
     compiled = False
 
     def __init__(
-        self, make_group: Callable[[], Group], num_envs: int, reward_at: RewardAt | None
+        self,
+        make_group: Callable[[], Group],
+        num_envs: int,
+        reward_at: RewardAt | None,
     ) -> None:
         self.num_envs = num_envs
         self.parameters: EnvParameters = {}
         self._make_group, self._groups = make_group, [make_group()]
         self._group, self._rehearsing = self._groups[0], False
         self._step_counts: Counter[Group] = Counter()
-        self._starts: list[Step] = []
+        self._info_shapes: infos.Shapes = {}
         try:
             spec = self._group.describe()
-            self.spec = dataclasses.replace(spec, reward_at=reward_at or spec.reward_at)
+            # Only a reset shows whether there are masks.
+            self._starts = self._group.reset(_seeds([0], num_envs))
+            masked = self._starts[0].next_mask is not None
+            self.spec = dataclasses.replace(
+                spec, masked=masked, reward_at=reward_at or spec.reward_at
+            )
         except BaseException:
             self.close()
             raise
+
+    def expose_info(self) -> None:
+        """Fill `TimeStep.info` from now on, with the keys of one trial step.
+
+        That is not the rule, as it slows down every step.
+        """
+        self._group.keep_info(())
+        start = self._batched(self._starts)[1]
+        shape = self.num_envs, *self.spec.member_shape
+        action = masks.first_allowed(self.spec.action_space, start.action_mask, shape)
+        steps = self._steps(action)
+        self._info_shapes = {k: x.shape for step in steps for k, x in (step.info or {}).items()}
+        self.spec = dataclasses.replace(self.spec, info=tuple(self._info_shapes))
+        self._group.keep_info(self.spec.info)
 
     def using(self, parameters: EnvParameters) -> Self:
         return self
@@ -52,6 +76,8 @@ class SimulatorDriver:
         """Direct `reset` and `step` to one seed's group."""
         while len(self._groups) <= index:
             self._groups.append(self._make_group())
+            if self.spec.info:
+                self._groups[-1].keep_info(self.spec.info)
         self._group = self._groups[index]
 
     @contextlib.contextmanager
@@ -63,22 +89,19 @@ class SimulatorDriver:
         finally:
             self._rehearsing = False
 
-    def render(self, state: None) -> Any:
+    def render(self, state: None) -> Numbers:
         return self._group.render()
 
     def close(self) -> None:
         for group in self._groups:
             group.close()
 
-    def reset(self, key: jax.Array) -> tuple[None, TimeStep]:
+    def reset(self, key: Key) -> tuple[None, TimeStep]:
         _refuse_tracers(key)
-        seeds = np.random.SeedSequence(jax.random.key_data(key).tolist()).generate_state(
-            self.num_envs
-        )
-        self._starts = self._group.reset((seeds >> 1).tolist())
+        self._starts = self._group.reset(_seeds(jax.random.key_data(key).tolist(), self.num_envs))
         return None, self._batched(self._starts)[1]
 
-    def noise(self, step_keys: jax.Array, reset_keys: jax.Array) -> None:
+    def noise(self, step_keys: Key, reset_keys: Key) -> None:
         return None
 
     def send(self, state: None, action: Action, noise: None) -> list[Step]:
@@ -96,7 +119,7 @@ class SimulatorDriver:
             rows.append(output)
         return carry, jax.tree.map(_stack_rows, *rows)
 
-    def _steps(self, action: PyTree) -> list[Step]:
+    def _steps(self, action: Action) -> list[Step]:
         _poll(jax.tree.leaves(action)[0])
         steps = self._group.step(spaces.unstack(self.spec.action_space, action))
         self._step_counts[self._group] += 1
@@ -112,6 +135,7 @@ class SimulatorDriver:
             duration=np.array(columns.duration, np.float32),
             terminated=np.array(columns.terminated, bool),
             truncated=np.array(columns.truncated, bool),
+            info=infos.stacked(columns.info, self._info_shapes) if self._info_shapes else {},
         )
         was_reset = any(columns.terminated) or any(columns.truncated)
         observation = self._stack(columns.next_observation) if was_reset else timestep.observation
@@ -128,7 +152,7 @@ class SimulatorDriver:
         self._check_finite(observation, counted)
         return timestep, following
 
-    def _check_finite(self, observation: PyTree, present: np.ndarray | None) -> None:
+    def _check_finite(self, observation: Observation, present: Flags) -> None:
         """A NaN here would come back to the simulator as an action."""
         for part in jax.tree.leaves(observation):
             if part.dtype.kind != "f" or np.isfinite(part).all():
@@ -137,7 +161,7 @@ class SimulatorDriver:
                 if present is None or present[tuple(place[: present.ndim])]:
                     raise self._bad_observation(place, "is not finite")
 
-    def _stack(self, observations: Sequence[PyTree]) -> PyTree:
+    def _stack(self, observations: Sequence[Observation]) -> Observation:
         """A team's observation is a list with one for each member."""
         shape: tuple[int, ...] = (len(observations),)
         if self.spec.members:
@@ -153,7 +177,7 @@ class SimulatorDriver:
                     raise self._bad_observation(place, f"does not fit: {error}") from None
             raise
 
-    def _bad_observation(self, place: Any, fault: str) -> TrainingError:
+    def _bad_observation(self, place: Numbers, fault: str) -> TrainingError:
         step = self._step_counts[self._group]
         when = f"at its step {step}" if step else "on reset"
         member = f", for member {place[1]}" if self.spec.members else ""
@@ -162,23 +186,29 @@ class SimulatorDriver:
         )
 
 
+def _seeds(entropy: list[int], count: int) -> list[int]:
+    return (np.random.SeedSequence(entropy).generate_state(count) >> 1).tolist()
+
+
 def _refuse_tracers(tree: PyTree) -> None:
     if is_traced(tree):
         raise ConfigError("simulators run in Python, so not under jit or vmap")
 
 
-def _poll(array: Any) -> None:
+def _poll(array: Numbers) -> None:
     """Stay awake for a moment: waking a thread takes longer than a small policy does."""
     deadline = time.perf_counter() + _POLL_SECONDS
     while hasattr(array, "is_ready") and not array.is_ready() and time.perf_counter() < deadline:
         pass
 
 
-def _stacked(space: Any, shape: tuple[int, ...], observations: Sequence[PyTree]) -> PyTree:
+def _stacked(
+    space: Space, shape: tuple[int, ...], observations: Sequence[Observation]
+) -> Observation:
     return spaces.map_leaves(functools.partial(_stack_leaf, shape), space, *observations)
 
 
-def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
+def _stack_leaf(shape: tuple[int, ...], leaf: spaces.Leaf, *values: Numbers) -> np.ndarray:
     dtype = spaces.observed_dtype(leaf)
     try:
         given = np.array(values)
@@ -192,7 +222,7 @@ def _stack_leaf(shape: tuple[int, ...], leaf: Any, *values: Any) -> np.ndarray:
     raise ConfigError(f"{values[0]!r} is not in {leaf}")
 
 
-def _stack_rows(*rows: Any) -> np.ndarray:
+def _stack_rows(*rows: Numbers) -> np.ndarray:
     return np.array(list(map(np.asarray, rows)))
 
 

@@ -9,6 +9,7 @@ import gymnasium
 
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
+from jaxgae.core.types import Action, Mask, Numbers
 from jaxgae.envs.simulators.reading import Misreport, Reader, Step, TimeKeys
 
 
@@ -19,13 +20,17 @@ class Group(Protocol):
 
     def reset(self, seeds: Sequence[int]) -> list[Step]: ...
 
-    def step(self, actions: Sequence[Any]) -> list[Step]: ...
+    def step(self, actions: Sequence[Action]) -> list[Step]: ...
+
+    def keep_info(self, keys: Sequence[str]) -> None:
+        """From now on, pass on the numbers in each step's `info`. `keys` are those known so far."""
+        ...
 
     def unused_time_keys(self) -> list[str]:
         """Return the keys of the first step's `info` that look like an overlooked duration."""
         ...
 
-    def render(self) -> Any: ...
+    def render(self) -> Numbers: ...
 
     def close(self) -> None: ...
 
@@ -35,7 +40,7 @@ def attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
 
 
-def _mask_method(env: gymnasium.Env) -> Callable[[], Any] | None:
+def _mask_method(env: gymnasium.Env) -> Callable[[], Mask] | None:
     """`action_masks` may also be a property or an attribute, which must be read at every step."""
     found = attribute(env, "action_masks")
     if found is None or callable(found):
@@ -56,7 +61,7 @@ class LocalGroup:
         self._borrowed = borrowed
         self._envs = [make() for _ in indices]
         self._readers = [Reader(index, keys, self._envs[0].action_space) for index in indices]
-        self._mask_methods: list[Callable[[], Any] | None] = [None] * len(indices)
+        self._mask_methods: list[Callable[[], Mask] | None] = [None] * len(indices)
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise ConfigError("the factory must make a new environment each time it is called")
 
@@ -78,7 +83,7 @@ class LocalGroup:
                 starts.append(self._reset(slot, seed))
         return starts
 
-    def step(self, actions: Sequence[Any]) -> list[Step]:
+    def step(self, actions: Sequence[Action]) -> list[Step]:
         steps = []
         for slot, (reader, action) in enumerate(zip(self._readers, actions, strict=True)):
             # Not `blamed`: a context manager would cost a tenth of a cheap environment's step.
@@ -88,10 +93,14 @@ class LocalGroup:
                 raise reader.failure(error) from error
         return steps
 
+    def keep_info(self, keys: Sequence[str]) -> None:
+        for reader in self._readers:
+            reader.keeps_info = True
+
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys
 
-    def render(self) -> Any:
+    def render(self) -> Numbers:
         return self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
 
     def close(self) -> None:
@@ -109,7 +118,7 @@ class LocalGroup:
         mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
         return Step.first(observation, mask)
 
-    def _step(self, slot: int, action: Any) -> Step:
+    def _step(self, slot: int, action: Action) -> Step:
         reader = self._readers[slot]
         reader.steps += 1
         result = self._envs[slot].step(action)
@@ -118,8 +127,8 @@ class LocalGroup:
         observation, reward, terminated, truncated, info = result
         if not (terminated or truncated):
             return reader.ongoing(observation, reward, info, self._mask_methods[slot])
-        reward, duration = reader.reward(reward), reader.duration(info)
+        reward, duration, kept = reader.reward(reward), reader.duration(info), reader.info(info)
         # Some environments write the next observation into the same buffer.
         final = copy.deepcopy(observation)
         start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
-        return Step(final, reward, duration, *flags, start.observation, start.next_mask)
+        return Step(final, reward, duration, *flags, start.observation, start.next_mask, kept)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium import Space
 
 from jaxgae.core import masks
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.types import Flags, FlatMask, Info, Mask, Numbers, Observation
+from jaxgae.envs.simulators.infos import numeric
 
 # The key that RLlib uses.
 DEFAULT_DURATION_KEY = "d_ts"
@@ -31,30 +33,23 @@ class TimeKeys:
     clock: str | None = None
 
 
-class Attendance(NamedTuple):
-    """Who takes part: as a step left it, and at the next decision, which may follow a reset."""
-
-    present: Any
-    deciding: Any
-    next_present: Any
-    next_deciding: Any
-
-
 class Step(NamedTuple):
     """One environment's step. Where it ended an episode, `next_observation` starts a new one."""
 
-    observation: Any
-    reward: Any
+    observation: Observation
+    reward: Numbers
     duration: float
     terminated: bool
     truncated: bool
-    next_observation: Any
-    next_mask: Any
-    attendance: Attendance | None = None
+    next_observation: Observation
+    next_mask: FlatMask
+    info: Info | None = None
     group_reward: float | None = None
+    # Of a team: who is present and deciding as the step left it, and then at the next decision.
+    attendance: tuple[Flags, Flags, Flags, Flags] | None = None
 
     @classmethod
-    def first(cls, observation: Any, mask: Any) -> "Step":
+    def first(cls, observation: Observation, mask: Mask) -> "Step":
         """Describe a reset."""
         return cls(observation, 0.0, 0.0, False, False, observation, mask)
 
@@ -69,6 +64,7 @@ class Reader:
     def __init__(self, index: int, keys: TimeKeys, action_space: Space) -> None:
         self.index, self.steps = index, 0
         self.unused_time_keys: list[str] = []
+        self.keeps_info = False
         self._keys, self._action_space = keys, action_space
         edges = np.cumsum([0, *masks.branch_sizes(action_space)])
         self._branch_starts, self._choices = edges[:-1], int(edges[-1])
@@ -92,7 +88,13 @@ class Reader:
         if self._keys.clock:
             self._clock = _number(info, self._keys.clock, "reset's info")
 
-    def ongoing(self, observation: Any, reward: Any, info: Mapping[str, Any], method: Any) -> Step:
+    def ongoing(
+        self,
+        observation: Observation,
+        reward: object,
+        info: Mapping[str, Any],
+        method: Callable[[], Mask] | Mask,
+    ) -> Step:
         """Read a step that did not end its episode."""
         expects_nothing = self._untimed and self._masked is False and method is None
         brings_nothing = not info and type(observation) is np.ndarray
@@ -101,9 +103,12 @@ class Reader:
             return Step(observation, reward, 1.0, False, False, observation, None)
         reward, duration = self.reward(reward), self.duration(info)
         mask = self.mask(observation, info, method)
-        return Step(observation, reward, duration, False, False, observation, mask)
+        return Step(observation, reward, duration, False, False, observation, mask, self.info(info))
 
-    def reward(self, reward: Any) -> float:
+    def info(self, info: Mapping[str, Any]) -> Info | None:
+        return numeric(info) if self.keeps_info else None
+
+    def reward(self, reward: object) -> float:
         value = reward if type(reward) is float else _scalar(reward, "a reward")
         if not math.isfinite(value):
             raise Misreport(f"gave a reward that is not finite: {value}")
@@ -125,7 +130,9 @@ class Reader:
             raise Misreport(f"gave a duration that is negative or not finite: {duration}")
         return duration
 
-    def mask(self, observation: Any, info: Mapping[str, Any], method: Any) -> np.ndarray | None:
+    def mask(
+        self, observation: Observation, info: Mapping[str, Any], method: Callable[[], Mask] | Mask
+    ) -> np.ndarray | None:
         """Return the flat mask, if any. `method` is the environment's `action_masks`."""
         may_have_one = method is not None or "action_mask" in info or hasattr(observation, "get")
         if self._masked is False and not may_have_one:
@@ -141,7 +148,7 @@ class Reader:
             return None
         return self.flat_mask(mask)
 
-    def flat_mask(self, mask: Any) -> np.ndarray:
+    def flat_mask(self, mask: Mask) -> np.ndarray:
         if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
             flat = mask > 0
         else:
@@ -166,7 +173,7 @@ def _number(info: Mapping[str, Any], key: str, place: str) -> float:
     return _scalar(info[key], f"{place}[{key!r}]")
 
 
-def _scalar(value: Any, name: str) -> float:
+def _scalar(value: Numbers, name: str) -> float:
     try:
         return float(value.item() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError):

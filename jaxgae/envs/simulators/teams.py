@@ -12,10 +12,11 @@ import numpy as np
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
+from jaxgae.core.types import Action, Mask, Numbers
+from jaxgae.envs.simulators import infos as info_arrays
 from jaxgae.envs.simulators.groups import LocalGroup
 from jaxgae.envs.simulators.reading import (
     DEFAULT_DURATION_KEY,
-    Attendance,
     Misreport,
     Reader,
     Step,
@@ -68,7 +69,7 @@ class ParallelTeam(gymnasium.Env):
         observations, infos = self.parallel.reset(seed=seed)
         return self._roll(observations, {}, infos, self.parallel.agents), self._team_info(infos)
 
-    def step(self, action: Any) -> tuple[Roll, float, bool, bool, dict]:
+    def step(self, action: Action) -> tuple[Roll, float, bool, bool, dict]:
         env = self.parallel
         actions = dict(zip(self.names, spaces.unstack(self.action_space, action), strict=True))
         actions = {name: actions[name] for name in env.agents}
@@ -87,7 +88,7 @@ class ParallelTeam(gymnasium.Env):
         roll = self._roll(observations, rewards, infos, present)
         return roll, 0.0, over and not cut, over and bool(cut), self._team_info(infos)
 
-    def render(self) -> Any:
+    def render(self) -> Numbers:
         return self.parallel.render()
 
     def close(self) -> None:
@@ -164,11 +165,11 @@ class TeamGroup(LocalGroup):
             roll.observations, self._mask(self._readers[slot], roll, deciding)
         )._replace(
             reward=roll.rewards,
-            attendance=Attendance(roll.present, deciding, roll.present, deciding),
+            attendance=(roll.present, deciding) * 2,
             group_reward=0.0,
         )
 
-    def _step(self, slot: int, action: Any) -> Step:
+    def _step(self, slot: int, action: Action) -> Step:
         reader = self._readers[slot]
         reader.steps += 1
         roll, _, terminated, truncated, info = self._envs[slot].step(action)
@@ -177,14 +178,15 @@ class TeamGroup(LocalGroup):
         shared = reader.reward(info.get(key or "group_reward", 0.0))
         rewards = _for_each(roll, reader.reward, roll.rewards)
         outcome = rewards, reader.duration(info), terminated, truncated
+        reported = _by_member(roll) if reader.keeps_info else None, shared
         now = roll.present, self._deciding(roll, over=terminated or truncated)
         if not (terminated or truncated):
             following = roll.observations, self._mask(reader, roll, now[1])
-            return Step(roll.observations, *outcome, *following, Attendance(*now, *now), shared)
+            return Step(roll.observations, *outcome, *following, *reported, (*now, *now))
         final, start = copy.deepcopy(roll.observations), self._reset(slot, None)
         assert start.attendance is not None
-        attendance = start.attendance._replace(present=now[0], deciding=now[1])
-        return Step(final, *outcome, start.observation, start.next_mask, attendance, shared)
+        attendance = (*now, *start.attendance[2:])
+        return Step(final, *outcome, start.observation, start.next_mask, *reported, attendance)
 
     def _deciding(self, roll: Roll, over: bool) -> np.ndarray:
         key = self._keys.deciding or "deciding"
@@ -216,7 +218,13 @@ def _for_each(roll: Roll, read: Callable[[Any], Any], values: list[Any]) -> list
     return results
 
 
-def _masks(roll: Roll) -> list[Any]:
+def _by_member(roll: Roll) -> dict[str, np.ndarray]:
+    """Return [A, ...] for each number that a member reports, with NaN for those that do not."""
+    each = list(map(info_arrays.numeric, roll.infos))
+    return info_arrays.stacked(each, {key: x.shape for own in each for key, x in own.items()})
+
+
+def _masks(roll: Roll) -> list[Mask]:
     return [
         masks.given_or_observed(info.get("action_mask"), observation)
         for info, observation in zip(roll.infos, roll.observations, strict=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
 from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys
+from jaxgae.envs.simulators.tapping import tapped
 
 
 class VectorGroup:
@@ -42,9 +42,9 @@ class VectorGroup:
             Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
         ]
         self._has_mask_method = False
-        self._time_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
-        self._add_info = self._base._add_info
-        self._base._add_info = self._add_info_intact
+        self._float_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
+        self._taps = contextlib.ExitStack()
+        self._taps.enter_context(tapped(self._base, self._float_keys))
 
     def describe(self) -> Spec:
         env, spec = self._env, self._attribute("spec", None)
@@ -88,11 +88,12 @@ class VectorGroup:
             ]
             return self._last
 
-        outcomes = []
+        outcomes, kept = [], []
         for index, reader in enumerate(self._readers):
             final, info = finals[index], _info_of(infos, index)
             if done[index] and self._resets_itself:
                 final, info = info["final_obs"], info.get("final_info", {})
+            kept.append(reader.info(info))
             with reader.blamed():
                 flags = bool(terminated[index]), bool(truncated[index])
                 outcomes.append(
@@ -102,7 +103,15 @@ class VectorGroup:
             new if ended else old for new, old, ended in zip(following, finals, done, strict=True)
         ]
         starts = self._starts(observations, next_infos, done, infos)
-        return [Step(*outcome, *start) for outcome, start in zip(outcomes, starts, strict=True)]
+        return [
+            Step(*outcome, *start, info)
+            for outcome, start, info in zip(outcomes, starts, kept, strict=True)
+        ]
+
+    def keep_info(self, keys: Sequence[str]) -> None:
+        self._float_keys.update(keys)
+        for reader in self._readers:
+            reader.keeps_info = True
 
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys
@@ -112,7 +121,7 @@ class VectorGroup:
         return frames and frames[0]
 
     def close(self) -> None:
-        vars(self._base).pop("_add_info", None)
+        self._taps.close()
         if not self._borrowed:
             self._env.close()
 
@@ -134,7 +143,7 @@ class VectorGroup:
             goes_on = not (terminated or truncated)
             mask = reader.mask(observation, info, method) if goes_on else last.next_mask
             outcome = reader.reward(reward), reader.duration(info), terminated, truncated
-            return Step(observation, *outcome, observation, mask)
+            return Step(observation, *outcome, observation, mask, reader.info(info))
 
     def _starts(
         self, observations: list[Any], infos: dict, fresh: np.ndarray, ongoing: dict | None = None
@@ -170,22 +179,6 @@ class VectorGroup:
         if not self._base.call("has_wrapper_attr", name)[0]:
             return default
         return probe or self._base.get_attr(name)[0]
-
-    def _add_info_intact(self, infos: dict, info: dict, index: int) -> dict:
-        """Undo two losses in Gymnasium's batching of `info`.
-
-        The first environment fixes a key's dtype, so durations 1 and 2.7 would arrive as 1 and 2;
-        and the final observation is not copied before a reset that may overwrite it.
-        """
-        info = dict(info)
-        for key in self._time_keys & info.keys():
-            value = info[key]
-            if isinstance(value, np.ndarray) and value.size == 1:
-                value = value.item()
-            info[key] = float(value) if isinstance(value, numbers.Real) else value
-        if "final_obs" in info:
-            info["final_obs"] = copy.deepcopy(info["final_obs"])
-        return self._add_info(infos, info, index)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
+from jaxgae.core.types import Action, Numbers
 from jaxgae.envs.simulators.groups import Group
 from jaxgae.envs.simulators.reading import Step
 
@@ -60,14 +61,17 @@ class WorkerGroup:
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         return self._scatter("reset", seeds)
 
-    def step(self, actions: Sequence[Any]) -> list[Step]:
+    def step(self, actions: Sequence[Action]) -> list[Step]:
         self._steps += 1
         return self._scatter("step", actions)
+
+    def keep_info(self, keys: Sequence[str]) -> None:
+        self._call("keep_info", [(keys,)] * len(self._workers))
 
     def unused_time_keys(self) -> list[str]:
         return self._call("unused_time_keys", [()])[0]
 
-    def render(self) -> Any:
+    def render(self) -> Numbers:
         return self._call("render", [()])[0]
 
     def close(self) -> None:

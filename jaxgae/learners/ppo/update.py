@@ -42,7 +42,9 @@ class Update:
                 chosen = _take(sequences, indices)
                 return self._judged(self._minibatch(state.replace(params=params), chosen))
 
-            params, optimizer, metrics = self.setup.optimizer.step(objective, *before, hyper)
+            params, optimizer, metrics = self.setup.optimizer.step(
+                objective, before[0], before[1], hyper
+            )
             after, goes_on, kl = (params, optimizer), active, metrics.pop("_kl")
             if hyper.target_kl is not None:
                 goes_on = active & (kl <= hyper.target_kl)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import time
 
@@ -16,11 +17,11 @@ from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
-from jaxgae.api.environments import make_envs
+from jaxgae.api.environments import make_driver
 from jaxgae.envs.simulators.reading import Misreport, Reader, TimeKeys
-from jaxgae.learners.rollout import Rollout
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
+from tests.rollouts import collect_rows
 from tests.scripted import (
     DurationInArray,
     MaskByAttribute,
@@ -42,16 +43,15 @@ def weights(agent):
 
 
 def collect(env, *overrides, agent=AGENT):
-    with contextlib.closing(make_envs(settings("env.num_envs=2", *overrides).env, env)) as envs:
-        rollout = Rollout(envs, agent, 24, "random")
-        _, rows = rollout(weights(agent), rollout.start(jax.random.key(1)), jax.random.key(2))
+    with contextlib.closing(make_driver(settings("env.num_envs=2", *overrides).env, env)) as envs:
+        _, rows = collect_rows(envs, agent, weights(agent), 24)
     return jax.device_get(rows.replace(timestep=rows.timestep.replace(action_mask=None)))
 
 
 @pytest.fixture(scope="module")
 def expected():
     rows = collect(ScriptedJax())
-    choice, count = rows.sample.choices[..., 0], rows.timestep.observation[..., 0]
+    choice, count = rows.sample[0][..., 0], rows.timestep.observation[..., 0]
     np.testing.assert_array_equal(rows.timestep.reward, count + choice)
     assert rows.timestep.terminated.any()
     assert rows.timestep.truncated.any()
@@ -95,7 +95,8 @@ def test_vector_environments(expected, mode, make, overrides):
     vector = SyncVectorEnv([make] * 2, copy=False, autoreset_mode=mode)
     chex.assert_trees_all_equal(collect(vector, *overrides), expected)
     assert not vector.closed
-    assert abs(vector.envs[0].seeds[0] - vector.envs[1].seeds[0]) > 1000
+    assert abs(vector.envs[0].seeds[1] - vector.envs[1].seeds[1]) > 1000
+    assert {type(env) for env in vector.envs} == {type(make())}
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
@@ -128,12 +129,12 @@ class Native(VectorEnv):
         return call
 
 
-def test_the_filler_rows_of_a_native_vector_are_absent():
-    assert make_envs(settings().env, Native()).reward_at == "end"
+def test_the_filler_rows_of_a_native_vector_are_not_real():
+    assert make_driver(settings().env, Native()).spec.reward_at == "end"
     rows = collect(Native(), "env.clock_key=wall_time")
-    real, timestep = rows.context.present, rows.timestep
+    real, timestep = rows.context.real, rows.timestep
     np.testing.assert_array_equal(real[1:], ~rows.done[:-1])
-    choice, count = rows.sample.choices[..., 0], timestep.observation[..., 0]
+    choice, count = rows.sample[0][..., 0], timestep.observation[..., 0]
     np.testing.assert_array_equal(timestep.reward[real], (count + choice)[real])
     np.testing.assert_allclose(timestep.duration[real], np.where(choice == 0, 1, 2.7)[real])
     np.testing.assert_array_equal(rows.context.first[1:], rows.done[:-1] | ~real[:-1])
@@ -211,8 +212,11 @@ def test_a_failure_names_its_cause_environment_and_step(failure):
     ("misfit", "message"), [({"n": 0.5}, r"0.5 is not in Discrete\(2\)"), ({}, "a part 'n'")]
 )
 def test_an_observation_that_does_not_fit_names_its_own_environment(misfit, message):
-    space, seen = gymnasium.spaces.Dict(n=gymnasium.spaces.Discrete(2)), iter([{"n": 1}, misfit])
-    envs = make_envs(
+    space, seen = (
+        gymnasium.spaces.Dict(n=gymnasium.spaces.Discrete(2)),
+        itertools.cycle([{"n": 1}, misfit]),
+    )
+    envs = make_driver(
         settings("env.num_envs=2").env,
         lambda: TransformObservation(Scripted(), lambda _: next(seen), space),
     )
@@ -221,10 +225,9 @@ def test_an_observation_that_does_not_fit_names_its_own_environment(misfit, mess
 
 
 def test_a_step_under_jit_is_refused():
-    rollout = Rollout(make_envs(settings().env, Scripted), AGENT, 2, "random")
-    key = jax.random.key(0)
+    algorithm = jaxgae.make_algorithm(settings(), env=Scripted)
     with pytest.raises(jaxgae.ConfigError, match="not under jit"):
-        jax.jit(rollout.__call__)(weights(AGENT), rollout.start(key), key)
+        jax.jit(algorithm.step)(algorithm.init(jax.random.key(0)))
 
 
 def test_a_vector_environment_that_raises_on_reset():
@@ -311,3 +314,32 @@ def test_only_our_own_copies_are_closed():
 def test_what_cannot_work_is_refused(env, override, message):
     with pytest.raises(jaxgae.ConfigError, match=message):
         collect(env, override)
+
+
+class Reporting(Scripted):
+    """Reports its count, which is whole after its first action."""
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        count = self.count if action == -1 else self.count + 0.5
+        return *outcome, info | {"count": count, "note": "text"}
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides"),
+    [
+        (Reporting, []),
+        (Reporting, ["env.workers=1"]),
+        (lambda: SyncVectorEnv([Reporting] * 2), []),
+        (lambda: SyncVectorEnv([Reporting] * 2, autoreset_mode=AutoresetMode.SAME_STEP), []),
+    ],
+)
+def test_the_numbers_in_a_simulators_info_become_arrays(env, overrides):
+    with contextlib.closing(make_driver(settings("env.num_envs=2", *overrides).env, env)) as driver:
+        assert (driver.spec.masked, driver.spec.info) == (True, ())
+        driver.expose_info()
+        _, rows = collect_rows(driver, AGENT, weights(AGENT), 24)
+    info = rows.timestep.info
+    assert set(info) == set(driver.spec.info) == {"count", "d_ts", "action_mask", "wall_time"}
+    expected = rows.timestep.observation[..., 0] + 0.5 * (rows.action != -1)
+    np.testing.assert_array_equal(info["count"], expected)

@@ -14,9 +14,9 @@ import typer
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.config.loading import all_keys
+from jaxgae.config.messages import all_keys
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 PROMISED = json.loads((FIXTURES / "interface.json").read_text())
 
 
@@ -38,7 +38,7 @@ def test_every_exported_name_is_promised():
 
 
 def test_config_keys_and_commands():
-    assert sorted(all_keys()) == PROMISED["config"]
+    assert sorted(all_keys(jaxgae.Config)) == PROMISED["config"]
     commands = typer.main.get_command(app).commands
     options = {
         name: [parameter.opts[0] for parameter in command.params]

@@ -1,0 +1,77 @@
+"""Undoing two losses in the way that Gymnasium's own vectors batch their environments' steps.
+
+The first environment fixes the dtype of a key of `info`, so durations 1 and 2.7 would arrive as 1
+and 2. And a final observation is not copied before the reset that may overwrite it. Both are put
+right on the way from each environment to the vector.
+"""
+
+import contextlib
+import copy
+import numbers
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from jaxgae.core.types import Action
+
+
+@contextlib.contextmanager
+def tapped(vector: VectorEnv, keys: set[str | None]) -> Iterator[None]:
+    """Meanwhile, the numbers under `keys` reach the vector as floats. The set may still grow."""
+    sources: list[Any] = []
+    if isinstance(vector, SyncVectorEnv):
+        sources, tap = vector.envs, _TappedEnv
+    elif isinstance(vector, AsyncVectorEnv):
+        sources, tap = vector.parent_pipes, _TappedPipe  # type: ignore[assignment]
+    originals = list(sources)
+    sources[:] = [tap(source, keys) for source in originals]
+    try:
+        yield
+    finally:
+        # A vector replaces the pipe of a worker that failed with None.
+        sources[:] = [now and original for now, original in zip(sources, originals, strict=True)]
+
+
+class _TappedEnv(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, keys: set[str | None]) -> None:
+        super().__init__(env)
+        self._keys = keys
+
+    def reset(self, **options: Any) -> Any:
+        return _with_floats(self.env.reset(**options), self._keys)
+
+    def step(self, action: Action) -> Any:
+        observation, *outcome = _with_floats(self.env.step(action), self._keys)
+        return copy.deepcopy(observation) if any(outcome[1:3]) else observation, *outcome
+
+
+class _TappedPipe:
+    def __init__(self, pipe: Connection, keys: set[str | None]) -> None:
+        self._pipe, self._keys = pipe, keys
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pipe, name)
+
+    def recv(self) -> Any:
+        result, succeeded = self._pipe.recv()
+        return _with_floats(result, self._keys), succeeded
+
+
+def _with_floats(result: Any, keys: set[str | None]) -> Any:
+    """Convert the `info` that ends the result of a reset or a step. Any other result passes."""
+
+    def converted(key: str, value: Any) -> Any:
+        if key == "final_info" and isinstance(value, dict):
+            return {name: converted(name, part) for name, part in value.items()}
+        if key not in keys:
+            return value
+        number = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        return float(number) if isinstance(number, numbers.Real) else value
+
+    if not (isinstance(result, tuple) and result and isinstance(result[-1], dict)):
+        return result
+    return *result[:-1], converted("final_info", result[-1])

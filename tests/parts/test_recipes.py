@@ -1,0 +1,106 @@
+"""Each recipe against an answer that is known."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+import jaxgae
+from experiments.recipes import (
+    curriculum,
+    duration_head,
+    memory_core,
+    muon,
+    population,
+    q_lambda,
+    surrogate,
+)
+from jaxgae.cli import app
+from tests.folders import assert_same_run
+
+pytestmark = pytest.mark.slow
+
+OPTIMUM = jaxgae.exact.solve(jaxgae.envs.JobSelection().tables(), discount_rate=0.02)
+BEST = OPTIMUM.policy.tolist()
+Q_LAMBDA = "learner.id=python:experiments.recipes.q_lambda:QLambda", "eval.max_steps=100"
+
+
+@pytest.mark.parametrize("path", sorted(Path(inspect.getfile(muon)).parent.glob("*.py")))
+def test_a_recipe_uses_only_public_names(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        assert not getattr(node, "module", "").startswith("jaxgae")
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_")
+            assert getattr(node.value, "id", "") != "jaxgae" or node.attr in jaxgae.__all__
+
+
+def test_muon():
+    assert muon.main() == BEST
+
+
+def test_the_quadratic_surrogate():
+    slope = jax.grad(surrogate.quadratic_surrogate)
+    assert_allclose([slope(1.2, 3.0, 0.2), slope(0.8, -3.0, 0.2)], 0, atol=1e-5)
+    assert surrogate.main() == BEST
+
+
+def test_the_duration_head():
+    # The wait for an offer is 1, after work of 1, 10 or 40.
+    assert_allclose(duration_head.main(), [[1, 2], [1, 11], [1, 41]], rtol=0.1)
+
+
+def test_the_memory_core(tmp_path):
+    assert memory_core.main(tmp_path) == 1
+    policy = jaxgae.load_policy(tmp_path, model=memory_core.GatedAverage())
+    program, memory, packed = policy.export(), None, np.zeros((2, 18), np.float32)
+    for observation in ([0, 1], [2, 2], [2, 2], [2, 2]):
+        action, memory = policy.act(observation, memory)
+        exported, packed = program.call(np.int32(observation), memory=packed)
+    assert action.tolist() == exported.tolist() == [0, 1]
+
+
+def test_the_curriculum():
+    length, metrics = curriculum.main()
+    assert (length, metrics["return"]) == (40, 1)
+    assert metrics["episode_steps"] == pytest.approx(40, rel=0.05)
+    # A random walk covers 40 in 50 steps less than once in 100,000 episodes.
+    assert curriculum.main(first_length=40)[1]["return"] == 0
+
+
+def test_the_population():
+    decisions, learning_rate = population.main()
+    assert decisions == BEST
+    assert learning_rate > 10 * population.FIRST_RATES.max()
+
+
+@pytest.fixture(scope="module")
+def q_run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("q")
+    outcome = CliRunner().invoke(app, ["train", "job_selection", *Q_LAMBDA, "--out", str(out)])
+    assert outcome.exit_code == 0, outcome.output
+    return out
+
+
+def test_q_lambda_reaches_the_optimum(q_run):
+    policy = jaxgae.load_policy(q_run)
+    assert policy.act([0, 1, 2])[0].tolist() == BEST
+    assert_allclose(policy.value([0, 1, 2]), OPTIMUM.values, rtol=0.05)
+
+
+def test_q_lambda_resumes_bit_for_bit(q_run, tmp_path):
+    config = jaxgae.Config.load("job_selection", *Q_LAMBDA)
+    jaxgae.train(config, out=tmp_path, callbacks=[lambda report: report.steps > 100_000])
+    assert CliRunner().invoke(app, ["resume", str(tmp_path)]).exit_code == 0
+    assert_same_run(tmp_path, q_run)
+
+
+def test_q_lambda_sweeps():
+    config = jaxgae.Config.load("job_selection", "eval.max_steps=1000", "total_steps=262144")
+    ranked = jaxgae.sweep(config, {"time.discount_rate": [10, 0.02]}, learner=q_lambda.QLambda)
+    # Without a future, it takes every job.
+    assert_allclose([row["mean"] for row in ranked.table], [4 / 3, 0.464], rtol=0.03)

@@ -1,0 +1,39 @@
+"""Collecting rows outside a run."""
+
+from types import SimpleNamespace
+
+import jax
+
+from jaxgae.learners.collecting import Collector, Position
+from jaxgae.learners.ppo.values import critic_values
+from jaxgae.learners.state import State
+
+
+def collect_rows(driver, agent, weights, steps, exploration="random"):
+    """Return the position after some steps, and their rollout."""
+    collector = Collector(driver, agent, steps, exploration)
+
+    def run(weights):
+        start = collector.start(driver.parameters, jax.random.key(1))
+        return collector(weights, driver.parameters, start, jax.random.key(2))
+
+    return (jax.jit(run) if driver.compiled else run)(weights)
+
+
+def targets_of(algorithm, rollout, values, next_values, baseline=None):
+    """Return the state and targets that PPO makes of one environment's rows, from its start."""
+    advantages, blank = algorithm.learner.advantages, dict.fromkeys(State.__annotations__)
+    position = Position(env=None, context=jax.tree.map(lambda x: x[0], rollout.context))
+    hyper = algorithm.starts[0].hyperparameters
+    state = advantages.init(
+        State(**blank | {"position": position, "hyperparameters": hyper}), False
+    )
+    return advantages(state, rollout, values, next_values, baseline)
+
+
+def values_of(agent, weights, position, rollout):
+    def values(weights, position, rollout):
+        state = SimpleNamespace(weights=weights, position=position)
+        return critic_values(agent, state, rollout, rollout.done)
+
+    return jax.jit(values)(weights, position, rollout)
