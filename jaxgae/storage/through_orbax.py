@@ -59,7 +59,7 @@ class _Handler(ocp.CheckpointHandler):
         return restore(Path(directory))
 
 
-@ocp.args.register_with_handler(_Handler, for_save=True)
+@ocp.args.register_with_handler(_Handler, for_save=True, for_restore=True)
 @dataclasses.dataclass
 class _Contents(ocp.args.CheckpointArgs):
     arrays: Arrays

@@ -87,7 +87,9 @@ def test_a_config_survives_loading_and_dumping():
 
 def test_gamma_near_one_keeps_its_precision():
     algorithm = jaxgae.make_algorithm(Config.load("cartpole", "time.gamma=0.999999"))
-    assert math.exp(-1e6 * algorithm.hyperparameters.discount_rate) == pytest.approx(0.367879)
+    assert math.exp(-1e6 * algorithm.starts[0].hyperparameters.discount_rate) == pytest.approx(
+        0.367879
+    )
 
 
 def test_objects_reach_a_factory_as_they_are():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from jaxgae.core.records import TimeStep
+from jaxgae import TimeStep
 from jaxgae.envs import ChosenHold, JobSelection, Pendulum, RandomHold
 
 KEY = jax.random.key(0)
