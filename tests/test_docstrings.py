@@ -6,13 +6,14 @@ import tempfile
 import pytest
 
 import jaxgae
+from jaxgae.policies.policy import Policy
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (jaxgae, jaxgae.envs, jaxgae.exact)
     for name in module.__all__
     if name not in ("envs", "exact")
-}
+} | {"Policy": Policy}
 
 
 def marked(name):

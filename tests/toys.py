@@ -91,7 +91,7 @@ class Everything:
         bits = (draws < 0.5).astype(int)
         return (), TimeStep(
             observation={
-                "image": jnp.full((9, 9, 1), 255 * draws[0]),
+                "image": jnp.full((9, 9, 1), 255 * draws[0]).astype(jnp.uint8),
                 "side/input": (bits[1] - 1, bits[2:4], bits[4:6]),
                 "vector": 100 + draws[:2],
             },

@@ -40,6 +40,8 @@ def with_duration_loss(minibatch) -> tuple[jax.Array, dict[str, jax.Array]]:
 def main() -> jax.Array:
     """Return the predicted durations [type of job, reject or accept]."""
     overrides = "total_steps=131072", "eval.max_steps=100", "learner.learning_rate=3e-3"
+    # Only the actions that are taken can be timed, so keep trying the bad ones.
+    overrides += "learner.entropy_weight=2", "learner.entropy_schedule=constant"
     config, model = jaxgae.Config.load("job_selection", *overrides), WithDurations()
     policy = jaxgae.train(config, model=model, loss=with_duration_loss).policy()
     return model.apply({"params": policy.params}, jnp.eye(3), method="durations")

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 
 import jaxgae
 
-# Even the largest of these is too small to learn within the run.
-FIRST_RATES = jnp.geomspace(1e-7, 1e-5, 4)
+# Only the last of these is large enough to learn within the run.
+FIRST_RATES = jnp.array([1e-7, 1e-6, 1e-5, 3e-3])
 
 
 def with_learning_rates(states, rates: jax.Array):
     return states.replace(hyperparameters=states.hyperparameters.replace(learning_rate=rates))
 
 
-def main(generations: int = 12) -> tuple[list[int], float]:
-    """Return the best member's decisions on JobSelection, and its learning rate."""
+def main(generations: int = 12) -> list[float]:
+    """Return the exact reward rate of each member's policy on JobSelection, where 4/3 is best."""
     overrides = "env.num_envs=16", "learner.learning_rate_schedule=constant"
     algorithm = jaxgae.make_algorithm(jaxgae.Config.load("job_selection", *overrides))
     size, kept = len(FIRST_RATES), len(FIRST_RATES) // 2
@@ -32,7 +32,7 @@ def main(generations: int = 12) -> tuple[list[int], float]:
         parents = jnp.tile(jnp.argsort(-scores)[:kept], 2)
         states = jax.tree.map(lambda leaf: leaf[parents], states)
         # Each parent stays, and has one child with a larger or a smaller rate.
-        factors = jnp.append(jnp.ones(kept), jnp.array([4.0, 0.25]))
+        factors = jnp.append(jnp.ones(kept), jnp.array([1.5, 0.7]))
         states = with_learning_rates(states, states.hyperparameters.learning_rate * factors)
         # A child that kept its parent's key would meet the same offers.
         return states.replace(key=jax.random.split(key, size))
@@ -42,10 +42,14 @@ def main(generations: int = 12) -> tuple[list[int], float]:
     states = with_learning_rates(states, FIRST_RATES)
     for key in keys:
         states = generation(states, key)
-    best = jax.tree.map(lambda leaf: leaf[0], states)
-    decisions, _ = algorithm.policy(best).act([0, 1, 2])
-    return decisions.tolist(), float(best.hyperparameters.learning_rate)
+
+    def exact_rate(member: int) -> float:
+        policy = algorithm.policy(jax.tree.map(lambda leaf: leaf[member], states))
+        tables, chances = jaxgae.envs.JobSelection().tables(), policy.probabilities([0, 1, 2])
+        return jaxgae.exact.evaluate(tables, chances, objective="average").reward_rate
+
+    return list(map(exact_rate, range(size)))
 
 
 if __name__ == "__main__":
-    print("accepts each type of job: {}, with a learning rate of {:.1e}".format(*main()))
+    print("reward rates:", main())

@@ -1,4 +1,4 @@
-"""Another learner: Peng's Q(lambda), discounted by time, for one agent with a Discrete action.
+"""Another learner: Watkins's Q(lambda), discounted by time, for one agent with a Discrete action.
 
 The model is read as a duelling network, Q = V + logits - max(logits). So the greedy policy takes
 the best Q and its value is max Q, and a stored policy needs nothing from this file.
@@ -17,7 +17,7 @@ import jaxgae
 
 @dataclasses.dataclass
 class QLambda(jaxgae.Learner):
-    epsilon: float = 0.5
+    epsilon: float = 0.3
     value_scale: float = 20.0
 
     def init(self, state):
@@ -31,18 +31,21 @@ class QLambda(jaxgae.Learner):
 
     def learn(self, state, rollout):
         steps, hyper, settings = rollout.timestep, state.hyperparameters, self.setup.settings
+        before = self.outputs(state, rollout)
+        taken = rollout.action[..., None] - self.setup.spec.action_space.start
+        # What follows an exploring action says nothing of the greedy policy, so the trace ends.
+        explores_next = jnp.roll(taken[..., 0] != before.policy.argmax(-1), -1, axis=0)
         targets = jaxgae.lambda_returns(
             self.rewards(state, rollout) / self.value_scale,
-            self.outputs(state, rollout).value,
+            before.value,
             self.next_outputs(state, rollout).value,
             durations=steps.duration,
             terminated=steps.terminated,
-            truncated=steps.truncated,
+            truncated=steps.truncated | explores_next,
             discount_rate=hyper.discount_rate,
             lam=jnp.exp(-hyper.trace_rate),
             lam_per=settings.lam_per,
         )
-        taken = rollout.action[..., None] - self.setup.spec.action_space.start
 
         def objective(params):
             outputs = self.outputs(state.replace(params=params), rollout)

@@ -9,6 +9,7 @@ import jax
 from jaxgae.api.parts import Parts
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
+from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.envs.driver import Driver
@@ -29,22 +30,23 @@ from jaxgae.learners.settings import Hyperparameters, Settings
 from jaxgae.learners.state import Start
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture, Conventions
+from jaxgae.models.encoder import image_layouts
 
 _CRITICS = {"ppo": "own", "a2c": "own", "mappo": "central", "poca": "counterfactual"}
 
 
 def build_algorithm(
-    config: Config, parts: Parts, driver: Driver, conventions: Conventions | None = None
+    config: Config, parts: Parts, driver: Driver, stored: Architecture | None = None
 ) -> Algorithm:
-    """`conventions` are those of a stored run. Nothing is compiled here."""
+    """`stored` is the architecture of a run that is resumed. Nothing is compiled here."""
     parts, config = parts.completed(config), fitted(config, driver)
     has_own_functions = bool(parts.transform or parts.loss or parts.learner)
     if has_own_functions and isinstance(driver, SimulatorDriver):
         driver.expose_info()
     policies = starting_policies(parts)
-    if conventions is None:
-        conventions = policies[0]._agent.architecture.conventions if policies else Conventions()
-    agent = _agent(config, parts, driver.spec, conventions)
+    agent = _agent(
+        config, parts, driver.spec, policies[0]._agent.architecture if policies else stored
+    )
     length = config.sequence_length_for(agent.has_memory)
     setup = Setup(
         spec=driver.spec,
@@ -62,13 +64,14 @@ def build_algorithm(
 def try_parts(algorithm: Algorithm) -> None:
     """Trace one iteration, so that a part that does not fit is named now.
 
-    A simulator cannot be traced. There a run's rehearsal, or the first `step`, does the same.
+    Simulators cannot be traced, so there one is compiled and run, on a repeat of their reset.
     """
     key = jax.random.key(0)
-    if algorithm.driver.compiled:
-        jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), key)
+    if isinstance(algorithm.driver, SimulatorDriver):
+        with algorithm.driver.rehearsal():
+            algorithm.step(algorithm.init(key))
     else:
-        jax.eval_shape(algorithm.agent.init, key)
+        jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), key)
 
 
 def fitted(config: Config, driver: Driver) -> Config:
@@ -87,7 +90,8 @@ def hyperparameters_of(config: Config) -> Hyperparameters:
     )
 
 
-def _agent(config: Config, parts: Parts, spec: Spec, conventions: Conventions) -> Agent:
+def _agent(config: Config, parts: Parts, spec: Spec, earlier: Architecture | None) -> Agent:
+    """Weights that were learned `earlier` keep the conventions that they were learned with."""
     critic = _CRITICS[config.algorithm]
     if critic != "own" and spec.members is None:
         raise ConfigError(
@@ -96,8 +100,17 @@ def _agent(config: Config, parts: Parts, spec: Spec, conventions: Conventions) -
         )
     if parts.model is not None and config.network.memory != "none":
         raise ConfigError("network.memory cannot go with model: a model has its own memory")
-    team = {"members": spec.members, "own_clocks": spec.own_clocks, "critic": critic}
-    architecture = _filled(Architecture, config, **team, conventions=conventions)
+    is_ours = parts.network is None and parts.model is None
+    architecture = _filled(
+        Architecture,
+        config,
+        images=image_layouts(spec.observation_space, config.network.images, warn=is_ours),
+        masked=spec.masked and bool(masks.branch_sizes(spec.action_space)),
+        members=spec.members,
+        own_clocks=spec.own_clocks,
+        critic=critic,
+        conventions=earlier.conventions if earlier else Conventions(),
+    )
     return Agent(
         spec.observation_space, spec.action_space, architecture, parts.network, parts.model
     )

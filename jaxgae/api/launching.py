@@ -9,7 +9,7 @@ import jax
 from jaxgae.api.algorithms import build_algorithm, fitted, hyperparameters_of
 from jaxgae.api.environments import make_driver
 from jaxgae.api.parts import Parts
-from jaxgae.api.sizes import check_memory
+from jaxgae.api.sizes import check_memory, check_spaces
 from jaxgae.api.stored import describe
 from jaxgae.config import Config
 from jaxgae.core import backend
@@ -17,10 +17,11 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.evaluation.scoring import Evaluator
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.models.architecture import Conventions
+from jaxgae.models.architecture import Architecture
 from jaxgae.reports import trackers
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines
+from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
 from jaxgae.training.loop import Run
 from jaxgae.training.results import Callback, Result
@@ -48,6 +49,7 @@ def train_afresh(
         for taken in filter(None, folders):
             taken.check_unused()
     with contextlib.ExitStack() as stack:
+        interrupts = stack.enter_context(Interrupts(patient=machines.several()))
         algorithm = stack.enter_context(opened(configs[0], parts, len(configs)))
         configs = [fitted(config, algorithm.driver) for config in configs]
         journals = [
@@ -58,20 +60,22 @@ def train_afresh(
             for config, journal in zip(configs, journals, strict=True):
                 stack.enter_context(_in_new_folder(journal, describe(config, parts)))
         run = compiled_run(configs[0], algorithm, journals, tolerant=tolerant)
-        run.train(callbacks, progress)
+        run.train(callbacks, progress, interrupts)
         return run.finish()
 
 
 @contextlib.contextmanager
 def opened(
-    config: Config, parts: Parts, copies: int = 1, conventions: Conventions | None = None
+    config: Config, parts: Parts, copies: int = 1, stored: Architecture | None = None
 ) -> Iterator[Algorithm]:
     """Build an algorithm that fits in memory `copies` times, and close its environments after."""
     check_memory(config, copies)
     with contextlib.closing(make_driver(config.env, parts.env)) as driver:
         if not driver.compiled and machines.several():
             raise ConfigError("several machines can share only a JAX environment")
-        algorithm = build_algorithm(config, parts, driver, conventions)
+        if stored is None:
+            check_spaces(driver.spec)
+        algorithm = build_algorithm(config, parts, driver, stored)
         check_memory(fitted(config, driver), copies, algorithm.agent)
         yield algorithm
 
@@ -102,7 +106,8 @@ def compiled_run(
     tolerant: bool = False,
 ) -> Run:
     """Return a run whose first states are ready. After this, nothing is refused any more."""
-    schedule, driver = _schedule(config, algorithm.steps_per_iteration), algorithm.driver
+    driver = algorithm.driver
+    schedule = _schedule(config, algorithm.steps_per_iteration, journals[0].saved_step)
     seeds = [seed for journal in journals for seed in journal.seeds]
     runner: Runner
     if isinstance(driver, SimulatorDriver):
@@ -158,13 +163,13 @@ def _in_new_folder(journal: Journal, description: dict[str, Any]) -> Iterator[No
             raise
 
 
-def _schedule(config: Config, steps_per_iteration: int) -> Schedule:
+def _schedule(config: Config, steps_per_iteration: int, done: int) -> Schedule:
     def iterations(steps: int) -> int:
         return max(steps // steps_per_iteration, 1)
 
     log_every = config.log_every or min(config.total_steps // _LOG_ROWS, _LONGEST_CHUNK_STEPS)
     return Schedule(
-        total=config.iterations,
+        total=-(-(config.total_steps - done % steps_per_iteration) // steps_per_iteration),
         log_every=min(iterations(log_every), config.iterations),
         checkpoint_every=config.checkpoint_every and iterations(config.checkpoint_every),
         keep_checkpoints=config.keep_checkpoints,

@@ -100,6 +100,14 @@ class Parts:
         return Parts(env=self.env, **found)
 
 
+def named_modules(config: Config) -> tuple[nn.Module | None, ...]:
+    """Return the network and the model that a config names, which are all that a policy needs."""
+    paths = {name: operator.attrgetter(KEYS[name])(config) for name in ("network", "model")}
+    return tuple(
+        as_module(name, path and import_named(path, KEYS[name])) for name, path in paths.items()
+    )
+
+
 def as_module(name: str, given: object) -> nn.Module | None:
     """A class or function stands for the module that it makes without arguments."""
     if callable(given) and (inspect.isclass(given) or inspect.isfunction(given)):
@@ -124,6 +132,7 @@ def _optax_optimizer(name: str) -> OptimizerFactory:
         for module in (optax.contrib, optax)
         for own, value in vars(module).items()
         if inspect.isfunction(value) and _first_parameter(value) == "learning_rate"
+        if not own.startswith("scale_by")
     }
     if name not in known:
         raise ConfigError(

@@ -163,6 +163,13 @@ def _agent_for(policy: Policy, spec: Spec) -> Agent:
         own, given = getattr(policy, name), getattr(spec, name)
         if not spaces.interchangeable(own, given):
             raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
+    if difference := spaces.first_difference(policy.action_space, spec.action_space, "action"):
+        warnings.warn(f"{difference}, but the policy keeps to the first", stacklevel=4)
+    if policy._agent.architecture.masked and not spec.masked:
+        warnings.warn(
+            "the policy was trained with action masks, but this environment gives none",
+            stacklevel=4,
+        )
     agent, team = policy._agent, spec.members
     if (team is None) != (agent.architecture.members is None):
         kinds = ("one agent", "a team") if team else ("a team", "one agent")

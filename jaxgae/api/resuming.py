@@ -2,80 +2,115 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxgae.api.algorithms import fitted
 from jaxgae.api.launching import check_loggers, compiled_run, new_journal, opened, tracking
 from jaxgae.api.parts import KEYS, Parts
 from jaxgae.api.stored import given_parts, stored_config
 from jaxgae.config import Config
 from jaxgae.config.sources import with_values
-from jaxgae.core import backend
+from jaxgae.core import backend, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.state import State
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.checkpoints import Checkpoint
 from jaxgae.storage.folder import RunFolder, write_json
 from jaxgae.training import machines
+from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.placement import grid
 from jaxgae.training.results import Callback, Result
+from jaxgae.training.runner import Restore
 
 
 def resume_run(
     folder: RunFolder,
     parts: Parts,
-    total_steps: int | None = None,
-    max_devices: int | None = None,
+    changes: Mapping[str, int | None] = MappingProxyType({}),
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
     tolerant: bool = False,
 ) -> Result:
+    """`changes` are config keys that the run takes from now on; None changes nothing."""
     with contextlib.ExitStack() as stack:
+        interrupts = stack.enter_context(Interrupts(patient=machines.several()))
         with machines.together():
             folder.read_config()  # Before the lock, which would create a folder that is not there.
             if machines.is_writer():
                 stack.enter_context(folder.locked())
             stored = folder.read_config()
-            config = _config(stored, parts, total_steps, max_devices)
+            config = _config(stored, parts, changes)
             check_loggers(config, folder)
-            checkpoint = _checkpoint(folder, config)
+            checkpoint = _checkpoint(folder)
             config, parts = _with_matching_parts(stored, config, parts, checkpoint)
             earlier = _history(folder, config, checkpoint) if checkpoint else {}
-        conventions = checkpoint.architecture.conventions if checkpoint else None
-        algorithm = stack.enter_context(opened(config, parts, conventions=conventions))
-        compiled = algorithm.driver.compiled
-        if max_devices is None and compiled:
+        architecture = checkpoint.architecture if checkpoint else None
+        algorithm = stack.enter_context(opened(config, parts, stored=architecture))
+        config = fitted(config, algorithm.driver)
+        if changes.get("max_devices") is None and algorithm.driver.compiled:
             _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
         own = folder if machines.is_writer() else None
         journal = new_journal(config, parts, algorithm, own, **earlier)
-        restore = functools.partial(checkpoint.states, episodes=compiled) if checkpoint else None
+        restore = _restore(checkpoint, config, algorithm) if checkpoint else None
         run = compiled_run(config, algorithm, [journal], restore, tolerant)
         with machines.together():
             if journal.folder:
-                changes = {
+                folder.rewind(journal.saved_step, journal.rows)
+                stored |= {
                     "format_version": store.FORMAT_VERSION,
                     "total_steps": config.total_steps,
                 }
-                folder.rewind(journal.saved_step, journal.rows)
-                write_json(folder.config, {**stored, **changes})
+                stored["env"]["num_envs"] = config.env.num_envs
+                write_json(folder.config, stored)
                 stack.enter_context(tracking(journal, stored))
-        run.train(callbacks, progress)
+        run.train(callbacks, progress, interrupts)
         return run.finish()[0]
 
 
-def _config(
-    stored: dict[str, Any], parts: Parts, total_steps: int | None, max_devices: int | None
-) -> Config:
-    changes = {"total_steps": total_steps, "max_devices": max_devices}
-    if max_devices is None:
-        changes["max_devices"] = _cpu_devices(stored)
+def _config(stored: dict[str, Any], parts: Parts, changes: Mapping[str, int | None]) -> Config:
     given = {key: value for key, value in changes.items() if value is not None}
-    return stored_config({**stored, **given}, env=parts.env)
+    if devices := _cpu_devices(stored):
+        given.setdefault("max_devices", devices)
+    return stored_config(with_values(stored, given), env=parts.env)
+
+
+def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Restore:
+    """Refuse an environment on which the stored weights would mean something else."""
+    spec, each = algorithm.driver.spec, algorithm.steps_per_iteration
+    for kind, new in (("observation", spec.observation_space), ("action", spec.action_space)):
+        if not spaces.interchangeable(old := checkpoint.space(kind), new):
+            raise ConfigError(
+                f"the checkpoint does not fit this run: its {kind} space is {old}, but the "
+                f"environment's is {new}"
+            )
+        if difference := spaces.first_difference(old, new, kind):
+            if kind == "action":
+                raise ConfigError(f"{difference}, so the policy's actions would change")
+            _tell(difference)
+    if checkpoint.step >= config.total_steps + max(
+        each, checkpoint.num_envs * config.learner.rollout_steps
+    ):
+        raise ConfigError(
+            f"total_steps is {config.total_steps:,}, but the run is already at {checkpoint.step:,}"
+        )
+    same_size = checkpoint.num_envs == config.env.num_envs
+    episodes = same_size and algorithm.driver.compiled
+
+    def fill(template: State) -> State:
+        states = checkpoint.states(template, episodes)
+        # Schedules count iterations, which now have another length.
+        done = np.full(config.num_seeds, checkpoint.step // each, np.int32)
+        return states if same_size else states.replace(iteration=done)
+
+    return Restore(fill, episodes)
 
 
 def _with_matching_parts(
@@ -98,6 +133,8 @@ def _with_matching_parts(
             raise ConfigError(
                 f"this run was trained without a {name} of its own: leave {name}= out"
             )
+        if isinstance(given, str) and name not in needed and given != stored_name:
+            raise ConfigError(f"this run was trained with the {name} {stored_name}, not {given}")
     if checkpoint:
         complete = parts.completed(config)
         checkpoint.check_parts(complete.network, complete.model)
@@ -121,19 +158,14 @@ def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: 
         )
 
 
-def _checkpoint(folder: RunFolder, config: Config) -> Checkpoint | None:
+def _checkpoint(folder: RunFolder) -> Checkpoint | None:
     if not store.checkpoints(folder):
         # Both are written only after a checkpoint.
         if folder.summary.exists() or folder.curves.exists():
             raise ConfigError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")
         _tell("the run stopped before its first checkpoint, so it starts again")
         return None
-    checkpoint = checkpoints.last_good(folder)
-    if checkpoint.step > config.iterations * config.env.num_envs * config.learner.rollout_steps:
-        raise ConfigError(
-            f"total_steps is {config.total_steps:,}, but the run is already at {checkpoint.step:,}"
-        )
-    return checkpoint
+    return checkpoints.last_good(folder)
 
 
 def _history(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,46 +1,72 @@
-"""A lower bound on a run's memory, from its config alone or with its agent's spaces too."""
+"""Refusing at once a run that is past a limit, or cannot fit in memory. See docs/limits.md."""
 
 import itertools
 import math
 
+import jax
+from gymnasium.spaces import Box
+
 from jaxgae.config import Config
-from jaxgae.core import backend, spaces
+from jaxgae.core import backend, masks, spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
 from jaxgae.models.agent import Agent
-from jaxgae.models.observations import is_image
-from jaxgae.training import memory
+from jaxgae.training import resources
+
+MOST_CHOICES = 200_000
+MOST_PARTS = 1_000
+MOST_SEEDS = 100_000
+MOST_COMBINATIONS = 10_000
 
 # Reward, duration, flags, action, log-probability, noise, values and targets.
 _ROW_BYTES = 48
 _EVALUATION_BYTES_PER_EPISODE = 1600
 
 
+def check_limit(count: int, most: int, what: str, remedy: str) -> None:
+    if count > most:
+        raise ConfigError(f"{count:,} {what} are more than the limit of {most:,}: {remedy}")
+
+
+def check_spaces(spec: Spec) -> None:
+    for kind, space in (("observation", spec.observation_space), ("action", spec.action_space)):
+        parts, choices = len(spaces.leaves(space)), sum(masks.branch_sizes(space))
+        check_limit(parts, MOST_PARTS, f"parts of the {kind}", "join some into one array")
+        remedy = "split a large Discrete into a MultiDiscrete, or make a count a Box"
+        check_limit(choices, MOST_CHOICES, f"discrete choices of the {kind}", remedy)
+
+
 def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) -> None:
-    """`copies` is the number of configs that train side by side."""
+    """Judge by a lower bound. `copies` is the number of configs that train side by side."""
+    seeds = copies * config.num_seeds
+    check_limit(seeds, MOST_SEEDS, "seeds in one program", "lower num_seeds")
     members, observation, inputs = 1, 0, 1
+    widths: tuple[int, ...] = ()
     if agent:
         members = agent.architecture.members or 1
         leaves = [leaf for (leaf,) in spaces.leaves(agent.observation_space)]
         observation = sum(math.prod(x.shape) * spaces.observed_dtype(x).itemsize for x in leaves)
-        inputs = sum(math.prod(leaf.shape) for leaf in leaves if not is_image(leaf))
-    widths = (
-        config.network.hidden
-        if agent and not (agent.has_own_network or agent.has_own_model)
-        else ()
-    )
+        inputs = sum(masks.branch_sizes(agent.observation_space)) + sum(
+            math.prod(leaf.shape)
+            for leaf, layout in zip(leaves, agent.encoder.layouts, strict=True)
+            if isinstance(leaf, Box) and layout == "flat"
+        )
+        widths = () if agent.has_own_network or agent.has_own_model else config.network.hidden
     parameters = sum(a * b for a, b in itertools.pairwise((inputs, *widths)))
     if config.network.memory != "none":
         parameters += 3 * config.network.memory_size**2
     parameters *= 1 if config.network.shared else 2
 
-    seeds, envs = copies * config.num_seeds, config.env.num_envs * members
-    # Adam holds two more copies of the parameters, and the critic sees a whole rollout at once.
+    envs = config.env.num_envs * members
+    # A gradient and Adam hold more copies of the parameters, and the critic sees a whole rollout.
     states = seeds * (3 * 4 * parameters + envs * (observation + _ROW_BYTES))
-    row = _ROW_BYTES + observation + 4 * max(widths, default=0)
+    row = _ROW_BYTES + observation + 4 * (max(inputs, *widths) if widths else 0)
     rows = envs * config.learner.rollout_steps
     at_once = seeds if seeds * rows <= backend.profile().rows_at_once else 1
-    memory.check_fits(states + at_once * rows * row)
+    resources.check_fits(states + at_once * rows * row, len(jax.devices()[: config.max_devices]))
     check_evaluation_memory(config)
 
 
 def check_evaluation_memory(config: Config) -> None:
-    memory.check_fits((config.eval.episodes or 0) * _EVALUATION_BYTES_PER_EPISODE, "eval.episodes")
+    needed = (config.eval.episodes or 0) * _EVALUATION_BYTES_PER_EPISODE
+    resources.check_fits(needed, keys="eval.episodes")

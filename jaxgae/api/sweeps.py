@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import math
@@ -13,12 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
+import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from jaxgae.api.algorithms import try_parts
 from jaxgae.api.launching import check_loggers, opened, train_afresh
-from jaxgae.api.parts import Origin, Parts
+from jaxgae.api.parts import KEYS, Origin, Parts
 from jaxgae.api.programs import by_program
 from jaxgae.api.resuming import resume_run
+from jaxgae.api.sizes import MOST_COMBINATIONS, check_limit
 from jaxgae.config import Config, ConfigSource
 from jaxgae.config.sources import with_values
 from jaxgae.core.errors import ConfigError, require
@@ -28,6 +32,7 @@ from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.policies.policy import Policy
 from jaxgae.reports import plots
 from jaxgae.storage.folder import RunFolder, as_json, write_json
 from jaxgae.training import machines
@@ -101,9 +106,15 @@ def sweep(
     combinations = _combinations(grid)
     configs = [Config.checked(with_values(config, settings)) for settings in combinations]
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
+    for name, key in KEYS.items():
+        if key in grid and getattr(parts, name) is not None:
+            raise ConfigError(f"{key} is swept, but {name}= would override it")
     root = None if out is None else RunFolder(out)
     digits = len(str(len(configs) - 1))
-    folders = [root and RunFolder(root.path / f"{i:0{digits}}") for i in range(len(configs))]
+    folders = [
+        root and RunFolder(root.path / f"{i:0{digits}}", in_held_sweep=True)
+        for i in range(len(configs))
+    ]
     groups = by_program(configs, env)
     for indices in groups:  # A mistake in the last must not wait for the others to train.
         check_loggers(configs[indices[0]], root)
@@ -133,8 +144,10 @@ def sweep(
 @contextlib.contextmanager
 def _claimed(root: RunFolder, configs: list[Config], parts: Parts) -> Iterator[None]:
     """Hold a new folder, or that of this very sweep."""
-    given = dict.fromkeys(("env", "network", "transform"))
-    given |= {name: _kind(part) for name, part in vars(parts).items() if part is not None}
+    # The plans of format 1 know these three, by their kind alone.
+    given = {name: _kind(getattr(parts, name)) for name in ("env", "network", "transform")}
+    given |= {name: _details(getattr(parts, name)) for name in parts.objects if name not in given}
+    given |= {name: _kind(x) for name, x in vars(parts).items() if name not in given and x}
     settings = [config.model_dump(exclude_defaults=True) for config in configs]
     # An object's address differs in every process.
     plan = json.loads(re.sub(r" at 0x[0-9a-f]+", "", as_json({**given, "configs": settings})))
@@ -150,7 +163,15 @@ def _claimed(root: RunFolder, configs: list[Config], parts: Parts) -> Iterator[N
         yield
 
 
-def _kind(given: object) -> str:
+def _details(part: object) -> str:
+    if isinstance(part, Policy):
+        return hashlib.sha256(np.asarray(ravel_pytree(part.params)[0]).tobytes()).hexdigest()
+    return repr(part)
+
+
+def _kind(given: object) -> str | None:
+    if given is None:
+        return None
     if isinstance(given, str | os.PathLike):
         return os.fspath(given)
     return getattr(given, "__qualname__", type(given).__qualname__)
@@ -163,6 +184,8 @@ def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
         axes.append([x.tolist() if hasattr(x, "tolist") else x for x in values] if listed else [])
         if not axes[-1]:
             raise ConfigError(f"grid[{key!r}] must be a list of values, not {values!r}")
+    count = math.prod(map(len, axes))
+    check_limit(count, MOST_COMBINATIONS, "combinations", "sweep fewer values at a time")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
 
 

@@ -80,12 +80,14 @@ def resume(
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
     max_devices: int | None = None,
+    num_envs: int | None = None,
 ) -> Result:
     """Continue a run from its last good checkpoint, to its end or to a new `total_steps`.
 
     Parts that the run's config names are imported again, which runs their code. Give again those
     that `train` had as objects; `start_from` is needed only if there is no checkpoint yet.
-    `max_devices` replaces the config's. The other arguments are as in `train`.
+    `max_devices` and `num_envs` replace the config's; with a new `num_envs`, episodes restart.
+    The other arguments are as in `train`.
 
     >>> import tempfile, jaxgae
     >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
@@ -94,7 +96,8 @@ def resume(
     (4096, 131072)
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
-    return resume_run(RunFolder(run_dir), parts, total_steps, max_devices, callbacks, progress)
+    changes = {"total_steps": total_steps, "max_devices": max_devices, "env.num_envs": num_envs}
+    return resume_run(RunFolder(run_dir), parts, changes, callbacks, progress)
 
 
 def make_algorithm(

@@ -1,6 +1,7 @@
 """Starting a run from the weights of a policy or of another run."""
 
 import os
+import warnings
 
 import jax
 
@@ -45,6 +46,12 @@ def weights_for(agent: Agent, policy: Policy) -> Weights:
     for name, (old, new) in pairs.items():
         if not spaces.interchangeable(old, new):
             raise ConfigError(f"start_from has the {name} {old}, but the environment has {new}")
+    if difference := spaces.first_difference(theirs.actions.space, agent.actions.space, "action"):
+        warnings.warn(
+            f"under start_from {difference}, so actions are stretched to fit", stacklevel=2
+        )
+    if theirs.encoder.layouts != agent.encoder.layouts:
+        raise ConfigError(f"start_from was trained with network.images as {theirs.encoder.layouts}")
     for name in _SAME_FOR_ANY_MODEL + _SAME_FOR_OURS * (not agent.has_own_model):
         old, new = getattr(theirs.architecture, name), getattr(agent.architecture, name)
         if old != new:

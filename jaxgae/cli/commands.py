@@ -63,7 +63,7 @@ def train(config: ConfigName, overrides: Overrides = None, out: NewFolder = None
 def resume(
     run_dir: RunDir,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[total_steps=N] [max_devices=N]")
+        list[str] | None, typer.Argument(metavar="[total_steps=N] [max_devices=N] [env.num_envs=N]")
     ] = None,
 ) -> None:
     """Continue a run from its last good checkpoint, or extend a finished one."""
@@ -71,10 +71,11 @@ def resume(
 
     with plain_messages(run_dir):
         changes = dict(map(parse_override, overrides or ()))
-        if others := changes.keys() - {"total_steps", "max_devices"}:
+        if others := changes.keys() - {"total_steps", "max_devices", "env.num_envs"}:
             raise jaxgae.ConfigError(
-                f"resume can change total_steps and max_devices, not {min(others)}"
+                f"resume can change total_steps, max_devices and env.num_envs, not {min(others)}"
             )
+        changes = {key.removeprefix("env."): value for key, value in changes.items()}
         result = jaxgae.resume(run_dir, **changes, progress=True)
     _finish(result.summary, run_dir)
 
@@ -89,7 +90,7 @@ def evaluate(
     gif: Annotated[Path | None, typer.Option(help="Render an episode of the first seed.")] = None,
 ) -> None:
     """Score every seed of a run on fresh episodes."""
-    from jaxgae.api.parts import Parts
+    from jaxgae.api.parts import named_modules
     from jaxgae.api.policies import evaluate_alike
     from jaxgae.api.stored import stored_config
     from jaxgae.evaluation.scoring import summarize_scores
@@ -104,9 +105,9 @@ def evaluate(
         config = stored_config(RunFolder(run_dir).read_config(), *overrides)
         checkpoint = checkpoints.last_good(RunFolder(run_dir))
         failures = checkpoint.failures
-        parts = Parts().completed(config)
+        modules = named_modules(config)
         alive = [index for index, failure in enumerate(failures) if not failure]
-        good = {index: checkpoint.policy(index, parts.network, parts.model) for index in alive}
+        good = {index: checkpoint.policy(index, *modules) for index in alive}
         if not good:
             raise jaxgae.TrainingError(f"every seed of this run failed: {failures[0]}")
         scores = dict(
@@ -162,14 +163,17 @@ def sweep(
 
 @app.command()
 def check(
-    env_id: Annotated[str, typer.Argument(help="As env.id in a config.")],
+    env_id: Annotated[str, typer.Argument(help="A config, or an id as in env.id.")],
     overrides: Overrides = None,
 ) -> None:
     """Try an environment with random actions, and say what is wrong with it."""
+    from jaxgae.config.sources import is_config
+    from jaxgae.envs.registry import BUILT_IN
     from jaxgae.evaluation import checking
 
     with plain_messages():
-        config = jaxgae.Config.load({"env": {"id": env_id}}, *overrides or ())
+        source = env_id if env_id not in BUILT_IN and is_config(env_id) else {"env": {"id": env_id}}
+        config = jaxgae.Config.load(source, *overrides or ())
         findings = checking.check(lambda: jaxgae.make_algorithm(config))
     labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
     for label, lines in labelled.items():

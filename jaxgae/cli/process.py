@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 
 from jaxgae.core.errors import ConfigError
+from jaxgae.training import resources
 
 _MOST_CPU_DEVICES = 8
 _CACHE_BYTES = 10**9
@@ -17,9 +18,7 @@ def tune_cpu_backend() -> None:
     # A device for each core: XLA's own threads gain little on small networks.
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0
     if not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        # A container may see far more cores than it may use, and devices wait for each other.
-        jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", min(resources.cores(), _MOST_CPU_DEVICES))
 
 
 def keep_compiled_programs() -> None:
@@ -29,6 +28,7 @@ def keep_compiled_programs() -> None:
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxgae")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _drop_unfinished_entries(folder)
     except (OSError, RuntimeError):  # A read-only home only makes starts slower.
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -36,10 +36,19 @@ def keep_compiled_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def _drop_unfinished_entries(folder: Path) -> None:
+    """JAX adds nothing more to a cache once an entry lacks the file with its time of last use."""
+    for entry in folder.glob("*-cache"):
+        if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+            entry.unlink(missing_ok=True)
+
+
 def join_machines(
     coordinator: str | None, num_processes: int | None, process_id: int | None
 ) -> None:
     """JAX finds what is None in a Slurm job, an MPI launch or a TPU pod."""
+    # That service swallows SIGTERM, for a program that asks it later.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(coordinator, num_processes, process_id)
     except (ValueError, RuntimeError) as error:

@@ -21,6 +21,8 @@ from jaxgae.config.messages import explain
 from jaxgae.config.sources import ConfigSource, read_settings
 from jaxgae.core.errors import ConfigError
 
+Layout = Literal["channels_last", "channels_first", "flat"]
+
 _A2C_DEFAULTS = {"epochs": 1, "minibatches": 1, "rollout_steps": 16, "learning_rate": 1e-3}
 
 
@@ -115,6 +117,7 @@ class Network(Section):
     activation: Literal["tanh", "relu", "silu"] = "tanh"
     shared: StrictBool = False
     channels: tuple[Count, ...] = (16, 32, 32)
+    images: Layout | dict[str, Layout] | None = None
     memory: Literal["none", "gru", "lstm"] = "none"
     memory_size: Count = 64
     previous: tuple[Literal["action", "reward", "duration"], ...] = ()

@@ -40,6 +40,12 @@ def read_settings(source: ConfigSource, overrides: Iterable[str] = ()) -> dict[s
     return data
 
 
+def is_config(name: str) -> bool:
+    """Whether a name is meant as a config's, though the file may be missing."""
+    shipped = (file.stem for file in _SHIPPED.glob("*.toml"))
+    return name.endswith(".toml") or Path(name).is_file() or name in shipped
+
+
 def parse_override(override: str) -> tuple[str, Any]:
     key, text = _split(override)
     return key, _parse_value(text)

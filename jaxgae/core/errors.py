@@ -43,6 +43,7 @@ def blamed(part: str, form: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = str(error).partition("\n")[0]
-        raise ConfigError(
-            f"{part} raised {type(error).__name__}: {reason} (it is called as {form})"
-        ) from error
+        advice = f"it is called as {form}"
+        if type(error).__name__ == "InvalidRngError":
+            advice = "it must be deterministic, since an update replays it: remove any dropout"
+        raise ConfigError(f"{part} raised {type(error).__name__}: {reason} ({advice})") from error

@@ -1,12 +1,13 @@
 """The base of all records, and a few operations on trees."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core.types import Flags, Numbers, PyTree, Tree
+from jaxgae.core.types import Flags, Key, Numbers, PyTree, Tree
 
 
 def static() -> Any:
@@ -30,6 +31,11 @@ def is_key(leaf: jax.Array) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def as_keys(bits: Numbers, like: Key) -> Key:
+    """Wrap bits as keys of the same generator as `like`, which need have only a dtype."""
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+
+
 def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -50,6 +56,12 @@ def select(condition: Flags, chosen: Tree, otherwise: Tree | None = None) -> Tre
 def spread(array: Numbers, like: Numbers) -> jax.Array:
     """Repeat a team's array for each member, to the shape of `like`."""
     return jnp.broadcast_to(jnp.expand_dims(array, range(jnp.ndim(array), like.ndim)), like.shape)
+
+
+def is_used_by(function: Callable[[Numbers], PyTree], argument: Numbers) -> bool:
+    """Whether a function computes anything from an array."""
+    traced = jax.make_jaxpr(function)(argument)
+    return any(used is traced.jaxpr.invars[0] for step in traced.eqns for used in step.invars)
 
 
 def shapes_of(tree: PyTree) -> dict[str, tuple[int, ...]]:

@@ -52,6 +52,21 @@ def leaves(space: Space, *trees: PyTree) -> list[tuple[Any, ...]]:
     return found
 
 
+def named_leaves(space: Space, name: str = "") -> list[tuple[str, Leaf]]:
+    """List each leaf with its dotted path, in the order of `map_leaves`."""
+    if not isinstance(space, Dict | Tuple):
+        return [(name, space)]
+    keys = sorted(space.spaces) if isinstance(space, Dict) else range(len(space))
+    return [
+        x for key in keys for x in named_leaves(space[key], f"{name}.{key}" if name else str(key))
+    ]
+
+
+def part(name: str, whole: str = "observation") -> str:
+    """Refer to a leaf in a message."""
+    return f"the {whole}'s part {name!r}" if name else f"the {whole}"
+
+
 def categories(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
     """Return the number of choices and the first choice of each entry, both flat."""
     if isinstance(space, MultiBinary):
@@ -93,6 +108,17 @@ def interchangeable(first: Space, second: Space) -> bool:
     return bool(map_leaves(layout, first) == map_leaves(layout, second))
 
 
+def first_difference(old: Space, new: Space, whole: str) -> str | None:
+    """Say where two interchangeable spaces have other bounds, if they do."""
+    for (name, first), (_, second) in zip(named_leaves(old), named_leaves(new), strict=True):
+        if isinstance(first, Box) and not all(
+            np.allclose(a.astype(float), b.astype(float), rtol=1e-6, atol=0)
+            for a, b in ((first.low, second.low), (first.high, second.high))
+        ):
+            return f"{part(name, whole)} had the space {first}, and now has {second}"
+    return None
+
+
 def to_json(space: Space) -> dict[str, Any]:
     """Describe a space in plain data. Bounds are text, because JSON has no infinity."""
     if isinstance(space, Dict):
@@ -126,7 +152,9 @@ def from_json(data: dict[str, Any]) -> Space:
     if kind == "Tuple":
         return Tuple([from_json(item) for item in data["items"]])
     if kind == "Discrete":
-        return Discrete(data["sizes"][0], start=data["starts"][0])
+        space = Discrete(data["sizes"][0], start=data["starts"][0])
+        space.dtype = np.dtype(data["dtype"])  # Only later versions of Gymnasium take an argument.
+        return space
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
     if kind == "MultiBinary":
         return MultiBinary(shape[0] if len(shape) == 1 else shape)

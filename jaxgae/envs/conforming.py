@@ -1,16 +1,20 @@
 """From a TimeStep as a JAX environment wrote it to arrays of fixed shapes, or to a clear error."""
 
+import warnings
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
 from jax.typing import DTypeLike
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Info, Numbers
+from jaxgae.core.types import Info, Numbers, Observation
 
 _TEAM_HINTS = {
     "observation": "a team sets num_members, and gives one for each member",
@@ -24,12 +28,17 @@ def conformed(timestep: TimeStep, spec: Spec) -> TimeStep:
     members = spec.member_shape
 
     def leaf_array(leaf: spaces.Leaf, value: Numbers) -> jax.Array:
-        return _checked("observation", value, members + leaf.shape, spaces.observed_dtype(leaf))
+        dtype, array = spaces.observed_dtype(leaf), jnp.asarray(value)
+        if not isinstance(leaf, Box) and jnp.issubdtype(array.dtype, jnp.floating):
+            # A fraction is no choice. Cutting it off would hide that from the search for strays.
+            outside = spaces.categories(leaf)[1].min() - 1
+            array = jnp.where(array == jnp.round(array), array, outside)
+        return _checked("observation", array, members + leaf.shape, dtype)
 
     mask = masks.given_or_observed(timestep.action_mask, timestep.observation)
     if (mask is not None) != spec.masked:
         raise ConfigError("reset and step must both give an action_mask, or neither")
-    timestep = _with_team_fields(timestep, spec)
+    timestep = with_checked_payments(_with_team_fields(timestep, spec))
     return timestep.replace(
         observation=spaces.map_leaves(leaf_array, spec.observation_space, timestep.observation),
         reward=_checked("reward", timestep.reward, members, jnp.float32),
@@ -39,6 +48,36 @@ def conformed(timestep: TimeStep, spec: Spec) -> TimeStep:
         action_mask=masks.flatten(spec.action_space, mask, members, jnp) if spec.masked else None,
         info=info_arrays(timestep.info),
     )
+
+
+def with_checked_payments(timestep: TimeStep) -> TimeStep:
+    """Make arrays [K] of any parts. Where `reward` is left at its default, it is their sum."""
+    parts, offsets, spans = timestep.reward_parts, timestep.reward_offsets, timestep.reward_spans
+    if parts is None and offsets is None and spans is None:
+        return timestep
+    if parts is None or offsets is None:
+        raise ConfigError("the environment must give reward_parts and reward_offsets together")
+    shape = (jnp.asarray(parts).size,)
+    parts = _checked("reward_parts", parts, shape, jnp.float32)
+    return timestep.replace(
+        reward=parts.sum() if _is_default(timestep.reward) else timestep.reward,
+        reward_parts=parts,
+        reward_offsets=_broadcast("reward_offsets", offsets, shape),
+        reward_spans=None if spans is None else _broadcast("reward_spans", spans, shape),
+    )
+
+
+def warn_of_casts(space: Space, observation: Observation) -> None:
+    """A picture in [0, 1] would turn black."""
+    pairs = zip(spaces.named_leaves(space), spaces.leaves(space, observation), strict=True)
+    for (name, leaf), (_, value) in pairs:
+        dtype = spaces.observed_dtype(leaf)
+        if dtype == np.uint8 and jnp.issubdtype(jnp.asarray(value).dtype, jnp.floating):
+            warnings.warn(
+                f"{spaces.part(name)} comes as floats, which are cut down to {dtype}: cast it in "
+                "the environment if that is meant, or else give its space a float dtype",
+                stacklevel=2,
+            )
 
 
 def info_arrays(info: Info | None) -> Info:
@@ -72,10 +111,22 @@ def _with_team_fields(timestep: TimeStep, spec: Spec) -> TimeStep:
     deciding = everyone if deciding is None else _checked("deciding", deciding, shape, bool)
     return timestep.replace(
         # Only the default may lack the member axis: another number might mean each, or all.
-        reward=jnp.zeros(shape) if isinstance(reward, int | float) and reward == 0 else reward,
+        reward=jnp.zeros(shape) if _is_default(reward) else reward,
         group_reward=_checked("group_reward", 0 if shared is None else shared, (), jnp.float32),
         present=present,
         deciding=deciding & present,
+    )
+
+
+def _is_default(reward: Numbers) -> bool:
+    return isinstance(reward, int | float) and reward == 0
+
+
+def _broadcast(name: str, times: Numbers, shape: tuple[int, ...]) -> jax.Array:
+    """One time may stand for every payment's."""
+    times = jnp.asarray(times)
+    return _checked(
+        name, jnp.full(shape, times.ravel()) if times.size == 1 else times, shape, jnp.float32
     )
 
 

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from jaxgae.core import masks
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Numbers
-from jaxgae.envs.conforming import info_arrays
+from jaxgae.envs.conforming import info_arrays, with_checked_payments
 from jaxgae.envs.parameters import Parameterised, is_count, static
 from jaxgae.envs.protocol import Env, declared
 from jaxgae.envs.sampling import categorical
@@ -162,6 +162,7 @@ class RandomHold(_Hold):
 
 def _itemised(timestep: TimeStep, reward_at: str) -> TimeStep:
     """Return the same step with arrays for its numbers, and its reward listed as parts."""
+    timestep = with_checked_payments(timestep)
     reward, duration = jnp.asarray(timestep.reward, float), jnp.asarray(timestep.duration, float)
     if timestep.reward_parts is not None:
         parts, offsets = timestep.reward_parts, timestep.reward_offsets

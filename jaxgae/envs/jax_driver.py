@@ -3,19 +3,19 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import select
+from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree
 from jaxgae.envs import numeric
-from jaxgae.envs.conforming import conformed
+from jaxgae.envs.conforming import conformed, warn_of_casts
 from jaxgae.envs.parameters import is_count
 from jaxgae.envs.protocol import Env, declared, render
 from jaxgae.envs.time_limit import TimeLimit, with_time_limit
@@ -23,6 +23,20 @@ from jaxgae.estimators.decay import RewardAt
 
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
 _LARGEST_BULK_RESET_BYTES = 512
+
+
+class KeyBits(Record):
+    """Keys travel as plain bits: JAX's key reuse check takes a transposed key for a used one."""
+
+    bits: jax.Array
+    generator: Any = static()
+
+    @classmethod
+    def of(cls, keys: Key) -> "KeyBits":
+        return cls(bits=jax.random.key_data(keys), generator=jax.random.key_impl(keys))
+
+    def keys(self) -> Key:
+        return jax.random.wrap_key_data(self.bits, impl=self.generator)
 
 
 class JaxDriver:
@@ -37,7 +51,7 @@ class JaxDriver:
         reward_at: RewardAt | None = None,
         wrap: Callable[[Env], Env] = with_time_limit,
     ) -> None:
-        self.num_envs, self._bare, self._wrap, self._env = num_envs, env, wrap, wrap(env)
+        self.num_envs, self.bare, self._wrap, self._env = num_envs, env, wrap, wrap(env)
         self.spec = _read_spec(self._env, reward_at)
         self.parameters = self._traceable(numeric.numeric_parameters(env))
         self._state_types, start, step = self._rehearsed(self.parameters)
@@ -48,7 +62,7 @@ class JaxDriver:
 
     def using(self, parameters: EnvParameters) -> Self:
         driver = copy.copy(self)
-        driver._env = self._wrap(numeric.with_parameters(self._bare, parameters))
+        driver._env = self._wrap(numeric.with_parameters(self.bare, parameters))
         return driver
 
     def resized(self, num_envs: int) -> Self:
@@ -58,25 +72,38 @@ class JaxDriver:
 
     def shares_a_program_with(self, other: "JaxDriver") -> bool:
         """Whether the two environments differ in nothing but the values of their parameters."""
-        first, second = (numeric.structure(each._bare, each.parameters) for each in (self, other))
+        first, second = (numeric.structure(each.bare, each.parameters) for each in (self, other))
         try:
             return first == second and self.spec == other.spec
         except ValueError:  # JAX cannot compare static fields that hold arrays.
             return False
 
+    def rehearse(self, parameters: EnvParameters, key: Key) -> tuple[EnvState, TimeStep, TimeStep]:
+        """Return a state, a start and a step of one environment, to be traced and not run."""
+
+        def zeros(leaf: spaces.Leaf) -> jax.Array:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return jnp.zeros(self.spec.member_shape + leaf.shape, dtype)
+
+        driver, action = self.using(parameters), spaces.map_leaves(zeros, self.spec.action_space)
+        state, start = driver._env.reset(key)
+        stepped, step = driver._step_one(jax.random.clone(key), state, action)
+        # The dtypes that steps keep: `reset` may give 0 for a later float.
+        state = jax.tree.map(lambda first, later: jnp.where(True, first, later), state, stepped)
+        return state, conformed(start.replace(info={}), self.spec), step
+
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
 
     def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
-        # Keys travel as plain bits: JAX's key reuse check takes a transposed key for a used one.
-        bits = jax.random.key_data
+        bits = KeyBits.of
         resets = jax.vmap(self._reset_one)(reset_keys) if self._bulk_resets else bits(reset_keys)
         return bits(step_keys), resets
 
     def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
-        keys, resets = jax.random.wrap_key_data(noise[0]), noise[1]
+        keys, resets = noise[0].keys(), noise[1]
         if not self._bulk_resets:
-            resets = jax.vmap(self._reset_one)(jax.random.wrap_key_data(resets))
+            resets = jax.vmap(self._reset_one)(resets.keys())
         return jax.vmap(self._step_one)(keys, state, action), resets
 
     def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
@@ -109,24 +136,7 @@ class JaxDriver:
         return state, conformed(timestep, self.spec)
 
     def _rehearsed(self, parameters: EnvParameters) -> tuple[EnvState, TimeStep, TimeStep]:
-        """Return the shapes of a state, a start and a step."""
-
-        def zeros(leaf: spaces.Leaf) -> jax.Array:
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            return jnp.zeros(self.spec.member_shape + leaf.shape, dtype)
-
-        def rehearse(parameters: EnvParameters, key: Key) -> tuple[EnvState, TimeStep, TimeStep]:
-            driver, action = (
-                self.using(parameters),
-                spaces.map_leaves(zeros, self.spec.action_space),
-            )
-            state, start = driver._env.reset(key)
-            stepped, step = driver._step_one(jax.random.clone(key), state, action)
-            # The dtypes that steps keep: `reset` may give 0 for a later float.
-            state = jax.tree.map(lambda first, later: jnp.where(True, first, later), state, stepped)
-            return state, conformed(start.replace(info={}), self.spec), step
-
-        return jax.eval_shape(rehearse, parameters, jax.random.key(0))
+        return jax.eval_shape(self.rehearse, parameters, jax.random.key(0))
 
     def _traceable(self, parameters: EnvParameters) -> EnvParameters:
         """Leave out those that the environment needs as plain numbers, as in a Python `if`."""
@@ -150,6 +160,7 @@ def _read_spec(env: Env, reward_at: RewardAt | None) -> Spec:
 
     def given(key: Key) -> tuple[tuple[()] | None, ...]:
         start = _pair(env.reset(key))[1]
+        warn_of_casts(env.observation_space, start.observation)
         mask = masks.given_or_observed(start.action_mask, start.observation)
         return tuple(None if field is None else () for field in (mask, start.deciding))
 

@@ -7,17 +7,15 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from gymnasium.spaces import Box
 
-from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError, TrainingError
-from jaxgae.core.spec import Spec
 from jaxgae.core.types import Numbers
 from jaxgae.learners.advice import settings_warnings
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.collecting import Collector
 from jaxgae.learners.faults import first_fault, raise_fault
 from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.strays import describe_stray, first_stray
 
 STEPS = 1000
 
@@ -55,7 +53,8 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
         findings.facts.append(f"team: {spec.members} members, {clocks}")
     rows, again = _random_rows(algorithm)
     _describe(rows, findings)
-    findings.problems += _outside_space(spec, rows)
+    if (stray := int(first_stray(spec.observation_space, rows))) >= 0:
+        findings.problems.append(describe_stray(spec.observation_space, stray))
     findings.warnings += settings_warnings(
         algorithm.settings,
         algorithm.starts[0].hyperparameters,
@@ -102,21 +101,3 @@ def _describe(rows: Rollout, findings: Findings) -> None:
         f"in {rows.done.size:,} random steps: {timestep.terminated.sum()} terminations, "
         f"{(timestep.truncated & ~timestep.terminated).sum()} truncations",
     ]
-
-
-def _outside_space(spec: Spec, rows: Rollout) -> list[str]:
-    problems = []
-    seen = rows.context.observation, rows.timestep.observation
-    present = rows.context.present, rows.timestep.present
-    for leaf, *parts in spaces.leaves(spec.observation_space, *seen):
-        values = np.concatenate(parts)
-        values = values if present[0] is None else values[np.concatenate(present)]
-        values = values.reshape(-1, int(np.prod(leaf.shape)))
-        if isinstance(leaf, Box):
-            low, high = (bound.ravel().astype(values.dtype) for bound in (leaf.low, leaf.high))
-        else:
-            sizes, low = spaces.categories(leaf)
-            high = low + sizes - 1
-        if (outside := (values < low) | (values > high)).any():
-            problems.append(f"the observation {values[outside][0]} lies outside its space, {leaf}")
-    return problems

@@ -113,6 +113,11 @@ class Evaluator:
             self._start = jax.jit(start, compiler_options=compiler_options(0))
             self._block = jax.jit(block, compiler_options=compiler_options(1))
 
+    def rehearse(self, weights: Weights, parameters: EnvParameters, key: Key) -> None:
+        """Trace a JAX environment's evaluation, which fails now if it ever will."""
+        position, key = jax.eval_shape(self._start, parameters, key)
+        jax.eval_shape(self._block, weights, parameters, position, key)
+
     def __call__(self, weights: Weights, parameters: EnvParameters, key: Key) -> Evaluation:
         position, key = self._start(parameters, key)
         tally = _Tally(*self._shape, self._max_steps)

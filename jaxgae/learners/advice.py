@@ -28,7 +28,7 @@ def time_unit_warnings(
     typical = f"the mean decision lasts {duration:.3g} units of time"
     remedy = f"Try time.half_life = {70 * duration:.3g} (70 decisions), or change the unit of time"
     per_decision = discount_rate * duration
-    if 3 < per_decision < math.inf:
+    if 1 < per_decision < math.inf:
         warnings.append(
             f"{typical}, so gamma ** dt is {math.exp(-per_decision):.2g} and the agent hardly "
             f"sees past one decision. {remedy}"

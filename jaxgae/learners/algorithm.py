@@ -15,8 +15,8 @@ from jaxgae.learners.learner import Learner
 from jaxgae.learners.metrics import episode_metrics, initial_totals
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import Start, State
+from jaxgae.learners.strays import first_stray
 from jaxgae.models.agent import Weights
-from jaxgae.models.observations import update_statistics
 from jaxgae.policies.policy import Policy
 
 
@@ -54,6 +54,12 @@ class Algorithm:
         if self.settings.warmup_steps:
             warmup_key, key = jax.random.split(key)
             weights = self._warmed_up(weights, start.env_parameters, warmup_key)
+        position = self.learner.setup.collector.start(start.env_parameters, env_key)
+        if not (start.weights or self.settings.warmup_steps):
+            seen = position.context.observation, position.context.observed
+            weights = weights.replace(
+                statistics=self.agent.encoder.provisional(weights.statistics, *seen)
+            )
         hyper = jax.tree.map(jnp.float32, start.hyperparameters)
         state = State(
             params=weights.params,
@@ -64,7 +70,7 @@ class Algorithm:
             hyperparameters=hyper,
             env_parameters=jax.tree.map(jnp.asarray, start.env_parameters),
             statistics=weights.statistics,
-            position=self.learner.setup.collector.start(start.env_parameters, env_key),
+            position=position,
             episode_totals=initial_totals(self.driver.num_envs),
             iteration=jnp.int32(0),
             key=key,
@@ -114,6 +120,7 @@ class Algorithm:
             **metrics,
             "parameter_norm": optax.tree.norm(state.params),
             "learning_rate": hyper.learning_rate,
+            "stray_part": first_stray(self.agent.observation_space, rollout),
             "fault": jnp.where(fault[0] >= 0, fault, metrics.get("fault", fault)),
         }
 
@@ -126,7 +133,7 @@ class Algorithm:
 
     def _observed(self, statistics: Statistics, rollout: Rollout) -> Statistics:
         seen = rollout.context.observation, rollout.context.observed
-        return update_statistics(self.agent.observation_space, statistics, *seen)
+        return self.agent.encoder.updated(statistics, *seen)
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgae.core import across
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import PerStep, PyTree
 from jaxgae.learners.rollout import Rollout
 from jaxgae.models.agent import Agent
@@ -23,9 +24,12 @@ FAULTS = (
     "a termination (or, without a central critic, a member's leaving), but centring and the "
     "average objective are sound only for tasks that never terminate: "
     'use time.objective = "discounted" and time.center_rewards = false',
+    "reward_parts that do not add up to its reward",
+    "reward_offsets or reward_spans that are negative or not finite",
 )
 # No row is to blame for this one.
 DRIFT = 100
+_ROUNDING = 1e-4
 
 
 def first_fault(agent: Agent, rollout: Rollout, may_terminate: bool = True) -> Fault:
@@ -42,8 +46,9 @@ def first_fault(agent: Agent, rollout: Rollout, may_terminate: bool = True) -> F
         | (_not_finite(timestep.observation, shape) & ~timestep.terminated),
         _anywhere(nothing_allowed, shape),
         _not_finite((timestep.reward, timestep.reward_parts, timestep.group_reward), shape),
-        _not_finite((timestep.duration, timestep.reward_offsets), shape) | (timestep.duration < 0),
+        _not_finite(timestep.duration, shape) | (timestep.duration < 0),
         ended & (not may_terminate),
+        *_bad_payments(timestep),
     )
     # One number orders the faults by step, then environment, then kind.
     extent = shape[0], shape[1] * across.devices(), len(FAULTS)
@@ -75,11 +80,19 @@ def raise_fault(fault: np.ndarray, steps_before: int, place: str) -> None:
         )
 
 
+def _bad_payments(timestep: TimeStep) -> tuple[PerStep, ...]:
+    if (parts := timestep.reward_parts) is None:
+        return ()
+    gap = jnp.abs(parts.sum(-1) - timestep.reward)
+    times = jnp.concatenate(jax.tree.leaves((timestep.reward_offsets, timestep.reward_spans)), -1)
+    return gap > _ROUNDING * jnp.abs(parts).sum(-1), ~((times >= 0) & (times < jnp.inf)).all(-1)
+
+
 def _not_finite(tree: PyTree, shape: tuple[int, ...]) -> PerStep:
-    bad = jnp.zeros(shape, bool)
-    for leaf in jax.tree.leaves(tree):
-        bad |= _anywhere(~jnp.isfinite(leaf), shape)
-    return bad
+    floats = [
+        x.reshape(*shape, -1) for x in jax.tree.leaves(tree) if x.size and x.dtype.kind == "f"
+    ]
+    return ~jnp.isfinite(jnp.concatenate(floats, -1)).all(-1) if floats else jnp.zeros(shape, bool)
 
 
 def _anywhere(flags: jax.Array, shape: tuple[int, ...]) -> PerStep:

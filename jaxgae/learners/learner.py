@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jaxgae.core import across
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import spread
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import Heads, Metrics, PerDecision, Tree
+from jaxgae.core.types import Heads, Metrics, Params, PerDecision, Scalar, Tree
 from jaxgae.learners.collecting import Collector, Position, next_contexts
 from jaxgae.learners.optimizer import Objective, Optimizer
 from jaxgae.learners.payments import present_value
@@ -64,6 +67,7 @@ class Learner:
         """Return what a rollout draws its actions from. Masks apply again afterwards.
 
         `policy` is the model's, for one step of B environments. Evaluation uses it unchanged.
+        `state` is the same at every step of a rollout, and so is its key.
         """
         return policy
 
@@ -91,14 +95,30 @@ class Learner:
         return jax.tree.map(lambda x: x.reshape(*rollout.done.shape, *x.shape[1:]), outputs)
 
     def rewards(self, state: State, rollout: Rollout) -> PerDecision:
-        """Return w * r: each step's own payments, discounted to the moment of its decision."""
+        """Return w * r: each step's own payments, discounted to the moment of its decision.
+
+        Under the average objective, each is charged the rollout's reward rate for its duration.
+        """
+        settings, steps = self.setup.settings, rollout.timestep
         rate = state.hyperparameters.discount_rate
-        return present_value(rollout.timestep, rate, self.setup.spec.reward_at)
+        reward_at = self.setup.spec.reward_at if settings.use_durations else "start"
+        rewards = present_value(steps, rate, reward_at)
+        if not settings.center_rewards:
+            return rewards
+        durations = spread(steps.duration, rewards)
+        earned, elapsed = across.average((rewards.mean(), durations.mean()))
+        return rewards - jnp.where((rate == 0) & (elapsed > 0), earned / elapsed, 0) * durations
 
     def descend(self, state: State, objective: Objective) -> tuple[State, Metrics]:
         """Take one step of the run's optimiser on `objective(params) -> (total, terms)`."""
+
+        def checked(params: Params) -> tuple[Scalar, Metrics]:
+            if not (isinstance(result := objective(params), tuple) and len(result) == 2):
+                raise ConfigError("learner's objective must return a pair: (total, {name: scalar})")
+            return result
+
         params, optimizer, terms = self.setup.optimizer.step(
-            objective, state.params, state.optimizer, state.hyperparameters
+            checked, state.params, state.optimizer, state.hyperparameters
         )
         return state.replace(params=params, optimizer=optimizer), terms
 
@@ -109,9 +129,13 @@ class Learner:
     # What training asks
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
-        explore = jax.tree_util.Partial(self.explore, state)
+        own_key, key = jax.random.split(state.key)
+        hyper = state.hyperparameters.scheduled(self.setup.settings, state.iteration)
+        explore = jax.tree_util.Partial(
+            self.explore, state.replace(hyperparameters=hyper, key=own_key)
+        )
         return self.setup.collector(
-            state.weights, state.env_parameters, state.position, state.key, explore
+            state.weights, state.env_parameters, state.position, key, explore
         )
 
     @property

@@ -14,7 +14,7 @@ EPISODE_METRICS = ("return", "episode_steps", "episode_time")
 # Every run logs these itself.
 _TAKEN = {
     *EPISODE_METRICS,
-    *("episodes", "reward", "duration", "reward_rate", "elapsed", "fault"),
+    *("episodes", "reward", "duration", "reward_rate", "elapsed", "fault", "stray_part"),
     *("learning_rate", "parameter_norm", "step", "seed", "time", "wall_time", "steps_per_second"),
 }
 

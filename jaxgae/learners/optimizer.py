@@ -11,13 +11,17 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import across
 from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.records import is_used_by
 from jaxgae.core.types import Metrics, Params, Scalar
 from jaxgae.learners.settings import Hyperparameters
 
 OptimizerFactory = Callable[[Scalar], optax.GradientTransformation]
 Objective = Callable[[Params], tuple[Scalar, Metrics]]
 
-_FORM = "optimizer(learning_rate) -> optax.GradientTransformation, with a traced learning rate"
+_FORM = (
+    "optimizer(learning_rate) -> optax.GradientTransformation, with a traced learning rate; "
+    "for a schedule of your own, chain optax.scale_by_schedule"
+)
 
 
 def adam(learning_rate: Scalar) -> optax.GradientTransformation:
@@ -34,7 +38,7 @@ class Optimizer:
     def init(self, params: Params, hyper: Hyperparameters) -> optax.OptState:
         with blamed("optimizer", _FORM):
             made = self.make(hyper.learning_rate)
-            if not isinstance(made, optax.GradientTransformation):
+            if not (hasattr(made, "init") and hasattr(made, "update")):
                 raise ConfigError(f"optimizer must return a GradientTransformation, not {made!r}")
             state = made.init(params)
             if self.make is not adam:
@@ -55,9 +59,7 @@ class Optimizer:
         return params, state, {**terms, "gradient_norm": jnp.linalg.norm(gradient)}
 
     def _warn_if_unscheduled(self, params: Params, state: optax.OptState) -> None:
-        update = jax.make_jaxpr(lambda rate: self.make(rate).update(params, state, params))(1.0)
-        (rate,) = update.jaxpr.invars
-        if not any(used is rate for step in update.eqns for used in step.invars):
+        if not is_used_by(lambda rate: self.make(rate).update(params, state, params), 1.0):
             warnings.warn(
                 "optimizer does not use the learning rate that it is given when it updates, so "
                 "learner.learning_rate_schedule has no effect",

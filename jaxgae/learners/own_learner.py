@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxgae.core import across
 from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.records import is_key, misfit
-from jaxgae.core.types import Heads, Metrics, PyTree
+from jaxgae.core.types import Heads, Metrics, Numbers, PyTree
 from jaxgae.learners import faults
 from jaxgae.learners.learner import Learner, LearnerFactory, Setup
 from jaxgae.learners.metrics import as_terms
@@ -28,6 +28,10 @@ class OwnLearner(Learner):
             inner = make(setup)
         if not isinstance(inner, Learner):
             raise ConfigError(f"learner must be a subclass of jaxgae.Learner, not {make!r}")
+        if getattr(inner, "setup", None) is not setup:
+            raise ConfigError(
+                "learner's __init__ must take the setup first, and pass it to super()"
+            )
         return cls(setup, inner)
 
     def init(self, state: State) -> State:
@@ -56,6 +60,11 @@ class OwnLearner(Learner):
         return changed
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+        if not self.setup.settings.use_durations:
+            unpaid = dict.fromkeys(("reward_parts", "reward_offsets", "reward_spans"))
+            rollout = rollout.replace(
+                timestep=rollout.timestep.replace(duration=rollout.step_counts, **unpaid)
+            )
         with blamed("learner", _LEARN):
             result = self.inner.learn(state, rollout)
         match result:
@@ -66,9 +75,19 @@ class OwnLearner(Learner):
         before, after = _learned_parts(state), _learned_parts(learned)
         if fault := misfit(after, before):
             raise ConfigError(f"learner.learn must keep the shapes that init gave, but {fault}")
-        after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, before)
+        after = jax.tree.map(_as_before, after, before)
         agree = _same_on_all_devices((after["params"], after["units"], after["shared"]))
         return state.replace(**after), {**metrics, "fault": faults.unless(agree, faults.DRIFT)}
+
+
+def _as_before(new: Numbers, old: jax.Array) -> jax.Array:
+    if jnp.issubdtype(jnp.result_type(new), jnp.inexact) and not jnp.issubdtype(
+        old.dtype, jnp.inexact
+    ):
+        raise ConfigError(
+            f"learner.learn gives fractions where init gave {old.dtype}: start at 0.0"
+        )
+    return jnp.asarray(new, old.dtype)
 
 
 def _learned_parts(state: State) -> dict[str, PyTree]:

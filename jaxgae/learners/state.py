@@ -70,19 +70,16 @@ class State(Record):
 
     def replace(self, **changes: PyTree) -> Self:
         """Return a changed copy. New scalars take the old ones' types, so nothing recompiles."""
-        if "hyperparameters" in changes:
-            changes["hyperparameters"] = jax.tree.map(
-                lambda new: jnp.asarray(new, jnp.float32), changes["hyperparameters"]
+        if (hyper := changes.get("hyperparameters")) is not None and self.hyperparameters:
+            changes["hyperparameters"] = hyper.replace(
+                **_typed(vars(hyper), vars(self.hyperparameters))
             )
         if (given := changes.get("env_parameters")) is not None:
             if unknown := given.keys() - self.env_parameters.keys():
                 raise ConfigError(
                     f"env_parameters has no {min(unknown)!r}, only {list(self.env_parameters)}"
                 )
-            changes["env_parameters"] = {
-                name: jnp.asarray(given.get(name, old), old.dtype)
-                for name, old in self.env_parameters.items()
-            }
+            changes["env_parameters"] = _typed(self.env_parameters | given, self.env_parameters)
         return dataclasses.replace(self, **changes)
 
     def labelled(self, shared: object, per_environment: object) -> "State":
@@ -93,3 +90,13 @@ class State(Record):
             return jax.tree.map(lambda _: own, getattr(self, name))
 
         return State(**{name: label(name) for name in vars(self)})
+
+
+def _typed(new: dict[str, PyTree], old: dict[str, PyTree]) -> dict[str, PyTree]:
+    """A state may also hold labels, such as `in_axes`, which stay as they are."""
+    return {
+        name: jnp.asarray(value, old[name].dtype)
+        if value is not None and hasattr(old[name], "dtype")
+        else value
+        for name, value in new.items()
+    }

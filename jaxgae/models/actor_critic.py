@@ -16,20 +16,21 @@ from jaxgae.models.architecture import Architecture
 from jaxgae.models.critics import TeamCritic
 from jaxgae.models.layers import ACTIVATIONS, dense
 from jaxgae.models.model import Inputs, Outputs
-from jaxgae.models.observations import is_image
 
 
 class Torso(nn.Module):
     """Encoded observations to features [N, F]: a CNN for each image, then an MLP over all parts."""
 
     space: Space
+    layouts: tuple[str, ...]
     architecture: Architecture
 
     @nn.compact
     def __call__(self, observations: Observation) -> Features:
         parts = []
-        for index, (leaf, part) in enumerate(spaces.leaves(self.space, observations)):
-            for depth, channels in enumerate(self.architecture.channels if is_image(leaf) else ()):
+        for index, (_, part) in enumerate(spaces.leaves(self.space, observations)):
+            is_image = self.layouts[index] != "flat"
+            for depth, channels in enumerate(self.architecture.channels if is_image else ()):
                 stride = 2 if min(part.shape[1:3]) > 8 else 1
                 part = nn.relu(
                     nn.Conv(channels, (3, 3), stride, name=f"conv_{index}_{depth}")(part)

@@ -25,11 +25,11 @@ from jaxgae.core.types import (
     Scalar,
     Statistics,
 )
-from jaxgae.models import observations
 from jaxgae.models.actions import Actions, Exploration
 from jaxgae.models.actor_critic import ActorCritic, BuiltInModel, Torso
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.context import Choice, Context
+from jaxgae.models.encoder import Encoder
 from jaxgae.models.model import Inputs, Model, Outputs
 from jaxgae.models.own_model import OwnModel
 
@@ -66,8 +66,9 @@ class Agent:
         self.observation_space, self.architecture = observation_space, architecture
         self.has_own_network, self.has_own_model = network is not None, model is not None
         self.actions = Actions(action_space, architecture)
-        torso = Torso(observation_space, architecture) if network is None else network
-        built_in = BuiltInModel(ActorCritic(torso, architecture))
+        self.encoder = Encoder(observation_space, architecture)
+        torso = Torso(observation_space, self.encoder.layouts, architecture)
+        built_in = BuiltInModel(ActorCritic(torso if network is None else network, architecture))
         self.model: Model = built_in if model is None else OwnModel(model, architecture)
 
     @property
@@ -81,13 +82,10 @@ class Agent:
         return agent
 
     def init(self, key: Key) -> Weights:
-        statistics = None
-        if self.architecture.normalize_observations:
-            statistics = observations.initial_statistics(self.observation_space)
         # A batched QR, as in a vmapped orthogonal initialiser, can deadlock XLA's CPU threads.
         params = jax.custom_batching.sequential_vmap(self._initial_params)(key)
         units = ValueUnits(scale=jnp.float32(1), offset=jnp.float32(0))
-        return Weights(params=params, statistics=statistics, units=units)
+        return Weights(params=params, statistics=self.encoder.initial_statistics(), units=units)
 
     def start(self, timestep: TimeStep) -> Context:
         """Return the context [B] at the start of B episodes."""
@@ -172,7 +170,7 @@ class Agent:
 
     def _inputs(self, statistics: Statistics, context: Context, sample: Sample | None) -> Inputs:
         architecture, batch = self.architecture, context.first.shape
-        encoded = observations.encode(self.observation_space, statistics, context.observation)
+        encoded = self.encoder(statistics, context.observation)
         progress, action, mask = [], None, context.action_mask
         if architecture.own_clocks:
             waiting = ~context.deciding

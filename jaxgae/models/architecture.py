@@ -10,9 +10,13 @@ class Conventions:
 
     Attributes:
         padded_choices: In features and noise, each discrete entry is as wide as the widest.
+        unit_free: Normalisation adds no constant to a variance, and leaves out outliers.
+        inside_bounds: A half-bounded action starts inside its range, and a whole one is exact.
     """
 
     padded_choices: bool = False
+    unit_free: bool = True
+    inside_bounds: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +27,15 @@ class Architecture:
     activation: str = "tanh"
     shared: bool = False
     channels: tuple[int, ...] = (16, 32, 32)
+    # For each leaf of the observation, "channels_last", "channels_first" or "flat".
+    images: tuple[str, ...] = ()
     memory: str = "none"
     memory_size: int = 64
     previous: tuple[str, ...] = ()
     squash: bool = False
     initial_std: float = 1.0
     normalize_observations: bool = True
+    masked: bool = False
     members: int | None = None
     own_clocks: bool = False
     # "own" values each member's view; "central" the team; "counterfactual" adds POCA's baseline.

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import MultiBinary, MultiDiscrete
 
 from jaxgae.core import backend, spaces
+from jaxgae.core.errors import ConfigError
 from jaxgae.core.masks import Branches
 from jaxgae.core.types import Features, FlatMask, Numbers, PyTree
 from jaxgae.models.layers import dense
@@ -29,6 +30,10 @@ class Categorical:
     def __init__(self, leaf: spaces.Leaf, padded_to: int | None = None) -> None:
         self._leaf = leaf
         sizes, self._starts = spaces.categories(leaf)
+        if sizes.size and max(-self._starts.min(), (self._starts + sizes).max()) > 2**31:
+            raise ConfigError(
+                f"whole-number actions must fit in 32 bits, and those of {leaf} do not"
+            )
         self._branches = Branches(sizes)
         self.entries, self.choices = len(sizes), int(sizes.sum())
         self._spans = np.full_like(sizes, padded_to) if padded_to else sizes

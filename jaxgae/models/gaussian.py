@@ -12,12 +12,11 @@ from jax.scipy.stats import norm
 
 from jaxgae.core.types import Features, FlatMask, PyTree
 from jaxgae.models.architecture import Architecture
+from jaxgae.models.intervals import Intervals
 from jaxgae.models.layers import dense
 
 # Gauss-Hermite quadrature: the entropy of a squashed Gaussian has no closed form.
 _NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.hermite_e.hermegauss(16))
-# Bounds such as finfo.max are a common way to write "none".
-_UNBOUNDED = 1e18
 
 MeanAndLogStd = tuple[jax.Array, jax.Array]
 
@@ -38,9 +37,9 @@ class Deviation(nn.Module):
 class Gaussian:
     """Its outputs are (mean, log_std), and a sample is a raw z; all are [..., entries].
 
-    A sample becomes `centre + radius * z`, clipped to the bounds, or with `squash`
-    `centre + radius * tanh(z)`. Entries that lack a bound have centre 0 and radius 1 and are never
-    squashed. Densities are in the box's own units; entries of zero width do not count.
+    A sample becomes an action as `Intervals` says, with tanh(z) for z where `squash` applies: to
+    entries with both bounds. Densities are in the box's own units; entries of zero width do not
+    count.
     """
 
     discrete = False
@@ -48,21 +47,11 @@ class Gaussian:
     choices = 0
 
     def __init__(self, leaf: Box, architecture: Architecture) -> None:
-        low, high = leaf.low.ravel().astype(float), leaf.high.ravel().astype(float)
-        self.entries = self.columns = len(low)
-        self._initial_std, self._whole = architecture.initial_std, leaf.low.dtype.kind != "f"
-        self._has_low, self._has_high = low > -_UNBOUNDED, high < _UNBOUNDED
-        self._low = np.where(self._has_low, low, -np.inf).astype(np.float32)
-        self._high = np.where(self._has_high, high, np.inf).astype(np.float32)
-        self._bounded = self._has_low & self._has_high
-        # Whole numbers are rounded, so each needs half a unit on both sides to be equally likely.
-        start = np.where(self._bounded, low - 0.5 * self._whole, -1)
-        stop = np.where(self._bounded, high + 0.5 * self._whole, 1)
-        self._centre = ((start + stop) / 2).astype(np.float32)
-        self._radius = ((stop - start) / 2).astype(np.float32)
-        self._free = high > low
-        self._log_radius = np.log(np.where(self._free, self._radius, 1))
-        self._squashed = self._bounded & architecture.squash
+        self._box = box = Intervals(leaf, architecture.conventions.inside_bounds)
+        self.entries = self.columns = len(box.low)
+        self._initial_std = architecture.initial_std
+        self._log_radius = np.log(np.where(box.free, box.radius, 1))
+        self._squashed = box.bounded & architecture.squash
 
     def layer(self, features: Features, suffix: str) -> MeanAndLogStd:
         mean = dense(self.entries, 0.01, f"policy_head{suffix}")(features)
@@ -103,12 +92,11 @@ class Gaussian:
         """
         unit = jnp.clip(2 * ndtr(normal) - 1, -1 + 1e-6, 1 - 1e-6)
         exponential = -log_ndtr(normal)
-        cases = [self._squashed, self._bounded, self._has_low, self._has_high]
-        raw = jnp.select(
-            cases,
-            [jnp.arctanh(unit), unit, self._low + exponential, self._high - exponential],
-            normal,
-        )
+        box = self._box
+        cases = [self._squashed, box.bounded, box.has_low, box.has_high]
+        away = jnp.where(box.has_low, box.low + exponential, box.high - exponential)
+        away = (away - box.centre) / np.exp(self._log_radius)
+        raw = jnp.select(cases, [jnp.arctanh(unit), unit, away, away], normal)
         uniform = -np.log(np.float32(2)) - self._log_radius
         log_density = jnp.select(
             cases, [uniform, uniform, -exponential, -exponential], norm.logpdf(normal)
@@ -116,9 +104,7 @@ class Gaussian:
         return raw, self._total(log_density)
 
     def to_action(self, raw: jax.Array) -> jax.Array:
-        unit = jnp.where(self._squashed, jnp.tanh(raw), raw)
-        action = jnp.clip(self._centre + self._radius * unit, self._low, self._high)
-        return jnp.round(action) if self._whole else action
+        return self._box(jnp.where(self._squashed, jnp.tanh(raw), raw))
 
     def features(self, raw: jax.Array) -> Features:
         return jnp.tanh(raw)
@@ -129,4 +115,4 @@ class Gaussian:
         return jnp.where(self._squashed, slope, 0) + self._log_radius
 
     def _total(self, entries: jax.Array) -> jax.Array:
-        return jnp.where(self._free, entries, 0).sum(-1)
+        return jnp.where(self._box.free, entries, 0).sum(-1)

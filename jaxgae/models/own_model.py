@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from gymnasium.spaces import Box
 
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError, blamed
@@ -69,6 +70,8 @@ class OwnModel:
         found["policy"] = _with_full_deviations(found["policy"], inputs)
         if fault := misfit(found, due):
             raise ConfigError(f"in what model returned for a batch of shape {batch}, {fault}")
+        # One number for the whole batch, such as a penalty, stands for each row's.
+        extras = jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.broadcast_to(x, batch), extras)
         for name, leaf in jax.tree.leaves_with_path(extras):
             if jnp.shape(leaf)[:1] != batch[:1]:
                 raise ConfigError(f"model's output {name[0].key!r} must start with the batch axis")
@@ -86,7 +89,9 @@ class OwnModel:
 def _with_full_deviations(policy: Heads, inputs: Inputs) -> Heads:
     """A log standard deviation that is the same in every state may lack the batch axes."""
 
-    def completed(_: spaces.Leaf, outputs: PyTree) -> PyTree:
+    def completed(leaf: spaces.Leaf, outputs: PyTree) -> PyTree:
+        if isinstance(leaf, Box) and not isinstance(outputs, tuple | list | None):
+            raise ConfigError("a Box takes a pair, (mean, log_std)")
         match outputs:
             case [mean, log_std] if jnp.shape(log_std) in ((), jnp.shape(mean)[-1:]):
                 return mean, jnp.broadcast_to(log_std, jnp.shape(mean))

@@ -1,6 +1,7 @@
 """From the raw arguments of a policy's methods to an agent's context, or to a clear error."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from types import ModuleType
 
@@ -83,6 +84,12 @@ def with_mask(
     agent: Agent, context: Context, batch: tuple[int, ...], mask: Mask, observation: Observation
 ) -> Context:
     mask = masks.given_or_observed(mask, observation)
+    if mask is None and agent.architecture.masked:
+        warnings.warn(
+            "this policy was trained with action masks, so without action_mask= it may choose "
+            "what is forbidden. Export it with masked=True",
+            stacklevel=4,
+        )
     if mask is None or not agent.actions.num_choices:
         return context
     flat = masks.flatten(agent.actions.space, mask, batch, jnp)
@@ -115,15 +122,23 @@ def _as_batch(space: Space, observation: Observation) -> tuple[tuple[int, ...], 
 
 
 def _check_values(space: Space, observation: Observation, present: Flags) -> None:
-    for leaf, rows in spaces.leaves(space, observation):
+    for (name, leaf), (_, rows) in zip(
+        spaces.named_leaves(space), spaces.leaves(space, observation), strict=True
+    ):
         if is_traced((rows, present)):
             continue
         rows = rows if present is None else rows[present]
         if isinstance(leaf, Box):
             if not np.isfinite(rows).all():
-                raise ValueError("observation holds a value that is not finite")
+                raise ValueError(f"{spaces.part(name)} holds a value that is not finite")
+            if leaf.dtype.itemsize == 1 and not np.array_equal(rows, rows.astype(leaf.dtype)):
+                warnings.warn(
+                    f"{spaces.part(name)} is changed by the cast to its space's {leaf.dtype}: "
+                    f"give it as the environment does, inside {leaf}",
+                    stacklevel=5,
+                )
             continue
         sizes, starts = spaces.categories(leaf)
         choices = rows.reshape(len(rows), len(sizes)) - starts
         if not ((choices >= 0) & (choices < sizes) & (choices % 1 == 0)).all():
-            raise ValueError(f"observation holds a value outside its space, {leaf}")
+            raise ValueError(f"{spaces.part(name)} holds a value outside its space, {leaf}")

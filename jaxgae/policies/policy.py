@@ -33,6 +33,15 @@ class Policy:
 
     For a team the last batch axis is the members', and `present` and `deciding` have the batch's
     shape. A member that is not deciding repeats its action and keeps its memory.
+
+    >>> import jax, jaxgae
+    >>> algorithm = jaxgae.make_algorithm("job_selection")
+    >>> policy = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
+    >>> blank = policy.replace(params=jax.tree.map(lambda leaf: 0 * leaf, policy.params))
+    >>> blank.probabilities(0).tolist(), float(blank.value(0))
+    ([0.5, 0.5], 0.0)
+    >>> int(blank.act(0, action_mask=[False, True])[0])
+    1
     """
 
     def __init__(self, agent: Agent, weights: Weights) -> None:

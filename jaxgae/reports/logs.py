@@ -12,7 +12,7 @@ def summarize(metrics: dict[str, np.ndarray]) -> Row:
     """Average one seed's metrics [iterations]: totals by episode, and the rate by time."""
     row = {}
     for name, values in metrics.items():
-        if name == "fault":
+        if name in ("fault", "stray_part"):
             continue
         weights = np.isfinite(values).astype(float)
         if name in EPISODE_METRICS:

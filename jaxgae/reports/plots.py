@@ -33,10 +33,13 @@ def plot_curves(rows: list[Row], path: Path) -> None:
     # Fixed margins: an automatic layout would draw the figure twice at the end of every run.
     figure = _new_figure(11, 6, None)
     figure.subplots_adjust(0.07, 0.08, 0.98, 0.95, wspace=0.3, hspace=0.4)
+    by_seed = defaultdict(list)
+    for row in rows:
+        by_seed[row["seed"]].append(row)
     panels = [name for name in _PANELS if any(row.get(name) is not None for row in rows)]
     for axes, name in zip(figure.subplots(2, 3).flat, panels, strict=False):
-        for seed in sorted({row["seed"] for row in rows}):
-            points = [(row["step"], row.get(name)) for row in rows if row["seed"] == seed]
+        for own in by_seed.values():
+            points = [(row["step"], row.get(name)) for row in own]
             steps, values = np.array(points, float).T
             known = np.isfinite(values)
             axes.plot(steps[known], values[known], marker="." if known.sum() < 10 else None)
@@ -44,6 +47,13 @@ def plot_curves(rows: list[Row], path: Path) -> None:
         axes.ticklabel_format(axis="x", scilimits=(0, 4))
         axes.grid(alpha=0.3)
     save(figure, path)
+
+
+def prove() -> None:
+    """Draw something, so that a broken Matplotlib is found before a run and not after it."""
+    figure = _new_figure(0.2, 0.2, None)
+    figure.text(0, 0, "0")
+    figure.savefig(io.BytesIO(), format="png")
 
 
 def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":

@@ -69,6 +69,6 @@ def _in_log(console: Console, first_step: int, total_steps: int) -> Show:
 def _describe(rows: list[Row]) -> str:
     parts = [f"step {rows[0]['step']:,}"]
     for name, label in (("return", "return"), ("reward_rate", "rate")):
-        if values := [row[name] for row in rows if row[name] is not None]:
+        if values := [row[name] for row in rows if row.get(name) is not None]:
             parts.append(f"{label} {fmean(values):.4g}")
     return "  ".join([*parts, f"{rows[0]['steps_per_second']:,.0f} steps/s"])

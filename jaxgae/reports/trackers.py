@@ -19,7 +19,9 @@ class Tracker(Protocol):
 
 def open_tracker(name: str, folder: Path, config: dict[str, Any], earlier: list[Row]) -> Tracker:
     """A resumed run's `earlier` rows are logged afresh, so that none is missing or doubled."""
-    tracker: Tracker = _TensorBoard(folder) if name == "tensorboard" else _Wandb(folder, config)
+    tracker: Tracker = (
+        _TensorBoard(folder, config) if name == "tensorboard" else _Wandb(folder, config)
+    )
     tracker.log(earlier)
     return tracker
 
@@ -31,18 +33,18 @@ def _scalars(row: Row) -> dict[str, float]:
 class _TensorBoard:
     """Each seed is one of TensorBoard's runs, so their curves share a chart."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / "tensorboard"
-        self._writers: dict[int, Any] = {}
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        folder, library = folder / "tensorboard", require(PACKAGES["tensorboard"], "tensorboard")
+        shutil.rmtree(folder, ignore_errors=True)
+        seeds = range(config["seed"], config["seed"] + config["num_seeds"])
+        self._writers = {
+            seed: library.SummaryWriter(str(folder / f"seed_{seed}")) for seed in seeds
+        }
 
     def log(self, rows: list[Row]) -> None:
         for row in rows:
-            if (seed := row["seed"]) not in self._writers:
-                library = require(PACKAGES["tensorboard"], "tensorboard")
-                self._writers[seed] = library.SummaryWriter(str(self._folder / f"seed_{seed}"))
             for name, value in _scalars(row).items():
-                self._writers[seed].add_scalar(name, value, row["step"])
+                self._writers[row["seed"]].add_scalar(name, value, row["step"])
 
     def close(self) -> None:
         for writer in self._writers.values():

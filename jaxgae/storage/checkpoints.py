@@ -12,15 +12,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium import Space
 
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import is_key
+from jaxgae.core.records import as_keys, is_key
 from jaxgae.core.types import Numbers, PyTree, Tree
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.architecture import Architecture, Conventions
-from jaxgae.models.observations import Moments
 from jaxgae.policies.policy import Policy
 from jaxgae.storage import format_1, store
 from jaxgae.storage.folder import RunFolder
@@ -29,12 +29,10 @@ Contents = dict[str, PyTree]
 
 
 def _policy_contents(weights: Weights) -> Contents:
-    def moments(own: Moments) -> Contents:
-        return {"mean": own.mean, "variance": own.variance, "batches": own.batches}
-
+    own = weights.statistics
     return {
         "params": weights.params,
-        "statistics": jax.tree.map(moments, weights.statistics, is_leaf=_is_moments),
+        "statistics": own and {"mean": own.mean, "variance": own.variance, "batches": own.batches},
         "value_units": {"scale": weights.units.scale, "offset": weights.units.offset},
     }
 
@@ -127,11 +125,21 @@ class Checkpoint:
         }
         return Architecture(conventions=Conventions(**fields.pop("conventions")), **fields)
 
+    @property
+    def num_envs(self) -> int:
+        return self.arrays["episodes.return"].shape[1]
+
+    def space(self, kind: str) -> Space:
+        return spaces.from_json(self.description[f"{kind}_space"])
+
     def check_parts(self, network: nn.Module | None, model: nn.Module | None) -> None:
         for name, given in (("network", network), ("model", model)):
             if self.description[f"own_{name}"] != (given is not None):
-                trained = "its own" if given is None else "the built-in"
-                raise ConfigError(f"this run was trained with {trained} {name}: {name}= must match")
+                raise ConfigError(
+                    f"this run was trained with its own {name}: pass it as {name}="
+                    if given is None
+                    else f"this run was trained with the built-in {name}: leave {name}= out"
+                )
 
     def states(self, template: State, episodes: bool) -> State:
         """Fill states with a leading seed axis. Without `episodes`, only with what was learned."""
@@ -144,8 +152,8 @@ class Checkpoint:
         if not 0 <= seed_index < (count := self.description["num_seeds"]):
             raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
         agent = Agent(
-            spaces.from_json(self.description["observation_space"]),
-            spaces.from_json(self.description["action_space"]),
+            self.space("observation"),
+            self.space("action"),
             self.architecture,
             network,
             model,
@@ -174,7 +182,7 @@ def _like(leaf: jax.Array, name: str, array: Numbers) -> jax.Array:
         return jnp.zeros(leaf.shape, leaf.dtype)
     if array is None:
         raise ConfigError(f"the checkpoint does not fit this run: it lacks {name}")
-    array = jax.random.wrap_key_data(array) if is_key(leaf) else array
+    array = as_keys(array, leaf) if is_key(leaf) else array
     if array.shape != leaf.shape:
         raise ConfigError(
             f"the checkpoint does not fit this run: {name} has shape {array.shape} "
@@ -194,7 +202,3 @@ def _joined(parts: Sequence[str]) -> str:
 
 def _name(path: jax.tree_util.KeyPath, join: Callable[[Sequence[str]], str] = _joined) -> str:
     return join([jax.tree_util.keystr((key,), simple=True) for key in path])
-
-
-def _is_moments(node: object) -> bool:
-    return isinstance(node, Moments)

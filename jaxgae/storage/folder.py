@@ -1,9 +1,12 @@
 """The files of a run, and the lock that keeps a second process out of them."""
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +17,15 @@ from jaxgae.core.errors import ConfigError
 
 Row = dict[str, Any]
 
+_IN_EVERY_ROW = {"step", "seed", "time", "wall_time", "steps_per_second"}
 _LOCK, _PARTIAL, _UNFINISHED = ".lock", ".partial-", ".orbax-checkpoint-tmp"
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+    """With `in_held_sweep`, this process holds the lock of the sweep around the folder."""
+
+    def __init__(self, path: str | os.PathLike[str], in_held_sweep: bool = False) -> None:
+        self.path, self._in_held_sweep = local(path).expanduser().absolute(), in_held_sweep
         self.checkpoints = self.path / "checkpoints"
         self.config = self.path / "config.json"
         self.curves = self.path / "curves.png"
@@ -39,6 +45,12 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the only writer. The system releases the lock however the process ends."""
+        if self._in_held_sweep and not self.config.exists():
+            yield  # A lock for each of a sweep's new folders would use up the file handles.
+            return
+        if not self._in_held_sweep and (sweep := RunFolder(self.path.parent)).sweep_plan.exists():
+            with sweep.locked():
+                pass
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             lock.acquire()
@@ -50,6 +62,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=self.path) as path:
+            yield Path(path)
 
     def create(self, config: dict[str, Any]) -> None:
         self.check_unused()
@@ -63,7 +80,7 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         try:
-            return dict(json.loads(self.config.read_text(encoding="utf-8")))
+            return dict(json.loads(self.config.read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
             if self.sweep_plan.exists():
                 raise ConfigError(
@@ -76,21 +93,24 @@ class RunFolder:
 
     def read_metrics(self, last_step: float = float("inf")) -> list[Row]:
         """Return the rows up to a step. A line that a crash cut short, the last, is left out."""
-        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
-        rows = []
-        for number, line in enumerate(lines, 1):
+        rows, lines = [], self._log_lines()
+        for number, line in lines.items():
             try:
-                if (row := json.loads(line))["step"] > last_step:
+                row = json.loads(line)
+                if row["step"] > last_step:
                     break
+                fault = f"lacks {min(lost)!r}" if (lost := _IN_EVERY_ROW - row.keys()) else None
             except (KeyError, TypeError, ValueError):
-                raise ConfigError(
-                    f"line {number} of {self.metrics} is damaged: delete that line"
-                ) from None
+                if not line.endswith(b"\n"):
+                    break
+                fault = "is damaged"
+            if fault:
+                raise ConfigError(f"line {number} of {self.metrics} {fault}: delete that line")
             rows.append(row)
         return rows
 
     def has_rows_after(self, rows: list[Row]) -> bool:
-        return self.metrics.exists() and self.metrics.stat().st_size > len(_lines(rows))
+        return len(self._log_lines()) > len(rows)
 
     def append_metrics(self, rows: list[Row]) -> None:
         with self.metrics.open("a", encoding="utf-8", newline="") as file:
@@ -101,16 +121,32 @@ class RunFolder:
         self.checkpoints.mkdir(exist_ok=True)
         for checkpoint in self.checkpoints.iterdir():
             if checkpoint.name.isdecimal() and int(checkpoint.name) > step:
-                aside = self.path / f"damaged-checkpoint-{checkpoint.name}"
-                _remove(aside)
-                checkpoint.rename(aside)
+                name = self.path / f"damaged-checkpoint-{checkpoint.name}"
+                copies = (name.with_name(f"{name.name}-{count}") for count in itertools.count(2))
+                checkpoint.rename(
+                    next(x for x in itertools.chain([name], copies) if not x.exists())
+                )
             elif checkpoint.suffix == _UNFINISHED:
                 _remove(checkpoint)
         with replacing(self.metrics) as partial:
             partial.write_text(_lines(rows), encoding="utf-8", newline="")
 
+    def _log_lines(self) -> dict[int, bytes]:
+        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+        return {number: line for number, line in enumerate(lines, 1) if line.strip()}
+
     def _contents(self) -> Iterator[Path]:
         return (path for path in self.path.iterdir() if not path.name.startswith((_LOCK, _PARTIAL)))
+
+
+def local(path: str | os.PathLike[str]) -> Path:
+    """Refuse a URL, which would become a folder named after its scheme. A Path has lost a slash."""
+    if url := re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(path)):
+        raise ConfigError(
+            f"{url[0][:-1]}// is a URL, but files must be on a local or mounted file system: "
+            "mount the bucket, or copy the folder to it afterwards"
+        )
+    return Path(path)
 
 
 def _lines(rows: list[Row]) -> str:
@@ -120,7 +156,7 @@ def _lines(rows: list[Row]) -> str:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary file that becomes `path` only once it has been written whole."""
-    if path.is_dir():
+    if local(path).is_dir():
         raise ConfigError(f"{path} is a folder, not a file to write")
     partial = path.with_name(_PARTIAL + path.name)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 Format 1 had one policy head for the whole action: the logits of all discrete entries, each padded
 to the widest, and then all means. Its Adam kept one vector over `log_std` and the sorted layers.
+Each Box of the observation had statistics of its own.
 """
 
 import collections
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.spaces import Box
 
 from jaxgae.core import masks, spaces
@@ -48,13 +50,29 @@ def upgraded(description: Description, stored: Arrays) -> tuple[Description, Arr
     _reorder_moments(arrays, leaves)
     _split_heads(arrays, leaves)
     _split_previous_action(arrays, leaves)
-    architecture = {**description["architecture"], "conventions": {"padded_choices": True}}
+    _join_statistics(arrays, spaces.from_json(description["observation_space"]))
+    architecture = {
+        **description["architecture"],
+        "masked": "context.action_mask" in arrays,
+        "conventions": {"padded_choices": True, "unit_free": False, "inside_bounds": False},
+    }
     return {
         **description,
         "architecture": architecture,
         "own_model": False,
         "failures": description.get("failures") or [None] * description["num_seeds"],
     }, arrays
+
+
+def _join_statistics(arrays: Arrays, space: Space) -> None:
+    found = collections.defaultdict(list)
+    for name, _ in spaces.named_leaves(space):
+        for moment in ("mean", "variance", "batches"):
+            if (own := joined(list(filter(None, ["statistics", name, moment])))) in arrays:
+                found[moment].append(arrays.pop(own))
+    for moment, parts in found.items():
+        flat = np.hstack([part.reshape(len(part), -1) for part in parts])
+        arrays[f"statistics.{moment}"] = parts[0] if moment == "batches" else flat
 
 
 def _split_heads(arrays: Arrays, leaves: list[spaces.Leaf]) -> None:

@@ -12,6 +12,7 @@ _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.S
 class Interrupts:
     """Raises KeyboardInterrupt or SystemExit at once, or if `patient` only in `raise_pending`.
 
+    One process of several is patient, since the others would wait for it if it left alone.
     A signal for which the caller has a handler of their own is left alone.
     """
 
@@ -26,9 +27,11 @@ class Interrupts:
             signal.signal(kind, self._handle)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         for kind in self._taken:
             signal.signal(kind, _DEFAULTS[kind])  # type: ignore[arg-type]
+        if failure is None:
+            self.raise_pending()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

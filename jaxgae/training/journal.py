@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxgae.core.errors import TrainingError
+from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.learners.state import Start, State
 from jaxgae.models.agent import Agent
-from jaxgae.reports.plots import plot_curves
+from jaxgae.reports import plots
 from jaxgae.reports.trackers import Tracker
-from jaxgae.storage import checkpoints
+from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import Row, RunFolder, flush_to_disk
 
 
@@ -69,10 +69,23 @@ class Journal:
                 checkpoints.save(self.folder, step, agent, states, self.slots, failures, keep)
                 self.saved_step = step
 
+    def prove(self) -> None:
+        """Try now what will otherwise be done first at the end."""
+        if self.folder:
+            try:
+                store.prove(self.folder)
+                plots.prove()
+            except ConfigError:
+                raise
+            except Exception as error:
+                raise ConfigError(
+                    f"checkpoints or plots cannot be written to {self.folder.path}: {error!r}"
+                ) from error
+
     def plot(self) -> None:
         if self.folder and self.rows:
             with self._writing():
-                plot_curves(self.rows, self.folder.curves)
+                plots.plot_curves(self.rows, self.folder.curves)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -81,6 +94,6 @@ class Journal:
         except OSError as error:
             assert self.folder
             raise TrainingError(
-                f"cannot write to {self.folder.path}: {error}. Once there is room, the run can "
+                f"cannot write to {self.folder.path}: {error}. Once that is put right, the run can "
                 f"be resumed from step {self.saved_step:,}"
             ) from error

@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.types import EnvParameters, Key
+from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key, summarize_scores
 from jaxgae.learners.advice import settings_warnings
+from jaxgae.learners.strays import describe_stray
+from jaxgae.models.agent import Weights
 from jaxgae.reports.logs import summarize
 from jaxgae.reports.progress import progress_display
 from jaxgae.storage.folder import Row, write_json
@@ -19,6 +23,7 @@ from jaxgae.training.journal import Journal
 from jaxgae.training.results import Callback, Report, Result
 from jaxgae.training.runner import Log, Restore, Runner, seed_state
 from jaxgae.training.schedule import Schedule
+from jaxgae.training.watching import guard_against_changes
 
 
 class Run:
@@ -41,47 +46,52 @@ class Run:
         self._schedule, self._journals, self._tolerant = schedule, journals, tolerant
         self._owners = [(journal, seed) for journal in journals for seed in journal.seeds]
         self._starts = [start for journal in journals for start in journal.starts]
-        self._done = journals[0].saved_step // self._algorithm.steps_per_iteration
+        # Steps are left over where a run was resumed with another number of environments.
+        self._done, self._left_over = divmod(
+            journals[0].saved_step, self._algorithm.steps_per_iteration
+        )
+        self._told: set[str] = set()
+        journals[0].prove()
         started = time.perf_counter()
         self._states = runner.start(self._starts, restore)
         self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
+        if self._algorithm.driver.compiled:
+            evaluator.rehearse(*self._to_evaluate(0))
 
     @property
     def _steps(self) -> int:
-        return self._done * self._algorithm.steps_per_iteration
+        return self._done * self._algorithm.steps_per_iteration + self._left_over
 
     @property
     def _alive(self) -> list[int]:
         owners = enumerate(self._owners)
         return [slot for slot, (journal, seed) in owners if seed not in journal.failures]
 
-    def train(self, callbacks: Sequence[Callback], progress: bool | None) -> None:
+    def train(
+        self, callbacks: Sequence[Callback], progress: bool | None, interrupts: Interrupts
+    ) -> None:
         """Run to the end or until a callback returns True. The last good state is always saved."""
-        total_steps = self._schedule.total * self._algorithm.steps_per_iteration
-        progress = machines.is_writer() and progress
-        # A process that left alone would leave the others waiting for it.
-        with Interrupts(patient=machines.several()) as interrupts:
-            try:
-                with progress_display(self._steps, total_steps, progress) as show:
-                    self._loop(callbacks, show, interrupts)
-            finally:
-                with interrupts.held():
-                    self._save()
-                    for journal in self._journals:
-                        journal.plot()
-            interrupts.raise_pending()
+        total_steps = self._schedule.total * self._algorithm.steps_per_iteration + self._left_over
+        progress, driver = machines.is_writer() and progress, self._algorithm.driver
+        if callbacks and isinstance(driver, JaxDriver):
+            callbacks = [*callbacks, guard_against_changes(driver)]
+        try:
+            with progress_display(self._steps, total_steps, progress) as show:
+                self._loop(callbacks, show, interrupts)
+        finally:
+            with interrupts.held():
+                self._save()
+                for journal in self._journals:
+                    journal.plot()
+        interrupts.raise_pending()
 
     def finish(self) -> list[Result]:
         """Evaluate every seed that is left, and write the summaries."""
         scores, errors = {}, {}
         for slot in self._runner.turns(self._alive):
-            weights, key = (
-                seed_state(self._readable.weights, slot),
-                evaluation_key(self._owners[slot][1]),
-            )
             try:
-                scores[slot] = self._evaluator(weights, self._starts[slot].env_parameters, key)
+                scores[slot] = self._evaluator(*self._to_evaluate(slot))
             except TrainingError as error:
                 errors[slot] = error
         self._fail(errors)
@@ -89,6 +99,10 @@ class Run:
             self._result(journal, list(map(scores.get, journal.slots)))
             for journal in self._journals
         ]
+
+    def _to_evaluate(self, slot: int) -> tuple[Weights, EnvParameters, Key]:
+        weights, seed = seed_state(self._readable.weights, slot), self._owners[slot][1]
+        return weights, self._starts[slot].env_parameters, evaluation_key(seed)
 
     def _loop(self, callbacks: Sequence[Callback], show: Callable, interrupts: Interrupts) -> None:
         saved_at = time.monotonic()
@@ -150,11 +164,15 @@ class Run:
                 errors[slot] = error
                 continue
             chunks[slot] = summarize(log)
+            space = self._algorithm.agent.observation_space
+            advice += [describe_stray(space, part) for part in set(log["stray_part"]) - {-1}]
             if not self._done and slot == journal.slots[0]:
                 duration = chunks[slot]["duration"]
                 advice += settings_warnings(settings, self._starts[slot].hyperparameters, duration)
-        for text in dict.fromkeys(advice):
-            warnings.warn(text, stacklevel=2)
+        for text in advice:
+            if text not in self._told:
+                self._told.add(text)
+                warnings.warn(text, stacklevel=2)
         return chunks, errors
 
     def _fail(self, errors: dict[int, TrainingError]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,22 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgae.core import backend
 from jaxgae.core.errors import TrainingError
-from jaxgae.core.records import is_key, select
+from jaxgae.core.records import as_keys, is_key, select
 from jaxgae.core.types import Flags, Metrics, Numbers, PyTree, Tree
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import Start, State
-from jaxgae.training import machines, memory
+from jaxgae.training import machines, resources
 from jaxgae.training.placement import Placement
 
 # One seed's metrics [iterations], or the error of its simulators.
 Log = dict[str, np.ndarray] | TrainingError
-Restore = Callable[[State], State]
+
+
+class Restore(NamedTuple):
+    """`fill` puts what was stored into states. Without `episodes`, those must be real new ones."""
+
+    fill: Callable[[State], State]
+    episodes: bool
 
 
 class Runner(Protocol):
@@ -68,12 +74,12 @@ class CompiledRunner:
         seeds = np.array(self._seeds, np.uint32)
         start = stacked(starts or [self.algorithm.starts[0]] * len(seeds))
         init = jax.jit(self._init).trace(seeds, start)
-        states = restarted(restore(init.out_info), start) if restore else None
+        states = restore.fill(init.out_info) if restore and restore.episodes else None
         shardings = self._placement.shardings(init.out_info)
         self._merge = jax.jit(select, out_shardings=shardings)
         with ThreadPoolExecutor(1) as pool:  # The two programs compile side by side.
             compiling = (
-                None if restore else pool.submit(init.lower().compile, backend.compiler_options(0))
+                None if states else pool.submit(init.lower().compile, backend.compiler_options(0))
             )
             program = jax.jit(
                 self._placement.distribute(self._iterate),
@@ -85,9 +91,12 @@ class CompiledRunner:
             )
         if usage := self.program.memory_analysis():
             per_device = usage.temp_size_in_bytes + usage.argument_size_in_bytes
-            memory.check_fits(per_device * self._placement.mesh.size)
-        states = compiling.result()(seeds, start) if compiling else states
-        return jax.tree.map(_place, states, shardings)
+            resources.check_fits(per_device * self._placement.mesh.size, self._placement.mesh.size)
+        if compiling:
+            states = compiling.result()(seeds, start)
+            states = restore.fill(states) if restore else states
+        assert states
+        return jax.tree.map(_place, restarted(states, start), shardings)
 
     def advance(self, states: State, iterations: int) -> tuple[State, PyTree]:
         """Return the new states, and NumPy metrics [seeds, iterations]."""
@@ -162,5 +171,5 @@ def _place(leaf: Numbers, sharding: NamedSharding) -> jax.Array:
 
 def _through_host(leaf: Numbers, to_device: Callable[[np.ndarray], jax.Array]) -> jax.Array:
     if is_key(leaf):
-        return jax.random.wrap_key_data(to_device(np.asarray(jax.random.key_data(leaf))))
+        return as_keys(to_device(np.asarray(jax.random.key_data(leaf))), leaf)
     return to_device(np.asarray(leaf))

@@ -31,7 +31,7 @@ class SimulatorRunner:
         states = _stack([algorithm.init(keys[slot], starts[slot]) for slot in self.turns(slots)])
         if restore:
             # A simulator's state is not in a checkpoint.
-            stored = restore(states)
+            stored = restore.fill(states)
             states = _stack(
                 [algorithm.restart_episodes(_pick(stored, slot)) for slot in self.turns(slots)]
             )

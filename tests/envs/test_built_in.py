@@ -23,8 +23,10 @@ def test_an_environment_can_be_traced_and_mapped_over(name):
     members = (env.num_members,) if hasattr(env, "num_members") else ()
     action = np.broadcast_to(env.action_space.sample(), members + env.action_space.shape)
 
+    spaces = env.observation_space, env.action_space
+
     def two_steps(env, key):
-        assert env.observation_space.contains(env.observation_space.sample())
+        assert (env.observation_space, env.action_space) == spaces
         reset_key, step_key = jax.random.split(key)
         state, _ = env.reset(reset_key)
 

@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
+from jaxgae import ConfigError
 from jaxgae.core import spaces
 from jaxgae.models.actions import Actions
 from jaxgae.models.architecture import Architecture
@@ -138,3 +139,36 @@ def test_entries_of_unequal_sizes_keep_their_order():
     assert_allclose(policy.log_prob((jnp.array([0, 1, 2]),)), np.log(0.1 * 0.4 * 0.2), rtol=1e-6)
     assert_allclose(policy.entropy(), sum(map(stats.entropy, chances)), rtol=1e-6)
     assert_allclose(np.hstack(policy.actions.probabilities(policy.heads)), np.hstack(chances), 1e-6)
+
+
+def test_the_gradient_at_a_saturated_squash_is_that_of_the_gaussian():
+    def log_prob(mean):
+        return Policy(Box(-1, 1, (1,)), mean, squash=True).log_prob((jnp.array([20.0]),))
+
+    assert_allclose(jax.grad(log_prob)(18.5), 1.5, rtol=1e-6)
+    slope = jax.grad(lambda mean: Policy(Box(-1, 1, (1,)), mean, squash=True).entropy())(20.0)
+    assert_allclose(slope, -2, rtol=1e-5)
+
+
+def test_a_half_bounded_action_starts_inside_its_range():
+    space = Box(np.float32([10, -np.inf, 1e9]), np.float32([np.inf, -5, np.inf]))
+    assert_allclose(draw(Policy(space), "greedy")[0], [11, -6, 1.001e9], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("low", "dtype"), [(10**8 + 1, np.int64), (2**32 - 4, np.uint32), (-(2**31), np.int32)]
+)
+def test_every_one_of_some_large_whole_numbers_can_be_taken(low, dtype):
+    actions, _ = draw(Policy(Box(low, low + 3, (1,), dtype), batch=(200,)), "random")
+    assert set(actions.ravel().tolist()) == set(range(low, low + 4))
+
+
+@pytest.mark.parametrize("space", [Box(0, 2**40, (1,), np.int64), Discrete(3, start=2**31)])
+def test_actions_beyond_32_bits_are_refused(space):
+    with pytest.raises(ConfigError, match="must fit in 32 bits"):
+        Actions(space, Architecture())
+
+
+def test_an_interval_that_float32_cannot_resolve_is_named():
+    with pytest.warns(UserWarning, match="float32, which has few values inside"):
+        Actions(Box(1e9, 1e9 + 10, (1,), np.float64), Architecture())

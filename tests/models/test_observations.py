@@ -1,41 +1,87 @@
 import jax
 import numpy as np
+import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 
+import jaxgae
 from jaxgae import TimeStep
-from jaxgae.models import observations
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
+from jaxgae.models.encoder import Encoder, image_layouts
+
+RANDOM = np.random.default_rng(0)
+PAIR = Encoder(Box(-np.inf, np.inf, (2,)), Architecture())
+update = jax.jit(lambda moments, rows: PAIR.updated(moments, rows, None))
+
+
+def after(batches):
+    moments = PAIR.initial_statistics()
+    for batch in batches:
+        moments = update(moments, batch)
+    return moments
+
+
+def encode(space, seen, images=None):
+    architecture = Architecture(images=image_layouts(space, images, warn=True))
+    return Encoder(space, architecture)(None, seen)
 
 
 def test_moments_match_those_of_all_rows():
-    batches = np.random.default_rng(0).normal([[[1000, -3]]], [[[0.5, 20]]], (6, 50, 2))
-    batches += np.arange(6)[:, None, None]
-    moments = observations.initial_statistics(Box(-np.inf, np.inf, (2,)))
-    for batch in batches:
-        moments = moments.update(batch)
-    assert_allclose(moments.mean, batches.mean((0, 1)), rtol=1e-5)
-    assert_allclose(moments.variance, batches.var((0, 1)), rtol=1e-4)
+    batches = RANDOM.normal([[[1000, -3]]], [[[0.5, 20]]], (6, 50, 2)) + np.arange(6)[:, None, None]
+    assert_allclose(after(batches).mean, batches.mean((0, 1)), rtol=1e-5)
+    assert_allclose(after(batches).variance, batches.var((0, 1)), rtol=1e-4)
 
 
-def test_a_constant_observation_normalises_to_zero():
-    rows = np.full((777, 1), 1800.1, np.float32)
-    moments = observations.initial_statistics(Box(0, 2000, (1,))).update(rows).update(rows)
-    assert_array_equal(moments.normalize(rows), 0)
+def test_a_feature_that_never_varied_has_no_effect():
+    rows = np.tile([1800.1, 9.81], (50, 1))
+    assert_array_equal(PAIR(after([rows, rows]), np.array([[1800.1, 9.80665], [0, 9]])), 0)
+
+
+@pytest.mark.parametrize("unit", [1e-15, 1e15])
+def test_the_unit_does_not_matter(unit):
+    batches = RANDOM.normal(3, size=(3, 50, 2))
+    assert_allclose(
+        PAIR(after(unit * batches), unit * batches[0]), PAIR(after(batches), batches[0]), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("batch", "size"), [(0, 1e6), (39, -1e6), (20, 1e30)])
+def test_one_outlier_hardly_moves_the_moments(batch, size):
+    batches = RANDOM.normal(size=(40, 50, 2))
+    batches[batch, 0] = size
+    assert_allclose(after(batches).mean, 0, atol=0.1)
+    # It counts as 30 deviations, which among 2,000 rows add 0.45 to the variance.
+    assert_allclose(after(batches).variance, 1, atol=0.65)
+
+
+def test_a_rare_flag_is_no_outlier():
+    batches = np.zeros((4, 50, 2))
+    batches[1:, 7] = 1
+    assert_allclose(after(batches).mean, 3 / 200, rtol=1e-5)
 
 
 def test_discrete_observations_are_one_hot_from_their_start():
-    assert_array_equal(observations.encode(Discrete(3, start=-1), None, np.array([1])), [[0, 0, 1]])
+    assert_array_equal(encode(Discrete(3, start=-1), np.array([1])), [[0, 0, 1]])
     space = MultiDiscrete([2, 3], start=[4, -1])
-    assert_array_equal(observations.encode(space, None, np.array([[5, -1]])), [[0, 1, 1, 0, 0]])
+    assert_array_equal(encode(space, np.array([[5, -1]])), [[0, 1, 1, 0, 0]])
 
 
 def test_images_are_scaled_and_put_channels_last():
-    encoded = observations.encode(
-        Box(0, 255, (3, 8, 10), np.uint8), None, np.full((2, 3, 8, 10), 51, np.uint8)
-    )
+    encoded = encode(Box(0, 255, (3, 8, 10), np.uint8), np.full((2, 3, 8, 10), 51, np.uint8))
     assert_allclose(encoded, np.full((2, 8, 10, 3), 0.2), rtol=1e-6)
+
+
+def test_a_setting_says_what_is_an_image():
+    space = Dict(view=Box(0, 255, (3, 8, 10), np.uint8), depth=Box(0, 1, (2, 9, 9)))
+    with pytest.warns(UserWarning, match="part 'depth' has the shape of an image.*network.images"):
+        assert image_layouts(space, None, warn=True) == ("flat", "channels_first")
+    images = image_layouts(space, {"view": "channels_last", "depth": "channels_first"}, warn=True)
+    agent = Agent(space, Discrete(2), Architecture(images=images, channels=(4,)))
+    layers = jax.eval_shape(agent.init, jax.random.key(0)).params["actor_torso"]
+    assert [layers[f"conv_{index}_0"]["kernel"].shape[2] for index in range(2)] == [2, 10]
+    with pytest.raises(jaxgae.ConfigError, match=r"names 'veiw', but .* \['depth', 'view'\]"):
+        image_layouts(space, {"veiw": "flat"}, warn=True)
 
 
 def test_dict_key_order_does_not_change_the_network():

@@ -8,6 +8,7 @@ import pytest
 
 import jaxgae
 from tests.scripted import Scripted
+from tests.teams.scripts import JaxTeam
 from tests.toys import Bandit, Everything, settings
 
 ENV = Bandit(rewards=(1.0, 2.0), durations=(1.0, 1.0))
@@ -66,7 +67,11 @@ MISTAKES = [
         model(lambda out: out, initial_memory=lambda self: jnp.zeros(2)),
         "memory is missing",
     ),
-    ("model", model(lambda out: out | {"aux": 1.0}), "'aux' must start with the batch axis"),
+    (
+        "model",
+        model(lambda out: out | {"aux": jnp.ones(77)}),
+        "'aux' must start with the batch axis",
+    ),
     ("learner", dict, "learner"),
     ("learner", lambda setup: object(), "must be a subclass of jaxgae.Learner"),
     ("learner", jaxgae.Learner, "must define learn"),
@@ -79,6 +84,17 @@ MISTAKES = [
         "shared is not expected",
     ),
     ("learner", learner(explore=lambda self, state, logits: logits.argmax(-1)), "has shape"),
+    ("learner", learner(__init__=lambda self, epsilon=0.1: None), "must take the setup first"),
+    ("learner", learner(learn=lambda self, x, _: self.descend(x, lambda _: 0.0)), "objective must"),
+    (
+        "learner",
+        learner(
+            init=lambda self, x: x.replace(shared=0),
+            learn=lambda self, x, _: (x.replace(shared=0.5), {}),
+        ),
+        "fractions where init gave int32",
+    ),
+    ("optimizer", "scale_by_rprop", "no optimiser"),
     ("start_from", 3, "must be a policy or a run folder"),
     ("start_from", "nowhere", "not a run folder"),
 ]
@@ -133,3 +149,17 @@ def test_a_learner_whose_devices_drift_apart_is_stopped():
     config = settings("max_devices=2", "env.num_envs=8")
     with pytest.raises(jaxgae.TrainingError, match="differ between devices"):
         jaxgae.train(config, env=ENV, learner=learner(learn=learn))
+
+
+@pytest.mark.parametrize(("name", "missed"), [("ppo", "busy members"), ("poca", "baseline")])
+def test_a_loss_that_forgets_part_of_a_teams_critic_brings_a_warning(name, missed):
+    def loss(rows):
+        return rows.mean((rows.value - rows.value_target) ** 2), {}
+
+    with pytest.warns(UserWarning, match=f"loss does not train .*{missed}"):
+        jaxgae.make_algorithm(settings(f"algorithm={name}"), env=JaxTeam(), loss=loss)
+
+
+def test_a_keyword_cannot_override_a_key_that_is_swept():
+    with pytest.raises(jaxgae.ConfigError, match="optimizer= would override it"):
+        jaxgae.sweep(settings(), {"learner.optimizer": ["adam", "lion"]}, optimizer=optax.sgd)

@@ -367,7 +367,7 @@ def test_named_parts_are_found_again_but_never_by_load_policy(tmp_path, monkeypa
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["mine"] == 7
 
     monkeypatch.setitem(sys.modules, "own_parts", None)
-    with pytest.raises(jaxgae.ConfigError, match="its own model: model= must match"):
+    with pytest.raises(jaxgae.ConfigError, match="its own model: pass it"):
         jaxgae.load_policy("run")
     assert jaxgae.load_policy("run", model=Small()).act([1800.0])[0] == 0
 
@@ -418,3 +418,32 @@ def test_the_core_starts_from_a_policy_that_fits(origin):
             jaxgae.make_algorithm(
                 jaxgae.Config.load(config, override), env=other, start_from=policy
             )
+
+
+def test_parameters_that_float32_would_spoil_stay_constants():
+    @struct.dataclass
+    class Shift(Paying):
+        opens: float = 1.7e9
+        closes: float = 1.7e9 + 60
+        survival: float = 1 - 1e-7
+
+    assert list(jaxgae.make_algorithm(settings(), env=Shift()).driver.parameters) == ["pay"]
+
+
+def test_a_state_of_axes_can_be_replaced_into():
+    algorithm = jaxgae.make_algorithm(settings(), env=Paying())
+    axes = jax.tree.map(lambda _: None, jax.eval_shape(algorithm.init, KEY))
+    hyper = axes.hyperparameters.replace(learning_rate=0)
+    axes = axes.replace(hyperparameters=hyper, env_parameters={"pay": 0})
+    assert list(map(type, jax.tree.leaves(axes))) == [int, int]
+
+
+def test_without_durations_a_learner_sees_steps_of_one():
+    class Watching(jaxgae.Learner):
+        def learn(self, state, rollout):
+            seen = rollout.timestep.duration, self.rewards(state, rollout)
+            return state, dict(zip(("lasts", "pays"), map(rollout.mean, seen), strict=True))
+
+    config, env = settings("time.use_durations=false"), Bandit(durations=(9.0,), reward_at="end")
+    metrics = first_step(jaxgae.make_algorithm(config, env=env, learner=Watching))[2]
+    assert (metrics["lasts"], metrics["pays"], metrics["duration"]) == (1, 1, 9)

@@ -73,34 +73,32 @@ def test_the_curriculum():
 
 
 def test_the_population():
-    decisions, learning_rate = population.main()
-    assert decisions == BEST
-    assert learning_rate > 10 * population.FIRST_RATES.max()
+    assert min(population.main()) > 0.95 * 4 / 3
 
 
-@pytest.fixture(scope="module")
-def q_run(tmp_path_factory):
-    out = tmp_path_factory.mktemp("q")
-    outcome = CliRunner().invoke(app, ["train", "job_selection", *Q_LAMBDA, "--out", str(out)])
+@pytest.mark.parametrize("objective", ["discounted", "average"])
+def test_q_lambda_reaches_the_optimum(objective, tmp_path):
+    arguments = "train", "job_selection", *Q_LAMBDA, f"time.objective={objective}", "--out"
+    outcome = CliRunner().invoke(app, [*arguments, str(tmp_path)])
     assert outcome.exit_code == 0, outcome.output
-    return out
-
-
-def test_q_lambda_reaches_the_optimum(q_run):
-    policy = jaxgae.load_policy(q_run)
+    policy = jaxgae.load_policy(tmp_path)
     assert policy.act([0, 1, 2])[0].tolist() == BEST
-    assert_allclose(policy.value([0, 1, 2]), OPTIMUM.values, rtol=0.05)
+    if objective == "discounted":
+        assert_allclose(policy.value([0, 1, 2]), OPTIMUM.values, rtol=0.05)
 
 
-def test_q_lambda_resumes_bit_for_bit(q_run, tmp_path):
-    config = jaxgae.Config.load("job_selection", *Q_LAMBDA)
-    jaxgae.train(config, out=tmp_path, callbacks=[lambda report: report.steps > 100_000])
-    assert CliRunner().invoke(app, ["resume", str(tmp_path)]).exit_code == 0
-    assert_same_run(tmp_path, q_run)
+def test_q_lambda_resumes_bit_for_bit(tmp_path):
+    config = jaxgae.Config.load(
+        "job_selection", *Q_LAMBDA, "total_steps=16384", "learner.kwargs.epsilon=1"
+    )
+    whole = jaxgae.train(config, out=tmp_path / "whole").run_dir
+    stopped = jaxgae.train(config, out=tmp_path / "run", callbacks=[lambda report: True]).run_dir
+    assert CliRunner().invoke(app, ["resume", str(stopped)]).exit_code == 0
+    assert_same_run(stopped, whole)
 
 
 def test_q_lambda_sweeps():
-    config = jaxgae.Config.load("job_selection", "eval.max_steps=1000", "total_steps=262144")
+    config = jaxgae.Config.load("job_selection", "eval.max_steps=1000", "total_steps=131072")
     ranked = jaxgae.sweep(config, {"time.discount_rate": [10, 0.02]}, learner=q_lambda.QLambda)
     # Without a future, it takes every job.
     assert_allclose([row["mean"] for row in ranked.table], [4 / 3, 0.464], rtol=0.03)

@@ -1,6 +1,7 @@
 """The one update loop: epochs of minibatches of sequences."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,12 @@ import optax
 
 from jaxgae.core import across
 from jaxgae.core.errors import ConfigError, blamed
-from jaxgae.core.records import select, spread
+from jaxgae.core.records import is_used_by, select, spread
 from jaxgae.core.types import Memory, Metrics, Params, PyTree, Scalar
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import as_terms
 from jaxgae.learners.ppo.advantages import Targets
-from jaxgae.learners.ppo.loss import Loss, Minibatch, Surrogate
+from jaxgae.learners.ppo.loss import Loss, Minibatch, Surrogate, default_loss
 from jaxgae.learners.ppo.shuffle import minibatch_indices
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
@@ -113,6 +114,8 @@ class Update:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"loss must return a pair: it is called as {_FORM}")
         total, terms = result
+        if self.loss is not default_loss:
+            self._warn_of_untrained_critics(minibatch)
         if not jnp.isscalar(total):
             found = getattr(total, "shape", total)
             raise ConfigError(f"loss must return a scalar total, not {found}: use minibatch.mean")
@@ -125,6 +128,22 @@ class Update:
             # Under a name of its own, since it stops the update whatever a loss logs as approx_kl.
             "_kl": across.local_mean(change - log_ratio, decided),
         }
+
+    def _warn_of_untrained_critics(self, minibatch: Minibatch) -> None:
+        """A loss that was written for one agent may leave out what only a team's critic has."""
+
+        def uses(name: str) -> bool:
+            return is_used_by(
+                lambda x: self.loss(minibatch.replace(**{name: x})), getattr(minibatch, name)
+            )
+
+        architecture, missed = self.setup.agent.architecture, None
+        if architecture.critic == "counterfactual" and not uses("baseline"):
+            missed = "POCA's baseline: regress minibatch.baseline on value_target"
+        elif architecture.own_clocks and architecture.critic == "own" and not uses("valued"):
+            missed = "the values of busy members: average with minibatch.mean(x, minibatch.valued)"
+        if missed:
+            warnings.warn(f"loss does not train {missed}, or wrap default_loss", stacklevel=2)
 
 
 def _cut(rollout: Rollout, targets: Targets, length: int) -> Sequences:

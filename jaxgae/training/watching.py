@@ -1,0 +1,55 @@
+"""Noticing that a callback changed a JAX environment, which a compiled program would not."""
+
+import hashlib
+from collections.abc import Hashable, Iterator, Mapping
+
+import jax
+import numpy as np
+
+from jaxgae.core.errors import TrainingError
+from jaxgae.envs.jax_driver import JaxDriver
+from jaxgae.training.results import Callback, Report
+
+_DEPTH = 4
+
+
+def guard_against_changes(driver: JaxDriver) -> Callback:
+    """Return a callback for after the user's. It traces anew only if an attribute has changed."""
+    attributes, program = list(_attributes(driver.bare)), _program(driver)
+
+    def guard(_: Report) -> None:
+        nonlocal attributes
+        before, attributes = attributes, list(_attributes(driver.bare))
+        if attributes != before and _program(driver) != program:
+            raise TrainingError(
+                "the environment was changed during the run, but training is compiled and would "
+                "not see that. For a curriculum, change state.env_parameters on the functional "
+                "core, or start a run on the new environment with start_from="
+            )
+
+    return guard
+
+
+def _attributes(thing: object, depth: int = _DEPTH) -> Iterator[Hashable]:
+    if isinstance(thing, np.ndarray):
+        yield _digest(thing)
+    elif isinstance(thing, int | float | str | np.generic):
+        yield repr(thing)
+    elif depth and not isinstance(thing, jax.Array) and not callable(thing):
+        own = {**vars(type(thing)), **getattr(thing, "__dict__", {})}
+        parts = thing.values() if isinstance(thing, Mapping) else own.values()
+        for part in thing if isinstance(thing, list | tuple) else parts:
+            yield from _attributes(part, depth - 1)
+    else:
+        yield id(thing)
+
+
+def _program(driver: JaxDriver) -> list[Hashable]:
+    # A new function each time, or JAX would hand back the trace that it already has.
+    traced = jax.make_jaxpr(lambda key: driver.rehearse({}, key))(jax.random.key(0))
+    arrays = [x for x in traced.consts if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
+    return [str(traced), *(_digest(np.asarray(array)) for array in arrays)]
+
+
+def _digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(array.tobytes()).digest()
