@@ -1,9 +1,11 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 import jaxgae
+from jaxgae.api import sizes
 from jaxgae.config.messages import all_keys
 
 ROOT = Path(__file__).parents[1]
@@ -14,11 +16,31 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def assert_says(printed, answer):
+    """A number holds to its last digit, or after "close to" within 5%. Words are as printed."""
+    number = r"(?<![\w.])-?\d+\.?\d*(?:e[-+]\d+)?"
+    found, stated = re.findall(number, printed), re.findall(number, answer)
+    assert len(found) == len(stated), (printed, answer)
+    for value, text in zip(found, stated, strict=True):
+        decimals = len(text.partition(".")[2]) or 6
+        slack = {"rel": 0.05} if answer.startswith("close to") else {"abs": 10.0**-decimals}
+        assert float(value) == pytest.approx(float(text), **slack), (printed, answer)
+    words = set(re.findall(r"[A-Za-z_]{2,}", answer)) - {"close", "to", "and"}
+    assert all(word in printed for word in words), (printed, answer)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(examples(page)), page.name, "exec"), {"__name__": __name__})
+    code = "\n".join(examples(page))
+
+    def checked_print(*values):
+        line = code.splitlines()[inspect.currentframe().f_back.f_lineno - 1]
+        assert "  # " in line, f"state the answer of {line}"
+        assert_says(" ".join(map(str, values)), line.partition("  # ")[2])
+
+    exec(compile(code, page.name, "exec"), {"__name__": __name__, "print": checked_print})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,3 +61,9 @@ def test_the_config_reference_lists_every_key():
 def test_the_api_reference_lists_every_name():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in jaxgae.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_the_limits_page_states_the_limits():
+    text = (ROOT / "docs/limits.md").read_text("utf-8")
+    limits = [value for name, value in vars(sizes).items() if name.startswith("MOST_")]
+    assert [f"{limit:,}" for limit in limits] == re.findall(r"\| ([\d,]+) \|$", text, re.M)
