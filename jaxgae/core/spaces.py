@@ -56,10 +56,9 @@ def named_leaves(space: Space, name: str = "") -> list[tuple[str, Leaf]]:
     """List each leaf with its dotted path, in the order of `map_leaves`."""
     if not isinstance(space, Dict | Tuple):
         return [(name, space)]
-    keys = sorted(space.spaces) if isinstance(space, Dict) else range(len(space))
-    return [
-        x for key in keys for x in named_leaves(space[key], f"{name}.{key}" if name else str(key))
-    ]
+    parts: dict = space.spaces if isinstance(space, Dict) else dict(enumerate(space.spaces))
+    prefix = f"{name}." if name else ""
+    return [leaf for key in sorted(parts) for leaf in named_leaves(parts[key], f"{prefix}{key}")]
 
 
 def part(name: str, whole: str = "observation") -> str:
@@ -152,7 +151,7 @@ def from_json(data: dict[str, Any]) -> Space:
     if kind == "Tuple":
         return Tuple([from_json(item) for item in data["items"]])
     if kind == "Discrete":
-        space = Discrete(data["sizes"][0], start=data["starts"][0])
+        space: Space = Discrete(data["sizes"][0], start=data["starts"][0])
         space.dtype = np.dtype(data["dtype"])  # Only later versions of Gymnasium take an argument.
         return space
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type

@@ -1,6 +1,7 @@
 """The state of one seed, and which of it belongs to single environments."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Self
 
 import jax
@@ -92,7 +93,7 @@ class State(Record):
         return State(**{name: label(name) for name in vars(self)})
 
 
-def _typed(new: dict[str, PyTree], old: dict[str, PyTree]) -> dict[str, PyTree]:
+def _typed(new: Mapping[str, PyTree], old: Mapping[str, PyTree]) -> dict[str, PyTree]:
     """A state may also hold labels, such as `in_axes`, which stay as they are."""
     return {
         name: jnp.asarray(value, old[name].dtype)

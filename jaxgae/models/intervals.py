@@ -44,7 +44,9 @@ class Intervals:
             else:
                 _warn_if_coarse(box, centre[self.free], radius[self.free])
             low, high = _float32_inside(low, high)
-        self.low, self.high, self.centre, self.radius = np.float32([low, high, centre, radius])
+        self.low, self.high, self.centre, self.radius = np.array(
+            [low, high, centre, radius], np.float32
+        )
 
     def __call__(self, unit: jax.Array) -> jax.Array:
         action = jnp.clip(self.centre + self.radius * unit, self.low, self.high)
@@ -72,7 +74,7 @@ class Intervals:
 
 def _float32_inside(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Round bounds towards each other, unless no float32 lies between them."""
-    least, most = np.float32([low, high])
+    least, most = np.array([low, high], np.float32)
     inner_low = np.where(least < low, np.nextafter(least, np.float32(np.inf)), least)
     inner_high = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
     fits = inner_low <= inner_high

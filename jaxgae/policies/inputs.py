@@ -131,7 +131,7 @@ def _check_values(space: Space, observation: Observation, present: Flags) -> Non
         if isinstance(leaf, Box):
             if not np.isfinite(rows).all():
                 raise ValueError(f"{spaces.part(name)} holds a value that is not finite")
-            if leaf.dtype.itemsize == 1 and not np.array_equal(rows, rows.astype(leaf.dtype)):
+            if leaf.low.itemsize == 1 and not np.array_equal(rows, rows.astype(leaf.dtype)):
                 warnings.warn(
                     f"{spaces.part(name)} is changed by the cast to its space's {leaf.dtype}: "
                     f"give it as the environment does, inside {leaf}",
