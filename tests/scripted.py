@@ -2,17 +2,23 @@
 
 Step n of an episode observes n, pays n + action, and lasts 1 after action 0 and 2.7 after action 1.
 Action 2 is allowed only at the start, and terminates. The time limit is three steps.
+
+`Counting` is a plainer one, for tests that step a driver without a policy.
 """
 
+import contextlib
 import os
 import sys
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxgae import TimeStep
+from jaxgae import Config, TimeStep
+from jaxgae.api.environments import make_driver
+from jaxgae.core import masks
 
 UNIX_TIME = 1_800_000_000.0
 
@@ -137,3 +143,64 @@ class MaskInObservation(gymnasium.ObservationWrapper):
 
     def observation(self, observation):
         return {"count": observation, "action_mask": self.env._mask()}
+
+
+class Counting(gymnasium.Env):
+    """Observes its count of steps, and pays 1 for each. `report` makes `info` of the count."""
+
+    observation_space, action_space = spaces.Box(0, 100, (1,)), spaces.Discrete(2)
+
+    def __init__(self, report=lambda count: {}, length=5):
+        self.report, self.length, self.steps, self.episodes = report, length, 0, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.episodes = 0, self.episodes + 1
+        return self.observe(), self.report(0)
+
+    def step(self, action):
+        self.count, self.steps = self.count + 1, self.steps + 1
+        return self.observe(), 1.0, self.count >= self.length, False, self.report(self.count)
+
+    def observe(self):
+        return np.float32([self.count])
+
+
+class CountingTeam:
+    """Two members who see and earn the same as one environment, in PettingZoo's parallel form."""
+
+    possible_agents = agents = ("a", "b")
+    unwrapped = property(lambda self: self)
+
+    def __init__(self, make=Counting):
+        self.inner = make()
+
+    def observation_space(self, name):
+        return self.inner.observation_space
+
+    def action_space(self, name):
+        return self.inner.action_space
+
+    def reset(self, seed=None, options=None):
+        return [dict.fromkeys(self.agents, x) for x in self.inner.reset(seed=seed)]
+
+    def step(self, actions):
+        return [dict.fromkeys(self.agents, x) for x in self.inner.step(actions["a"])]
+
+    def close(self):
+        pass
+
+
+def driven(env, *overrides):
+    return contextlib.closing(make_driver(Config.load({}, "env.num_envs=2", *overrides).env, env))
+
+
+def play(driver, steps, actions=None):
+    """Return each step with what follows it. The actions are by default the first allowed."""
+    seen, rows = driver.reset(jax.random.key(1))[1], []
+    shape = driver.num_envs, *driver.spec.member_shape
+    for _ in range(steps):
+        allowed = masks.first_allowed(driver.spec.action_space, seen.action_mask, shape)
+        _, step, seen = driver.receive(driver.send(None, np.array(actions or allowed), None))
+        rows.append((step, seen))
+    return rows

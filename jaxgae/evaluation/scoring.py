@@ -1,7 +1,6 @@
 """Scoring a policy on fresh episodes, through the same rollout as training."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import jax
@@ -18,7 +17,8 @@ from jaxgae.learners.rollout import Rollout
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Weights
 
-_BLOCK_STEPS = 100
+# Steps between two looks at whether the episodes are over. A simulator's spare ones are dear.
+_JAX_BLOCK, _SIMULATOR_BLOCK = 100, 10
 _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
 
 
@@ -77,7 +77,10 @@ def evaluation_key(seed: int) -> Key:
 
 
 class Evaluator:
-    """Takes the same number of episodes from every environment, so short ones get no extra say."""
+    """Plays in rounds: all environments are reset with new seeds, and each gives one episode.
+
+    So the starts never depend on the policy, and short episodes get no extra say.
+    """
 
     def __init__(
         self,
@@ -87,12 +90,14 @@ class Evaluator:
         max_steps: int,
         exploration: Exploration = "greedy",
     ) -> None:
+        self._exactly = bool(episodes)
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
         if isinstance(driver, JaxDriver):
             driver = driver.resized(episodes)
-        self._shape = driver.num_envs, math.ceil(episodes / driver.num_envs)
+        self._rounds = np.diff([*range(0, episodes, driver.num_envs), episodes]).tolist()
         self._max_steps = max(max_steps, driver.spec.max_episode_steps or 0)
-        collector = Collector(driver, agent, _BLOCK_STEPS, exploration)
+        self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
+        collector = Collector(driver, agent, self._block_steps, exploration)
 
         @jax.jit
         def read(rows: Rollout) -> PyTree:
@@ -119,47 +124,38 @@ class Evaluator:
         jax.eval_shape(self._block, weights, parameters, position, key)
 
     def __call__(self, weights: Weights, parameters: EnvParameters, key: Key) -> Evaluation:
-        position, key = self._start(parameters, key)
-        tally = _Tally(*self._shape, self._max_steps)
-        steps = 0
-        while not tally.finished:
-            position, key, block = self._block(weights, parameters, position, key)
-            amounts, fault = jax.device_get(block)
-            raise_fault(fault, steps, "in evaluation")
-            tally.add(*amounts)
-            steps += _BLOCK_STEPS
-        return tally.result()
+        keys = [key] if len(self._rounds) == 1 else jax.random.split(key, len(self._rounds))
+        totals, steps = [], 0
+        for episodes, key in zip(self._rounds, keys, strict=True):
+            position, key = self._start(parameters, key)
+            tally = _Tally(episodes, self._max_steps)
+            while not tally.finished:
+                position, key, block = self._block(weights, parameters, position, key)
+                amounts, fault = jax.device_get(block)
+                raise_fault(fault, steps, "in evaluation")
+                tally.add(*amounts)
+                steps += self._block_steps
+            totals.append(tally.totals)
+            # Runs of a task that never ends are long, so unless more are asked for one round does.
+            if not (self._exactly or any(own[-1].any() for own in totals)):
+                break
+        returns, lengths, times, ended = np.hstack(totals)
+        return Evaluation(returns, lengths.astype(int), times, ended > 0)
 
 
 class _Tally:
-    """Totals in float64 for the first `quota` episodes of each environment."""
+    """Reward, steps, time and ending of one episode in each of the first few environments."""
 
-    def __init__(self, num_envs: int, quota: int, max_steps: int) -> None:
-        self._quota, self._max_steps = quota, max_steps
-        self._totals = np.zeros((4, num_envs * quota))
-        self._episode = np.zeros(num_envs, int)
-        self._age = np.zeros(num_envs, int)
+    def __init__(self, episodes: int, max_steps: int) -> None:
+        self._max_steps = max_steps
+        self.totals = np.zeros((4, episodes))
 
     @property
     def finished(self) -> bool:
-        return bool((self._episode >= self._quota).all())
+        _, steps, _, ended = self.totals
+        return bool(((ended > 0) | (steps >= self._max_steps)).all())
 
-    def add(
-        self, rewards: np.ndarray, steps: np.ndarray, durations: np.ndarray, done: np.ndarray
-    ) -> None:
-        episode = self._episode + done.cumsum(0) - done
-        row = steps.cumsum(0).astype(int)
-        last_end = np.maximum.accumulate(np.where(done, row, -self._age), axis=0)
-        age = row - np.vstack([-self._age, last_end[:-1]])
-        # An environment cannot be reset early, so it retires with the first episode that is cut.
-        cut = (age >= self._max_steps) & ~done
-        counted = (episode < self._quota) & (cut.cumsum(0) - cut == 0)
-        slots = (np.arange(done.shape[1]) * self._quota + episode)[counted]
-        for totals, amounts in zip(self._totals, (rewards, steps, durations, done), strict=True):
-            totals += np.bincount(slots, amounts[counted], len(totals))
-        self._episode = np.where(cut.any(0), self._quota, episode[-1] + done[-1])
-        self._age = row[-1] - last_end[-1]
-
-    def result(self) -> Evaluation:
-        returns, steps, times, ended = self._totals[:, self._totals[1] > 0]
-        return Evaluation(returns, steps.astype(int), times, ended > 0)
+    def add(self, *amounts: np.ndarray) -> None:
+        rows = np.array(amounts, float)[..., : self.totals.shape[1]]
+        _, steps, _, ended = self.totals[:, None] + rows.cumsum(1) - rows
+        self.totals += np.where((ended == 0) & (steps < self._max_steps), rows, 0).sum(1)

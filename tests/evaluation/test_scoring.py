@@ -1,36 +1,75 @@
+import functools
+
+import jax
 import numpy as np
 import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from jaxgae.evaluation.scoring import Evaluation, _Tally
+from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key
+from jaxgae.models.agent import Agent
+from jaxgae.models.architecture import Architecture
+from tests.scripted import Counting, driven
 
-
-def tally(lengths, quota, max_steps=1000, block=7):
-    """Environments that pay 1 a step of duration 2, with episodes of fixed lengths."""
-    counts, step = _Tally(len(lengths), quota, max_steps), np.arange(1, block + 1)[:, None]
-    while not counts.finished:
-        done = step % lengths == 0
-        counts.add(np.ones(done.shape), np.ones(done.shape), np.full(done.shape, 2.0), done)
-        step += block
-    return counts.result()
+AGENT = Agent(Counting.observation_space, Counting.action_space, Architecture(hidden=()))
 
 
-@pytest.mark.parametrize("quota", [1, 5])
-def test_short_episodes_are_not_favoured(quota):
-    result = tally([1, 10], quota)
-    assert result.mean_return == 5.5
-    assert result.reward_rate == 0.5
-    assert len(result.returns) == 2 * quota
+@functools.cache
+def weights():
+    return jax.jit(AGENT.init)(jax.random.key(0))
+
+
+def score(env, episodes, max_steps=1000, exploration="greedy"):
+    with driven(env) as driver:
+        evaluator = Evaluator(driver, AGENT, episodes, max_steps, exploration)
+        return evaluator(weights(), {}, evaluation_key(0))
+
+
+def lasting(*lengths):
+    return SyncVectorEnv([functools.partial(Counting, length=length) for length in lengths])
+
+
+@pytest.mark.parametrize("episodes", [1, 3, 10])
+def test_as_many_episodes_as_asked_and_short_ones_are_not_favoured(episodes):
+    result = score(lasting(1, 10), episodes)
+    assert result.returns.tolist() == ([1, 10] * 5)[:episodes]
+    assert result.summary()["episodes"] == episodes
 
 
 def test_an_episode_that_is_too_long_counts_with_what_it_earned():
-    result = tally([4, 500], quota=1, max_steps=20)
-    assert result.returns.tolist() == [4, 20]
-    assert result.summary()["cut_episodes"] == 1
+    result = score(lasting(4, 500), 4, max_steps=23)
+    assert result.returns.tolist() == [4, 23, 4, 23]
+    assert result.summary()["cut_episodes"] == 2
 
 
-def test_a_task_that_never_ends_has_a_rate_and_no_return():
-    summary = tally([10**9] * 3, quota=2, max_steps=50).summary()
-    assert (summary["return"], summary["reward_rate"], summary["decisions"]) == (None, 0.5, 150)
+@pytest.mark.parametrize(("episodes", "decisions"), [(None, 45), (4, 60)])
+def test_a_task_that_never_ends_has_a_rate_and_no_return(episodes, decisions):
+    summary = score(lasting(*[10**9] * 3), episodes, max_steps=15).summary()
+    assert (summary["return"], summary["reward_rate"], summary["decisions"]) == (None, 1, decisions)
+
+
+class Lottery(Counting):
+    """Pays a number drawn at its start. Actions use up chance, and action 1 ends it sooner."""
+
+    def reset(self, **keywords):
+        start = super().reset(**keywords)
+        self.prize = self.np_random.random()
+        return start
+
+    def step(self, action):
+        self.np_random.random(1 + action)
+        self.count += action
+        observation, _, ended, *rest = super().step(action)
+        return observation, self.prize * ended, ended, *rest
+
+
+@pytest.mark.parametrize(
+    "env", [Lottery, lambda: SyncVectorEnv([Lottery] * 2, autoreset_mode=AutoresetMode.SAME_STEP)]
+)
+def test_one_seed_gives_any_two_policies_the_same_starts(env):
+    greedy, random = (score(env, 7, exploration=way) for way in ("greedy", "random"))
+    assert greedy.steps.tolist() != random.steps.tolist()
+    assert greedy.returns.tolist() == random.returns.tolist()
+    assert len(set(greedy.returns)) == 7
 
 
 def test_the_rate_and_its_standard_error_are_those_of_a_ratio():
