@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -20,10 +20,15 @@ from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvParameters, Flags, Key, Numbers, Observation, PyTree
 from jaxgae.envs.simulators import infos
 from jaxgae.envs.simulators.groups import Group
-from jaxgae.envs.simulators.reading import Step
+from jaxgae.envs.simulators.precision import PrecisionCheck
+from jaxgae.envs.simulators.reading import Step, warn
+from jaxgae.envs.simulators.seeding import SeedCheck, Trial
+from jaxgae.envs.simulators.watchdog import Watchdog
 from jaxgae.estimators.decay import RewardAt
 
 _POLL_SECONDS = 2e-4
+# The first steps are examined, and later ones pay nothing for it.
+_PRECISION_STEPS, _SEEDING_STEPS = 32, (1, 8, 64)
 
 
 class SimulatorDriver:
@@ -39,18 +44,24 @@ class SimulatorDriver:
     ) -> None:
         self.num_envs = num_envs
         self.parameters: EnvParameters = {}
-        self._make_group, self._groups = make_group, [make_group()]
+        self._watchdog = Watchdog()
+        weakref.finalize(self, self._watchdog.close)
+        self._make_group = functools.partial(
+            self._watchdog.call, lambda: "the environments to be made", make_group
+        )
+        self._groups = [self._make_group()]
         self._group, self._rehearsing = self._groups[0], False
         self._step_counts: Counter[Group] = Counter()
         self._info_shapes: infos.Shapes = {}
         try:
-            spec = self._group.describe()
-            # Only a reset shows whether there are masks.
-            self._starts = self._group.reset(_seeds([0], num_envs))
+            spec = self._watchdog.call(self._group.awaited, self._group.describe)
+            # Only resets show whether there are masks, and whether the seed has an effect.
+            self._seeding = SeedCheck(*(self._trial([entropy]) for entropy in (0, 1, 0)))
             masked = self._starts[0].next_mask is not None
             self.spec = dataclasses.replace(
                 spec, masked=masked, reward_at=reward_at or spec.reward_at
             )
+            self._precision = PrecisionCheck(self.spec)
         except BaseException:
             self.close()
             raise
@@ -93,12 +104,13 @@ class SimulatorDriver:
         return self._group.render()
 
     def close(self) -> None:
+        self._watchdog.close()
         for group in self._groups:
             group.close()
 
     def reset(self, key: Key) -> tuple[None, TimeStep]:
         _refuse_tracers(key)
-        self._starts = self._group.reset(_seeds(jax.random.key_data(key).tolist(), self.num_envs))
+        self._reset(jax.random.key_data(key).tolist())
         return None, self._batched(self._starts)[1]
 
     def noise(self, step_keys: Key, reset_keys: Key) -> None:
@@ -119,13 +131,32 @@ class SimulatorDriver:
             rows.append(output)
         return carry, jax.tree.map(_stack_rows, *rows)
 
+    def _reset(self, entropy: list[int]) -> None:
+        group, seeds = self._group, _seeds(entropy, self.num_envs)
+        self._starts = self._watchdog.call(group.awaited, group.reset, seeds)
+
+    def _trial(self, entropy: list[int]) -> Trial:
+        self._reset(entropy)
+        return Trial.of(self._starts, self._group.sources())
+
     def _steps(self, action: Action) -> list[Step]:
         _poll(jax.tree.leaves(action)[0])
-        steps = self._group.step(spaces.unstack(self.spec.action_space, action))
-        self._step_counts[self._group] += 1
-        if self._step_counts.total() == 1:
-            _warn_about(self._group.unused_time_keys())
+        group, actions = self._group, spaces.unstack(self.spec.action_space, action)
+        steps = self._watchdog.call(group.awaited, group.step, actions)
+        self._step_counts[group] = count = self._step_counts[group] + 1
+        if count <= _SEEDING_STEPS[-1] and group is self._groups[0]:
+            self._examine(steps, count)
         return steps
+
+    def _examine(self, steps: list[Step], count: int) -> None:
+        if count == 1:
+            _warn_about(self._group.unused_time_keys())
+        if count <= _PRECISION_STEPS:
+            self._precision.add(steps)
+        if count == _PRECISION_STEPS:
+            self._precision.judge()
+        if count in _SEEDING_STEPS and self._seeding.undecided:
+            self._seeding.after_steps(self._group.sources())
 
     def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
         columns: Any = Step._make(zip(*steps, strict=True))
@@ -228,8 +259,7 @@ def _stack_rows(*rows: Numbers) -> np.ndarray:
 
 def _warn_about(keys: list[str]) -> None:
     if keys:
-        warnings.warn(
+        warn(
             f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
-            "env.duration_key if that is a step's duration, or env.clock_key if it is a clock",
-            stacklevel=2,
+            "env.duration_key if that is a step's duration, or env.clock_key if it is a clock"
         )

@@ -1,16 +1,17 @@
 """A group of Gymnasium environments, stepped one after another in this process."""
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import gymnasium
 
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import Action, Mask, Numbers
+from jaxgae.core.types import Action, EnvSource, Mask, Numbers
 from jaxgae.envs.simulators.reading import Misreport, Reader, Step, TimeKeys
+from jaxgae.envs.simulators.seeding import Sources, sources_of
+from jaxgae.envs.simulators.wrappers import Stack, attribute
 
 
 class Group(Protocol):
@@ -30,22 +31,17 @@ class Group(Protocol):
         """Return the keys of the first step's `info` that look like an overlooked duration."""
         ...
 
+    def sources(self) -> list[Sources]:
+        """Describe the randomness of a few environments, if they can be looked into."""
+        ...
+
+    def awaited(self) -> str:
+        """Say, to another thread, what the current call is waiting for."""
+        ...
+
     def render(self) -> Numbers: ...
 
     def close(self) -> None: ...
-
-
-def attribute(env: gymnasium.Env, name: str, default: Any = None) -> Any:
-    """Look for an attribute through all of an environment's wrappers."""
-    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else default
-
-
-def _mask_method(env: gymnasium.Env) -> Callable[[], Mask] | None:
-    """`action_masks` may also be a property or an attribute, which must be read at every step."""
-    found = attribute(env, "action_masks")
-    if found is None or callable(found):
-        return found
-    return functools.partial(attribute, env, "action_masks")
 
 
 class LocalGroup:
@@ -64,6 +60,8 @@ class LocalGroup:
         self._mask_methods: list[Callable[[], Mask] | None] = [None] * len(indices)
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise ConfigError("the factory must make a new environment each time it is called")
+        self._stacks = [Stack(self._wrapped(env), keys) for env in self._envs]
+        self._current = self._readers[0]
 
     def describe(self) -> Spec:
         env = self._envs[0]
@@ -79,6 +77,7 @@ class LocalGroup:
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         starts = []
         for slot, (reader, seed) in enumerate(zip(self._readers, seeds, strict=True)):
+            self._current = reader
             with reader.blamed():
                 starts.append(self._reset(slot, seed))
         return starts
@@ -86,6 +85,7 @@ class LocalGroup:
     def step(self, actions: Sequence[Action]) -> list[Step]:
         steps = []
         for slot, (reader, action) in enumerate(zip(self._readers, actions, strict=True)):
+            self._current = reader
             # Not `blamed`: a context manager would cost a tenth of a cheap environment's step.
             try:
                 steps.append(self._step(slot, action))
@@ -100,13 +100,25 @@ class LocalGroup:
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys
 
+    def sources(self) -> list[Sources]:
+        return sources_of(self._envs)
+
+    def awaited(self) -> str:
+        return f"environment {self._current.index} {self._current.when}"
+
     def render(self) -> Numbers:
         return self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
 
     def close(self) -> None:
+        for stack in self._stacks:
+            stack.close()
         for env in self._envs:
             if self._borrowed is None or env.unwrapped is not self._borrowed.unwrapped:
                 env.close()
+
+    def _wrapped(self, env: gymnasium.Env) -> EnvSource:
+        """Return the outermost of the user's wrappers."""
+        return env
 
     def _reset(self, slot: int, seed: int | None) -> Step:
         result = self._envs[slot].reset(seed=seed)
@@ -114,7 +126,7 @@ class LocalGroup:
             raise Misreport("did not return (observation, info) from reset")
         observation, info = result
         self._readers[slot].start_episode(info)
-        self._mask_methods[slot] = _mask_method(self._envs[slot])
+        self._mask_methods[slot] = self._stacks[slot].mask_method()
         mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
         return Step.first(observation, mask)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -58,6 +59,15 @@ class Misreport(Exception):
     """An environment returned something unusable."""
 
 
+class SimulatorWarning(UserWarning):
+    """One of ours, which a worker passes on to its parent."""
+
+
+def warn(message: str) -> None:
+    # From this one line, so that Python shows it once however many environments give it.
+    warnings.warn(message, SimulatorWarning, stacklevel=1)
+
+
 class Reader:
     """Follows one environment, and knows its index and step count for error messages."""
 
@@ -72,10 +82,18 @@ class Reader:
         self._clock, self._untimed = 0.0, False
         self._masked: bool | None = None
 
+    @property
+    def reads_durations(self) -> bool:
+        """Whether steps are known to report their durations, rather than a clock or nothing."""
+        return self._duration_key is not None and not self._keys.clock
+
+    @property
+    def when(self) -> str:
+        return f"at its step {self.steps}" if self.steps else "on reset"
+
     def failure(self, error: Exception) -> TrainingError:
         what = str(error) if isinstance(error, Misreport) else f"raised {error!r}"
-        when = f"at its step {self.steps}" if self.steps else "on reset"
-        return TrainingError(f"environment {self.index} {when} {what}")
+        return TrainingError(f"environment {self.index} {self.when} {what}")
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:

@@ -1,8 +1,8 @@
-"""Undoing two losses in the way that Gymnasium's own vectors batch their environments' steps.
+"""Listening in on the calls between the layers of an environment, and leaving no trace afterwards.
 
-The first environment fixes the dtype of a key of `info`, so durations 1 and 2.7 would arrive as 1
-and 2. And a final observation is not copied before the reset that may overwrite it. Both are put
-right on the way from each environment to the vector.
+Gymnasium's own vectors lose two things as they batch their environments' steps. The first
+environment fixes the dtype of a key of `info`, so durations 1 and 2.7 would arrive as 1 and 2. And
+a final observation is not copied before the reset that may overwrite it. `tapped` puts both right.
 """
 
 import contextlib
@@ -16,7 +16,30 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from jaxgae.core.types import Action
+from jaxgae.core.types import Action, EnvSource
+
+
+class Tap:
+    """Stands in for a public method of one object, whose wrapper still sees that same object."""
+
+    def __init__(self, layer: EnvSource, method: str) -> None:
+        self.layer, self.original = layer, getattr(layer, method)
+        self._method, self._was_own = method, method in vars(layer)
+        layer.__dict__[method] = self
+
+    def remove(self) -> None:
+        own = self.layer.__dict__
+        if own.get(self._method) is self:
+            del own[self._method]
+            if self._was_own:
+                own[self._method] = self.original
+
+
+class OwnOptions(Tap):
+    """A vector takes `reset_mask` out of the options, before its wrappers have looked for it."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.original(*arguments, **{k: copy.copy(x) for k, x in keywords.items()})
 
 
 @contextlib.contextmanager

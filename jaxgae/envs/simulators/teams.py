@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from itertools import compress
 from typing import Any
@@ -12,16 +13,17 @@ import numpy as np
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import Action, Mask, Numbers
+from jaxgae.core.types import Action, EnvSource, Mask, Numbers
 from jaxgae.envs.simulators import infos as info_arrays
 from jaxgae.envs.simulators.groups import LocalGroup
 from jaxgae.envs.simulators.reading import (
     DEFAULT_DURATION_KEY,
     Misreport,
-    Reader,
     Step,
     TimeKeys,
+    warn,
 )
+from jaxgae.envs.simulators.wrappers import attribute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ class ParallelTeam(gymnasium.Env):
             )
         self.parallel, self.keys, self.names = env, keys, list(env.possible_agents)
         self.render_mode = getattr(env.unwrapped, "render_mode", None)
-        self.reward_at = getattr(env.unwrapped, "reward_at", "start")
+        self.reward_at = attribute(env, "reward_at", "start")
         self.observation_space = self._shared_space("observation", "pad_observations_v0")
         self.action_space = self._shared_space("action", "pad_action_space_v0")
         self._blank = spaces.map_leaves(
@@ -154,16 +156,18 @@ class TeamGroup(LocalGroup):
         team: Any = self._envs[0].unwrapped
         return team.keys
 
+    def _wrapped(self, env: EnvSource) -> EnvSource:
+        return env.unwrapped.parallel
+
     def _reset(self, slot: int, seed: int | None) -> Step:
         roll, info = self._envs[slot].reset(seed=seed)
         self._readers[slot].start_episode(info)
+        self._mask_methods[slot] = _by_name(self._stacks[slot].mask_method(), self._envs[slot])
         if self._own_clocks is None:
             self._own_clocks = bool(self._keys.deciding) or "deciding" in info
-            self._masked = any(mask is not None for mask in _masks(roll))
+            self._masked = any(mask is not None for mask in self._masks(slot, roll, roll.present))
         deciding = self._deciding(roll, over=False)
-        return Step.first(
-            roll.observations, self._mask(self._readers[slot], roll, deciding)
-        )._replace(
+        return Step.first(roll.observations, self._mask(slot, roll, deciding))._replace(
             reward=roll.rewards,
             attendance=(roll.present, deciding) * 2,
             group_reward=0.0,
@@ -181,7 +185,7 @@ class TeamGroup(LocalGroup):
         reported = _by_member(roll) if reader.keeps_info else None, shared
         now = roll.present, self._deciding(roll, over=terminated or truncated)
         if not (terminated or truncated):
-            following = roll.observations, self._mask(reader, roll, now[1])
+            following = roll.observations, self._mask(slot, roll, now[1])
             return Step(roll.observations, *outcome, *following, *reported, (*now, *now))
         final, start = copy.deepcopy(roll.observations), self._reset(slot, None)
         assert start.attendance is not None
@@ -197,8 +201,8 @@ class TeamGroup(LocalGroup):
             raise Misreport(f"gave no {key!r} in the info of a member that is present")
         return roll.present & np.array([bool(info.get(key, True)) for info in roll.infos])
 
-    def _mask(self, reader: Reader, roll: Roll, deciding: np.ndarray) -> np.ndarray | None:
-        given = _masks(roll)
+    def _mask(self, slot: int, roll: Roll, deciding: np.ndarray) -> np.ndarray | None:
+        reader, given = self._readers[slot], self._masks(slot, roll, deciding)
         if any((mask is not None) != self._masked for mask in compress(given, deciding)):
             raise Misreport(
                 "gave an action mask only sometimes: give one on reset, and on every step to "
@@ -206,6 +210,28 @@ class TeamGroup(LocalGroup):
             )
         due = [mask if decides else None for mask, decides in zip(given, deciding, strict=True)]
         return np.array(_for_each(roll, reader.flat_mask, due)) if self._masked else None
+
+    def _masks(self, slot: int, roll: Roll, due: np.ndarray) -> list[Mask]:
+        given = [
+            masks.given_or_observed(info.get("action_mask"), observation)
+            for info, observation in zip(roll.infos, roll.observations, strict=True)
+        ]
+        method = self._mask_methods[slot]
+        if method is None or all(mask is not None for mask in compress(given, due)):
+            return given
+        if not isinstance(found := method(), Mapping):
+            warn("a team's action_masks is not used, because it is not a dict by member")
+            self._mask_methods[slot] = None
+            return given
+        pairs = zip(roll.names, given, strict=True)
+        return [found.get(name) if mask is None else mask for name, mask in pairs]
+
+
+def _by_name(method: Callable[..., Mask] | None, env: EnvSource) -> Callable[[], Mask] | None:
+    """A team's `action_masks` returns a dict by member, or takes a member's name."""
+    if not inspect.isroutine(method) or not inspect.signature(method).parameters:
+        return method
+    return lambda: {name: method(name) for name in env.unwrapped.parallel.agents}
 
 
 def _for_each(roll: Roll, read: Callable[[Any], Any], values: list[Any]) -> list[Any]:
@@ -222,10 +248,3 @@ def _by_member(roll: Roll) -> dict[str, np.ndarray]:
     """Return [A, ...] for each number that a member reports, with NaN for those that do not."""
     each = list(map(info_arrays.numeric, roll.infos))
     return info_arrays.stacked(each, {key: x.shape for own in each for key, x in own.items()})
-
-
-def _masks(roll: Roll) -> list[Mask]:
-    return [
-        masks.given_or_observed(info.get("action_mask"), observation)
-        for info, observation in zip(roll.infos, roll.observations, strict=True)
-    ]

@@ -2,24 +2,37 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
+import jax
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorObservationWrapper,
+    VectorWrapper,
+)
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
-from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys
-from jaxgae.envs.simulators.tapping import tapped
+from jaxgae.core.types import EnvSource, Mask
+from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys, warn
+from jaxgae.envs.simulators.seeding import Sources, sources_of
+from jaxgae.envs.simulators.tapping import OwnOptions, tapped
+from jaxgae.envs.simulators.wrappers import SKIPPERS, Stack, attribute, layers
 
 
 class VectorGroup:
     """A next-step reset makes a filler row, which is not a decision.
 
     Gymnasium's own two vectors are reset by hand before that. Others cannot reset one environment
-    alone, so their filler rows stay, marked as not real.
+    alone, nor can a wrapper that keeps state, so their filler rows stay, marked as not real.
     """
 
     def __init__(self, env: VectorEnv, keys: TimeKeys, borrowed: bool) -> None:
@@ -29,26 +42,31 @@ class VectorGroup:
         # Gymnasium's metadata is shared by all vectors of one class, so ask the instance first.
         listed = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(self._base, "autoreset_mode", listed))
-        self._has_fillers = mode == AutoresetMode.NEXT_STEP and not self._standard
+        self._wrappers = [layer for layer in layers(env) if isinstance(layer, VectorWrapper)]
+        self._has_fillers = mode == AutoresetMode.NEXT_STEP and not self._can_reset_one()
         self._last: list[Step] = []
-        wrapper: Any = env
-        while isinstance(wrapper, VectorWrapper):
-            name = type(wrapper).__name__
+        for name in (type(wrapper).__name__ for wrapper in self._wrappers):
             if name in ("DictInfoToList", "NormalizeObservation"):
                 raise ConfigError(f"remove the {name} vector wrapper: jaxgae does that work itself")
-            wrapper = wrapper.env
         self._resets_itself = mode == AutoresetMode.SAME_STEP
         self._readers = [
             Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
         ]
-        self._has_mask_method = False
+        self._mask_method: Callable[[], Mask] | None = None
         self._float_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
         self._taps = contextlib.ExitStack()
+        self._envs = list(self._base.envs) if isinstance(self._base, SyncVectorEnv) else []
+        self._stack, *self._inner = (self._read_through(own, keys) for own in (env, *self._envs))
+        self._remote_wrappers = self._look_into_processes(keys)
+        if mode == AutoresetMode.DISABLED:
+            for wrapper in self._wrappers:
+                self._taps.callback(OwnOptions(wrapper.env, "reset").remove)
         self._taps.enter_context(tapped(self._base, self._float_keys))
 
     def describe(self) -> Spec:
         env, spec = self._env, self._attribute("spec", None)
-        timing, limit = self._attribute("reward_at", "start"), spec and spec.max_episode_steps
+        timing = attribute(env, "reward_at") or self._attribute("reward_at", "start")
+        limit = spec and spec.max_episode_steps
         return Spec(
             observation_space=env.single_observation_space,
             action_space=env.single_action_space,
@@ -62,7 +80,7 @@ class VectorGroup:
         seed: Any = list(seeds) if self._standard else seeds[0]
         with _blamed("on reset"):
             observations, infos = self._env.reset(seed=seed)
-            self._has_mask_method = self._attribute("action_masks", False, probe=True)
+            self._mask_method = self._find_mask_method()
         starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
         self._last = [Step.first(*start) for start in starts]
         return self._last
@@ -114,7 +132,21 @@ class VectorGroup:
             reader.keeps_info = True
 
     def unused_time_keys(self) -> list[str]:
+        skippers = [name for name in self._remote_wrappers if name in SKIPPERS]
+        if skippers and self._readers[0].reads_durations:
+            warn(
+                f"{skippers[0]} reports the duration of only the last of its steps: use "
+                "env.clock_key, or env.workers in place of an AsyncVectorEnv"
+            )
         return self._readers[0].unused_time_keys
+
+    def sources(self) -> list[Sources]:
+        if "NormalizeObservation" in self._remote_wrappers:
+            return [Sources({}, drifts=True)]
+        return sources_of(self._envs)
+
+    def awaited(self) -> str:
+        return f"the vector environment {self._readers[0].when}"
 
     def render(self) -> Any:
         frames = self._env.render() if self._env.render_mode == "rgb_array" else None
@@ -124,6 +156,32 @@ class VectorGroup:
         self._taps.close()
         if not self._borrowed:
             self._env.close()
+
+    def _can_reset_one(self) -> bool:
+        # Without shared memory, a worker that was reset by hand resets again on its next step.
+        if not self._standard or not getattr(self._base, "shared_memory", True):
+            return False
+        stateless = VectorWrapper.reset, VectorObservationWrapper.reset
+        return all(type(wrapper).reset in stateless for wrapper in self._wrappers)
+
+    def _read_through(self, env: EnvSource, keys: TimeKeys) -> Stack:
+        return self._taps.enter_context(contextlib.closing(Stack(env, keys)))
+
+    def _look_into_processes(self, keys: TimeKeys) -> list[str]:
+        """Warn of wrappers that are out of reach there, and return the names of all."""
+        if not isinstance(self._base, AsyncVectorEnv):
+            return []
+        names = re.findall(r"<(\w+)", self._base.call("__str__")[0])
+        if any(name.endswith("Observation") for name in names):
+            # The vector itself makes such a spare one, to learn its spaces.
+            with contextlib.closing(self._base.env_fns[0]()) as spare:
+                hidden = self._read_through(spare, keys).hidden_mask
+            if hidden:
+                warn(
+                    f"a wrapper among {', '.join(names[:-1])} hides the observation's action_mask: "
+                    "put it in info too, or use env.workers in place of an AsyncVectorEnv"
+                )
+        return names
 
     def _step_or_filler(
         self,
@@ -161,24 +219,32 @@ class VectorGroup:
                 starts.append((observation, reader.mask(observation, info, masks[index])))
         return starts
 
+    def _find_mask_method(self) -> Callable[[], Mask] | None:
+        """The outermost `action_masks` counts, and failing that a mask that a wrapper hides."""
+        own, hidden = self._stack.mask_method(), self._stack.hidden_mask
+        if own is not hidden:
+            return own
+        if self._standard and self._base.call("has_wrapper_attr", "action_masks")[0]:
+            return lambda: self._base.call("action_masks")
+        if hidden:
+            return lambda: [jax.tree.map(itemgetter(r.index), hidden()) for r in self._readers]
+        if self._env.single_action_space != getattr(self._base, "single_action_space", None):
+            return None
+        inner = [stack.hidden_mask for stack in self._inner]
+        return (lambda: [method and method() for method in inner]) if any(inner) else None
+
     def _method_masks(self) -> Any:
-        if not self._has_mask_method:
-            return [None] * len(self._readers)
-        if self._standard:
-            return self._base.call("action_masks")
-        found = self._base.action_masks
-        return found() if callable(found) else found
+        return self._mask_method() if self._mask_method else [None] * len(self._readers)
 
     def _split(self, observations: Any) -> list[Any]:
         return list(iterate(self._env.observation_space, copy.deepcopy(observations)))
 
-    def _attribute(self, name: str, default: Any, probe: bool = False) -> Any:
-        """Read an attribute of the environments; with `probe`, only whether it exists."""
+    def _attribute(self, name: str, default: Any) -> Any:
+        """Read an attribute of the environments."""
         if not self._standard:
-            return hasattr(self._base, name) if probe else getattr(self._base, name, default)
-        if not self._base.call("has_wrapper_attr", name)[0]:
-            return default
-        return probe or self._base.get_attr(name)[0]
+            return getattr(self._base, name, default)
+        has_it = self._base.call("has_wrapper_attr", name)[0]
+        return self._base.get_attr(name)[0] if has_it else default
 
 
 @contextlib.contextmanager

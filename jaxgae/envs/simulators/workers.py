@@ -10,6 +10,8 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,11 +24,17 @@ from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, Numbers
 from jaxgae.envs.simulators.groups import Group
-from jaxgae.envs.simulators.reading import Step
+from jaxgae.envs.simulators.reading import SimulatorWarning, Step, warn
+from jaxgae.envs.simulators.seeding import Sources
 
 _SECONDS_TO_ABANDON_A_CALL = 2
 _SECONDS_TO_CLOSE_AN_ENVIRONMENT = 10
-_BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_SECONDS_FOR_AN_ORPHAN_TO_CLOSE = 60
+# The parent is noted first, since it may die during the imports.
+_BOOT = (
+    "import os, sys; parent = os.getppid(); sys.path[:] = sys.argv[1:]; "
+    f"from {__name__} import serve; serve(parent)"
+)
 
 
 class WorkerGroup:
@@ -36,6 +44,7 @@ class WorkerGroup:
         shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
         self._shares = [share.tolist() for share in shares]
         self._steps, self._idle = 0, False
+        self._awaited = 0
         try:
             recipe = cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
@@ -71,6 +80,16 @@ class WorkerGroup:
     def unused_time_keys(self) -> list[str]:
         return self._call("unused_time_keys", [()])[0]
 
+    def sources(self) -> list[Sources]:
+        replies = self._call("sources", [()] * min(3, len(self._workers)))
+        return [own for reply in replies for own in reply]
+
+    def awaited(self) -> str:
+        names = ", ".join(map(str, self._shares[self._awaited]))
+        when = f"at its step {self._steps}" if self._steps else "on reset"
+        process = self._workers[self._awaited].pid
+        return f"the worker of environment {names} {when} (process {process})"
+
     def render(self) -> Numbers:
         return self._call("render", [()])[0]
 
@@ -103,16 +122,19 @@ class WorkerGroup:
             # A dead worker is reported when its reply fails to come.
             with contextlib.suppress(BrokenPipeError):
                 _send(worker.stdin, (method, own))
-        replies = []
+        replies: list[Any] = []
         for worker, share in zip(workers, self._shares, strict=False):
+            self._awaited = len(replies)
             try:
-                error, reply = pickle.load(worker.stdout)
+                error, reply, notes = pickle.load(worker.stdout)
             except (EOFError, pickle.UnpicklingError):
                 names = ", ".join(map(str, share))
                 raise TrainingError(
                     f"the worker of environment {names} died at its step {self._steps}, "
                     f"with exit code {worker.wait()}"
                 ) from None
+            for note in notes:
+                warn(note)
             if error:
                 raise error
             replies.append(reply)
@@ -120,7 +142,7 @@ class WorkerGroup:
         return replies
 
 
-def serve() -> None:
+def serve(parent: int) -> None:
     """Be a worker, until the parent closes the pipe or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
@@ -128,7 +150,8 @@ def serve() -> None:
     if hasattr(os, "register_at_fork"):
         # An environment's own child would hold the pipe open, and so hide this worker's death.
         os.register_at_fork(after_in_child=replies.close)
-    group = None
+    group, notes, closing = None, _keep_our_warnings(), threading.Event()
+    threading.Thread(target=_end_with, args=(parent, closing), daemon=True).start()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             method, arguments = pickle.load(requests)
@@ -138,11 +161,37 @@ def serve() -> None:
                 else:
                     reply = getattr(group, method)(*arguments)
             except Exception as error:
-                _send(replies, (_portable(error), None))
+                _send(replies, (_portable(error), None, notes))
             else:
-                _send(replies, (None, reply))
+                _send(replies, (None, reply, notes))
+            notes.clear()
+    closing.set()
     if group:
         group.close()
+
+
+def _end_with(parent: int, closing: threading.Event) -> None:
+    """A worker that is busy does not read its pipe, and so would not see the parent die."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    if closing.wait(_SECONDS_TO_ABANDON_A_CALL):
+        time.sleep(_SECONDS_FOR_AN_ORPHAN_TO_CLOSE)
+    os._exit(1)
+
+
+def _keep_our_warnings() -> list[str]:
+    """Return a list that collects them from now on. Those of the environments show as usual."""
+    notes: list[str] = []
+    show = warnings.showwarning
+
+    def keep(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is SimulatorWarning:
+            notes.append(str(message))
+        else:
+            show(message, category, *place, **more)
+
+    warnings.showwarning = keep
+    return notes
 
 
 def _portable(error: Exception) -> Exception:

@@ -1,0 +1,212 @@
+"""Reading through a stack of wrappers, whether Gymnasium's, a vector's or PettingZoo's."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Dict, flatdim
+from gymnasium.vector import VectorActionWrapper, VectorEnv, VectorWrapper
+
+from jaxgae.core import masks
+from jaxgae.core.types import EnvSource, Info, Mask, Numbers
+from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, TimeKeys, warn
+from jaxgae.envs.simulators.tapping import Tap
+
+# Of Gymnasium's own wrappers, only these take several steps at once.
+SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
+_observed = functools.partial(masks.given_or_observed, None)
+
+
+def layers(env: EnvSource) -> list[EnvSource]:
+    """List an environment and all that it wraps, from the outside in."""
+    found: list[EnvSource] = []
+    while env is not None and not any(env is layer for layer in found):
+        found.append(env)
+        if isinstance(env, gymnasium.Wrapper | VectorWrapper):
+            env = env.env
+        else:
+            own = getattr(env, "__dict__", {})
+            inner = (own.get(name) for name in ("env", "aec_env", "parallel"))
+            env = next((x for x in inner if hasattr(x, "possible_agents")), None)
+    return found
+
+
+def attribute(env: EnvSource, name: str, default: object = None) -> EnvSource:
+    """Read an attribute of the outermost layer that has it."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
+
+
+def drifts(env: EnvSource) -> bool:
+    """Whether a wrapper rescales observations by statistics that go on changing."""
+    kind = gymnasium.wrappers.NormalizeObservation
+    return any(isinstance(layer, kind) and layer.update_running_mean for layer in layers(env))
+
+
+class Stack:
+    """Recovers the masks and durations that one environment's wrappers drop, until `close`."""
+
+    def __init__(self, env: EnvSource, keys: TimeKeys) -> None:
+        self._env, self._layers = env, layers(env)
+        self._taps = contextlib.ExitStack()
+        self.hidden_mask: Callable[[], Mask] | None = None
+        if drifts(env):
+            warn(
+                "NormalizeObservation keeps statistics that differ between environments and are "
+                "not stored with the policy: remove it, since jaxgae normalises observations itself"
+            )
+        if not keys.clock:  # A clock runs on through the steps that are skipped.
+            self._add_up(keys.duration or DEFAULT_DURATION_KEY)
+        self._uncover_mask()
+
+    def mask_method(self) -> Callable[..., Mask] | None:
+        """`action_masks` may also be a property or an attribute, to be read at every step."""
+        for layer in self._layers:
+            found = getattr(layer, "action_masks", None)
+            if callable(found):
+                return found
+            if found is not None:
+                return functools.partial(getattr, layer, "action_masks")
+        return self.hidden_mask
+
+    def close(self) -> None:
+        self._taps.close()
+
+    def _add_up(self, key: str) -> None:
+        taps: dict[int, _Durations] = {}
+        for depth in reversed(range(len(self._layers) - 1)):
+            if _may_skip(self._layers[depth], self._layers[depth + 1]):
+                for index in {depth, depth + 1} - taps.keys():
+                    taps[index] = _Durations(self._layers[index], key)
+                    self._taps.callback(taps[index].remove)
+                taps[depth].listen_to(taps[depth + 1])
+
+    def _uncover_mask(self) -> None:
+        shown = [_mask_size(layer) is not None for layer in self._layers]
+        if shown[0] or not any(shown) or self.mask_method():
+            return
+        actions = _space(self._env, "action")
+        if not (choices := sum(masks.branch_sizes(actions))):
+            return
+        seen: list[Mask] = [None]
+        for layer in self._layers:
+            if isinstance(layer, gymnasium.ActionWrapper | VectorActionWrapper):
+                break
+            if _mask_size(layer) == choices and _space(layer, "action") == actions:
+                for method in "reset", "step":
+                    self._taps.callback(_Masks(layer, method, seen).remove)
+                self.hidden_mask = lambda: seen[0]
+                return
+        warn(
+            f"{type(self._layers[shown.index(True) - 1]).__name__} hides the observation's "
+            "action_mask, which may not fit the outermost actions and so is not used: give the "
+            "outermost wrapper an action_masks method"
+        )
+
+
+class _Masks(Tap):
+    """Keeps the mask of a layer's latest observation in `seen`."""
+
+    def __init__(self, layer: EnvSource, method: str, seen: list[Mask]) -> None:
+        super().__init__(layer, method)
+        self._seen, self._is_team = seen, hasattr(layer, "possible_agents")
+
+    def __call__(self, *arguments: object, **keywords: object) -> tuple:
+        result = self.original(*arguments, **keywords)
+        if self._is_team:
+            self._seen[0] = {name: _observed(own) for name, own in result[0].items()}
+        else:
+            self._seen[0] = _observed(result[0])
+        return result
+
+
+class _Durations(Tap):
+    """Where a layer takes several steps and reports the last one's duration, gives their sum."""
+
+    def __init__(self, layer: EnvSource, key: str) -> None:
+        super().__init__(layer, "step")
+        self._key, self._is_team = key, hasattr(layer, "possible_agents")
+        self._below: _Durations | None = None
+        self._inner: list[Numbers] = []
+        self._outer: list[Numbers] | None = None
+        self._quiet = _author(layer) == "gymnasium"
+
+    def listen_to(self, below: "_Durations") -> None:
+        self._below, below._outer = below, self._inner
+
+    def __call__(self, *arguments: object, **keywords: object) -> tuple:
+        self._inner.clear()
+        result = self.original(*arguments, **keywords)
+        info = result[-1]
+        if self._is_team:
+            duration = next((own[self._key] for own in self._timed(info).values()), None)
+        else:
+            duration = info.get(self._key) if isinstance(info, dict) else None
+        if duration is None:
+            self._retire()
+            return result
+        if len(self._inner) > 1 and self._was_dropped(duration):
+            duration = sum(self._inner)
+            timed = self._timed(info) if self._is_team else {}
+            mended: Info = {name: {**own, self._key: duration} for name, own in timed.items()}
+            result = *result[:-1], {**info, **(mended or {self._key: duration})}
+        if self._outer is not None:
+            self._outer.append(duration.copy() if isinstance(duration, np.ndarray) else duration)
+        return result
+
+    def _retire(self) -> None:
+        """An environment without durations must not pay for this."""
+        if self._inner:
+            warn(f"{type(self.layer).__name__} drops the duration {self._key!r} from info")
+        if self._below:
+            self._below._outer = None
+        self.remove()
+
+    def _timed(self, infos: Info) -> dict[str, Info]:
+        return {k: own for k, own in infos.items() if isinstance(own, Mapping) and self._key in own}
+
+    def _was_dropped(self, duration: Numbers) -> bool:
+        if not np.array_equal(duration, self._inner[-1]) or not np.any(self._inner[:-1]):
+            return False
+        # The steps that a vector's wrapper takes at once may belong to different episodes.
+        sound = not isinstance(self.layer, VectorEnv)
+        if not self._quiet:
+            self._quiet = True
+            warn(
+                f"{type(self.layer).__name__} takes several steps at once and reports only the "
+                f"last one's {self._key!r}, so "
+                + ("jaxgae adds them up" if sound else "durations are too short")
+                + ": report their sum, or use env.clock_key"
+            )
+        return sound
+
+
+def _author(layer: EnvSource) -> str:
+    """Return the package that a layer's `step` comes from."""
+    return str(getattr(getattr(type(layer), "step", None), "__module__", "")).partition(".")[0]
+
+
+def _may_skip(layer: EnvSource, inner: EnvSource) -> bool:
+    if hasattr(inner, "agent_iter") or hasattr(layer, "agent_iter"):
+        return False  # A step there is one member's turn.
+    named = any(kind.__name__ in SKIPPERS for kind in type(layer).__mro__)
+    return named or _author(layer) not in ("gymnasium", "pettingzoo")
+
+
+def _space(layer: EnvSource, kind: str) -> gymnasium.Space:
+    """Return the space of one environment, or of one member."""
+    if hasattr(layer, "possible_agents"):
+        return getattr(layer, f"{kind}_space")(layer.possible_agents[0])
+    prefix = "single_" if isinstance(layer, VectorEnv) else ""
+    return getattr(layer, f"{prefix}{kind}_space")
+
+
+def _mask_size(layer: EnvSource) -> int | None:
+    """Return the number of entries of the mask in a layer's observations, if it has one."""
+    # A layer that is never seen from outside need not have a space.
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        space = _space(layer, "observation")
+        if isinstance(space, Dict) and "action_mask" in space.spaces:
+            return None if hasattr(layer, "agent_iter") else flatdim(space["action_mask"])
+    return None
