@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import gymnasium
@@ -16,6 +17,8 @@ from jaxgae.envs.simulators.tapping import Tap
 
 # Of Gymnasium's own wrappers, only these take several steps at once.
 SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
+# A wrapper that has skipped nothing in this many steps is no longer listened to, which costs time.
+_TRIAL_STEPS = 1000
 _observed = functools.partial(masks.given_or_observed, None)
 
 
@@ -131,6 +134,7 @@ class _Durations(Tap):
         self._inner: list[Numbers] = []
         self._outer: list[Numbers] | None = None
         self._quiet = _author(layer) == "gymnasium"
+        self._trial_steps: float = _TRIAL_STEPS
 
     def listen_to(self, below: "_Durations") -> None:
         self._below, below._outer = below, self._inner
@@ -144,8 +148,14 @@ class _Durations(Tap):
         else:
             duration = info.get(self._key) if isinstance(info, dict) else None
         if duration is None:
+            if self._inner:
+                warn(f"{type(self.layer).__name__} drops the duration {self._key!r} from info")
+            self._outer = None
             self._retire()
             return result
+        self._trial_steps = math.inf if len(self._inner) > 1 else self._trial_steps - 1
+        if self._trial_steps <= 0:
+            self._retire()
         if len(self._inner) > 1 and self._was_dropped(duration):
             duration = sum(self._inner)
             timed = self._timed(info) if self._is_team else {}
@@ -156,12 +166,11 @@ class _Durations(Tap):
         return result
 
     def _retire(self) -> None:
-        """An environment without durations must not pay for this."""
-        if self._inner:
-            warn(f"{type(self.layer).__name__} drops the duration {self._key!r} from info")
+        """Stop listening, and step aside unless the layer above still listens."""
         if self._below:
             self._below._outer = None
-        self.remove()
+        if self._outer is None:
+            self.remove()
 
     def _timed(self, infos: Info) -> dict[str, Info]:
         return {k: own for k, own in infos.items() if isinstance(own, Mapping) and self._key in own}

@@ -171,6 +171,17 @@ def test_an_instance_is_left_as_it_was():
     assert not {"step", "reset"} & {*vars(env), *vars(env.env), *vars(env.unwrapped)}
 
 
+def test_only_a_wrapper_that_skips_is_listened_to_for_good():
+    class Passing(gymnasium.Wrapper):
+        def step(self, action):
+            return self.env.step(action)
+
+    env = Passing(wrappers.MaxAndSkipObservation(Passing(timed()), 2))
+    with driven(env, "env.num_envs=1") as driver:
+        assert [step.duration[0] for step, _ in play(driver, 1200)] == [3, 7, 5] * 400
+        assert not {"step"} & {*vars(env), *vars(env.unwrapped)}
+
+
 def normalised():
     return wrappers.NormalizeObservation(wrappers.MaxAndSkipObservation(flattened_and_timed(), 2))
 
