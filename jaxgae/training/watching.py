@@ -1,7 +1,10 @@
 """Noticing that a callback changed a JAX environment, which a compiled program would not."""
 
 import hashlib
+import re
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import islice
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -10,35 +13,38 @@ from jaxgae.core.errors import TrainingError
 from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.training.results import Callback, Report
 
-_DEPTH = 4
+# How far to look, so that an environment with a large data set costs little.
+_DEPTH, _ENTRIES = 4, 10_000
 
 
 def guard_against_changes(driver: JaxDriver) -> Callback:
     """Return a callback for after the user's. It traces anew only if an attribute has changed."""
-    attributes, program = list(_attributes(driver.bare)), _program(driver)
+    program, attributes = _program(driver), list(_attributes(driver.bare))
 
     def guard(_: Report) -> None:
         nonlocal attributes
-        before, attributes = attributes, list(_attributes(driver.bare))
-        if attributes != before and _program(driver) != program:
+        if list(_attributes(driver.bare)) == attributes:
+            return
+        if _program(driver) != program:
             raise TrainingError(
                 "the environment was changed during the run, but training is compiled and would "
                 "not see that. For a curriculum, change state.env_parameters on the functional "
                 "core, or start a run on the new environment with start_from="
             )
+        attributes = list(_attributes(driver.bare))
 
     return guard
 
 
 def _attributes(thing: object, depth: int = _DEPTH) -> Iterator[Hashable]:
     if isinstance(thing, np.ndarray):
-        yield _digest(thing)
+        yield id(thing), _digest(thing.flat[:_ENTRIES])
     elif isinstance(thing, int | float | str | np.generic):
         yield repr(thing)
-    elif depth and not isinstance(thing, jax.Array) and not callable(thing):
+    elif depth and not isinstance(thing, jax.Array | ModuleType) and not callable(thing):
         own = {**vars(type(thing)), **getattr(thing, "__dict__", {})}
         parts = thing.values() if isinstance(thing, Mapping) else own.values()
-        for part in thing if isinstance(thing, list | tuple) else parts:
+        for part in islice(thing if isinstance(thing, list | tuple) else parts, _ENTRIES):
             yield from _attributes(part, depth - 1)
     else:
         yield id(thing)
@@ -48,7 +54,10 @@ def _program(driver: JaxDriver) -> list[Hashable]:
     # A new function each time, or JAX would hand back the trace that it already has.
     traced = jax.make_jaxpr(lambda key: driver.rehearse({}, key))(jax.random.key(0))
     arrays = [x for x in traced.consts if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)]
-    return [str(traced), *(_digest(np.asarray(array)) for array in arrays)]
+    return [
+        re.sub(r"0x[0-9a-f]+", "", str(traced)),
+        *(_digest(np.asarray(array)) for array in arrays),
+    ]
 
 
 def _digest(array: np.ndarray) -> bytes:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 import warnings
 
@@ -22,6 +23,7 @@ from jaxgae.storage.folder import RunFolder
 from jaxgae.training import resources
 from tests.folders import log, steps_saved
 from tests.rollouts import collect_rows
+from tests.scripted import Scripted
 from tests.toys import Bandit, Counter, settings
 
 KEY = jax.random.key(0)
@@ -163,6 +165,21 @@ def test_a_broken_library_is_found_before_the_first_step(module, tmp_path, monke
     with pytest.raises(ConfigError, match=module):
         jaxgae.train(SHORT, env=Untouchable(), out=tmp_path)
     assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_sigterm_in_the_final_evaluation_closes_the_simulators(tmp_path):
+    made, trained = [], []
+
+    class Stopping(Scripted):
+        def reset(self, **options):
+            made.append(self)
+            if trained:
+                signal.raise_signal(signal.SIGTERM)
+            return super().reset(**options)
+
+    with pytest.raises(SystemExit, match="143"):
+        jaxgae.train(SHORT, env=Stopping, out=tmp_path, callbacks=[lambda _: not trained.append(1)])
+    assert (all(env.closed for env in made), steps_saved(tmp_path)) == (True, [256])
 
 
 def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):

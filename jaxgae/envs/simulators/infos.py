@@ -7,6 +7,9 @@ import numpy as np
 
 from jaxgae.core.types import Info
 
+# A larger array is a picture or the like, which every row of a rollout would copy.
+_MOST_ENTRIES = 1000
+
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -17,7 +20,11 @@ def numeric(info: Mapping[str, object]) -> dict[str, np.ndarray]:
         for key, value in info.items()
         if isinstance(key, str)
         if isinstance(value, numbers.Real | np.bool_)
-        or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+        or (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind in "biuf"
+            and value.size <= _MOST_ENTRIES
+        )
     }
 
 

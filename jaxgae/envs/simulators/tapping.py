@@ -44,7 +44,10 @@ class OwnOptions(Tap):
 
 @contextlib.contextmanager
 def tapped(vector: VectorEnv, keys: set[str | None]) -> Iterator[None]:
-    """Meanwhile, the numbers under `keys` reach the vector as floats. The set may still grow."""
+    """Meanwhile, the numbers under `keys` reach the vector as floats.
+
+    This lasts for one call, so that between calls the vector holds the user's own objects.
+    """
     sources: list[Any] = []
     if isinstance(vector, SyncVectorEnv):
         sources, tap = vector.envs, _TappedEnv
@@ -92,8 +95,9 @@ def _with_floats(result: Any, keys: set[str | None]) -> Any:
             return {name: converted(name, part) for name, part in value.items()}
         if key not in keys:
             return value
-        number = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-        return float(number) if isinstance(number, numbers.Real) else value
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return value.astype(float)
+        return float(value) if isinstance(value, numbers.Real) else value
 
     if not (isinstance(result, tuple) and result and isinstance(result[-1], dict)):
         return result

@@ -21,7 +21,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import EnvSource, Mask
+from jaxgae.core.types import Action, EnvSource, FlatMask, Mask, Numbers, Observation
 from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys, warn
 from jaxgae.envs.simulators.seeding import Sources, sources_of
 from jaxgae.envs.simulators.tapping import OwnOptions, tapped
@@ -61,7 +61,6 @@ class VectorGroup:
         if mode == AutoresetMode.DISABLED:
             for wrapper in self._wrappers:
                 self._taps.callback(OwnOptions(wrapper.env, "reset").remove)
-        self._taps.enter_context(tapped(self._base, self._float_keys))
 
     def describe(self) -> Spec:
         env, spec = self._env, self._attribute("spec", None)
@@ -77,19 +76,19 @@ class VectorGroup:
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         # One seed would become seed + i, and neighbouring runs would share their streams.
-        seed: Any = list(seeds) if self._standard else seeds[0]
-        with _blamed("on reset"):
+        seed: Numbers = list(seeds) if self._standard else seeds[0]
+        with _blamed("on reset"), tapped(self._base, self._float_keys):
             observations, infos = self._env.reset(seed=seed)
             self._mask_method = self._find_mask_method()
         starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
         self._last = [Step.first(*start) for start in starts]
         return self._last
 
-    def step(self, actions: Sequence[Any]) -> list[Step]:
+    def step(self, actions: Sequence[Action]) -> list[Step]:
         env, space = self._env, self._env.single_action_space
         for reader in self._readers:
             reader.steps += 1
-        with _blamed(f"at its step {self._readers[0].steps}"):
+        with _blamed(f"at its step {self._readers[0].steps}"), tapped(self._base, self._float_keys):
             batch = concatenate(space, actions, create_empty_array(space, env.num_envs))
             observations, rewards, terminated, truncated, infos = env.step(batch)
             finals = following = self._split(observations)
@@ -148,7 +147,7 @@ class VectorGroup:
     def awaited(self) -> str:
         return f"the vector environment {self._readers[0].when}"
 
-    def render(self) -> Any:
+    def render(self) -> Numbers:
         frames = self._env.render() if self._env.render_mode == "rgb_array" else None
         return frames and frames[0]
 
@@ -186,11 +185,11 @@ class VectorGroup:
     def _step_or_filler(
         self,
         index: int,
-        observation: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        method: Any,
+        observation: Observation,
+        reward: Numbers,
+        terminated: Numbers,
+        truncated: Numbers,
+        method: Mask,
         info: dict,
     ) -> Step:
         reader, last = self._readers[index], self._last[index]
@@ -204,8 +203,12 @@ class VectorGroup:
             return Step(observation, *outcome, observation, mask, reader.info(info))
 
     def _starts(
-        self, observations: list[Any], infos: dict, fresh: np.ndarray, ongoing: dict | None = None
-    ) -> list[tuple[Any, Any]]:
+        self,
+        observations: list[Observation],
+        infos: dict,
+        fresh: np.ndarray,
+        ongoing: dict | None = None,
+    ) -> list[tuple[Observation, FlatMask]]:
         """Pair observations with masks. `infos` describes fresh episodes, `ongoing` the rest."""
         masks = self._method_masks()
         starts = []
@@ -233,10 +236,10 @@ class VectorGroup:
         inner = [stack.hidden_mask for stack in self._inner]
         return (lambda: [method and method() for method in inner]) if any(inner) else None
 
-    def _method_masks(self) -> Any:
+    def _method_masks(self) -> Sequence[Mask]:
         return self._mask_method() if self._mask_method else [None] * len(self._readers)
 
-    def _split(self, observations: Any) -> list[Any]:
+    def _split(self, observations: Observation) -> list[Observation]:
         return list(iterate(self._env.observation_space, copy.deepcopy(observations)))
 
     def _attribute(self, name: str, default: Any) -> Any:

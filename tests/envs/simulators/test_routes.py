@@ -322,7 +322,7 @@ class Reporting(Scripted):
     def step(self, action):
         *outcome, info = super().step(action)
         count = self.count if action == -1 else self.count + 0.5
-        return *outcome, info | {"count": count, "note": "text"}
+        return *outcome, info | {"count": count, "boxed": np.array([count]), "note": "text"}
 
 
 @pytest.mark.parametrize(
@@ -340,6 +340,17 @@ def test_the_numbers_in_a_simulators_info_become_arrays(env, overrides):
         driver.expose_info()
         _, rows = collect_rows(driver, AGENT, weights(AGENT), 24)
     info = rows.timestep.info
-    assert set(info) == set(driver.spec.info) == {"count", "d_ts", "action_mask", "wall_time"}
+    assert (
+        set(info) == set(driver.spec.info) == {"count", "boxed", "d_ts", "action_mask", "wall_time"}
+    )
     expected = rows.timestep.observation[..., 0] + 0.5 * (rows.action != -1)
     np.testing.assert_array_equal(info["count"], expected)
+    np.testing.assert_array_equal(info["boxed"], expected[..., None])
+
+
+def test_between_steps_a_vector_holds_the_users_own_environments():
+    vector = SyncVectorEnv([Scripted] * 2)
+    own = list(vector.envs)
+    with contextlib.closing(make_driver(settings().env, vector)) as driver:
+        collect_rows(driver, AGENT, weights(AGENT), 2)
+        assert vector.envs == own
