@@ -27,6 +27,8 @@ pytestmark = pytest.mark.slow
 
 OPTIMUM = jaxgae.exact.solve(jaxgae.envs.JobSelection().tables(), discount_rate=0.02)
 BEST = OPTIMUM.policy.tolist()
+# As many iterations as the shipped config has, of a quarter of its size.
+SMALLER = "env.num_envs=16", "total_steps=131072"
 Q_LAMBDA = "learner.id=python:experiments.recipes.q_lambda:QLambda", "eval.max_steps=100"
 
 
@@ -78,7 +80,14 @@ def test_the_population():
 
 @pytest.mark.parametrize("objective", ["discounted", "average"])
 def test_q_lambda_reaches_the_optimum(objective, tmp_path):
-    arguments = "train", "job_selection", *Q_LAMBDA, f"time.objective={objective}", "--out"
+    arguments = (
+        "train",
+        "job_selection",
+        *Q_LAMBDA,
+        *SMALLER,
+        f"time.objective={objective}",
+        "--out",
+    )
     outcome = CliRunner().invoke(app, [*arguments, str(tmp_path)])
     assert outcome.exit_code == 0, outcome.output
     policy = jaxgae.load_policy(tmp_path)
@@ -98,7 +107,7 @@ def test_q_lambda_resumes_bit_for_bit(tmp_path):
 
 
 def test_q_lambda_sweeps():
-    config = jaxgae.Config.load("job_selection", "eval.max_steps=1000", "total_steps=131072")
+    config = jaxgae.Config.load("job_selection", "eval.max_steps=1000", *SMALLER)
     ranked = jaxgae.sweep(config, {"time.discount_rate": [10, 0.02]}, learner=q_lambda.QLambda)
     # Without a future, it takes every job.
     assert_allclose([row["mean"] for row in ranked.table], [4 / 3, 0.464], rtol=0.03)
