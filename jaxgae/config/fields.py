@@ -1,8 +1,8 @@
 """The kinds of value that config keys take."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life")
 
@@ -36,3 +36,11 @@ Schedule = Literal["constant", "linear", "cosine"]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_the_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        # An unknown key stays, to be reported.
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, StrictBool, ValidationError, model_validator
+from pydantic import Field, JsonValue, StrictBool, ValidationError, field_validator, model_validator
 
 from jaxgae.config.fields import (
     DISCOUNT_KEYS,
@@ -44,6 +44,14 @@ class EnvSection(Section):
     group_reward_key: str | None = None
     deciding_key: str | None = None
     workers: Annotated[Whole, Field(ge=0)] = 0
+
+    @field_validator("hold", mode="before")
+    @classmethod
+    def _no_ticks_no_hold(cls, hold: Any) -> Any:
+        if not (isinstance(hold, dict) and hold and hold.keys() <= Hold.model_fields.keys()):
+            return hold
+        deciding = [hold["ticks"]] if "ticks" in hold else hold.values()
+        return None if all(value is None for value in deciding) else hold
 
     @model_validator(mode="after")
     def _one_source_of_time(self) -> Self:
@@ -180,11 +188,13 @@ class Config(Section):
     @classmethod
     def _a2c_defaults(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
         is_a2c = isinstance(data, dict) and data.get("algorithm") == "a2c"
-        if not (is_a2c and isinstance(learner := data.get("learner", {}), dict)):
+        if not (is_a2c and isinstance(learner := data.get("learner"), dict | None)):
             return validate(data)
-        config = validate({**data, "learner": {**_A2C_DEFAULTS, **learner}})
+        learner = learner or {}
+        defaults = {key: value for key, value in _A2C_DEFAULTS.items() if learner.get(key) is None}
+        config = validate({**data, "learner": {**learner, **defaults}})
         # They are not the user's choices, so an override of `algorithm` must drop them.
-        config.learner.model_fields_set.intersection_update(learner)
+        config.learner.model_fields_set.difference_update(defaults)
         return config
 
     @model_validator(mode="after")

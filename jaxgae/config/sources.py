@@ -1,8 +1,11 @@
 """From a file, a dict and overrides to settings that are not yet checked."""
 
+import ast
+import contextlib
 import os
 import re
 import tomllib
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,6 +20,21 @@ MAX_CONFIG_BYTES = 1 << 20
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the shipped configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_NUMBER = r"(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?"
+# What was surely not meant as text, such as 0,5 or 1/3 or [1, 2
+_MISTYPED = re.compile(
+    rf"""
+    [-+]?{_NUMBER} ( \s*% | \s*/\s*{_NUMBER} | , | ( [\s,;*^]+ [-+]?{_NUMBER} )+ )
+    | [\[({{] ( .*[\])}}] ( \s*\*\s*\d+ | ,.* )? | [^\])}}]* )
+    | ['"\u2018\u201c\u201e] .*
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# What may have been meant as text, or not.
+_DOUBTFUL = re.compile(
+    r"yes|no|on|off|none|nil|0\d+|(true|false)\s*,.*|(np|jnp|math)\.\w+|[\w.]+\(.*\)", re.IGNORECASE
+)
 
 
 def with_values(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +66,7 @@ def is_config(name: str) -> bool:
 
 def parse_override(override: str) -> tuple[str, Any]:
     key, text = _split(override)
-    return key, _parse_value(text)
+    return key, _parse_value(key, text)
 
 
 def parse_axis(axis: str) -> tuple[str, list[Any]]:
@@ -56,12 +74,12 @@ def parse_axis(axis: str) -> tuple[str, list[Any]]:
     key, text = _split(axis)
     parts, depth = [""], 0
     for token in re.findall(r"'[^']*'|\"[^\"]*\"|.", text):
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
         if token == "," and not depth:
             parts.append("")
         else:
             parts[-1] += token
-    return key, [_parse_value(part.strip()) for part in parts]
+    return key, [_parse_value(key, part.strip()) for part in parts]
 
 
 def _plain(data: Mapping[str, Any] | Section) -> dict[str, Any]:
@@ -110,6 +128,8 @@ def _syntax_hint(text: str) -> str:
         return f". `{comma[0].strip()}` has a comma in a number: write 0.99 and 500_000"
     if re.search(r"^\s*\w+:(\s|$)", text, re.MULTILINE):
         return ". It looks like YAML: write `key = value` under `[section]`"
+    if word := re.search(r"^[^#\n=]*=\s*(null|None|True|TRUE|False|FALSE)\b", text, re.MULTILINE):
+        return f". For `{word[0].strip()}`, write true or false, or leave the key out to unset it"
     return ""
 
 
@@ -128,16 +148,64 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
         data = data[section]
         if not isinstance(data, dict):
             raise ConfigError(f"cannot set {key}: {section} is a value, not a section")
-    if sections == ["time"] and name in DISCOUNT_KEYS:
+    if sections == ["time"] and name in DISCOUNT_KEYS and value is not None:
         for other in DISCOUNT_KEYS:
             data.pop(other, None)
     data[name] = value
 
 
-def _parse_value(text: str) -> Any:
-    # Python's spellings too: as text, "False" would reach an environment as a true value.
-    words = {"null": None, "None": None, "True": True, "False": False}
-    try:
-        return words[text] if text in words else tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text
+def _parse_value(key: str, text: str) -> Any:
+    """Read a value as TOML or Python spells it. Whatever is left is text."""
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(f"value = {text}")["value"]
+    if text.startswith(("[", "(", "{", "'", '"')):
+        with contextlib.suppress(SyntaxError, ValueError, TypeError):
+            return _literal(ast.parse(text, mode="eval").body, keep_tuples=key.startswith("env"))
+    value = _word(text)
+    # Any other key has a type, which refuses the wrong text.
+    if isinstance(value, str) and "kwargs" in key.split("."):
+        as_text = f"put text in quotes that reach jaxgae, as in '{key}=\"{text}\"'"
+        if _MISTYPED.fullmatch(text):
+            raise ConfigError(
+                f"{key}: cannot read {text}. Write a number as 0.5 or 500_000 and a list as "
+                f"[1, 2], or {as_text}"
+            )
+        if _DOUBTFUL.fullmatch(text):
+            warnings.warn(
+                f"{key} is passed as the text {text!r}. Write true, false, null or a number if "
+                f"you mean one, or {as_text}",
+                stacklevel=2,
+            )
+    return value
+
+
+def _literal(node: ast.expr | None, keep_tuples: bool) -> Any:
+    """Read as `ast.literal_eval` does, but allow bare words, since a shell strips quotes."""
+    match node:
+        case ast.List(items) | ast.Tuple(items):
+            values = [_literal(item, keep_tuples) for item in items]
+            return tuple(values) if keep_tuples and isinstance(node, ast.Tuple) else values
+        case ast.Dict(keys, items):
+            pairs = zip(keys, items, strict=True)
+            return {_literal(key, keep_tuples): _literal(item, keep_tuples) for key, item in pairs}
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.Name(word):
+            return _word(word)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_literal(operand, keep_tuples)
+    raise ValueError
+
+
+def _word(text: str) -> Any:
+    # In lower case, "none" is a choice of many settings, such as network.memory.
+    if text == "None" or text.lower() == "null":
+        return None
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    number = text.replace("\N{MINUS SIGN}", "-")
+    with contextlib.suppress(ValueError):
+        # Leading zeros are more often a name's than a number's.
+        if not re.fullmatch(r"0[\d_]+", number):
+            return int(number) if number.lstrip("+-").isdigit() else float(number)
+    return text

@@ -5,6 +5,8 @@ import pytest
 
 import jaxgae
 from jaxgae import Config, ConfigError
+from jaxgae.config.messages import all_keys
+from jaxgae.config.sources import parse_axis
 from tests.toys import Bandit, Everything
 
 SHIPPED = sorted(Path(__file__).parents[2].glob("configs/*.toml"))
@@ -30,6 +32,7 @@ def test_files_as_people_save_them(tmp_path):
         ("a.toml", b"env:\n  id: CartPole", "looks like YAML"),
         ("a.toml", b"[time]\ngamma = 0,99", "`gamma = 0,99` has a comma"),
         ("a.toml", "seed = 1".encode("utf-16"), "not UTF-8"),
+        ("a.toml", b"[network]\nshared = TRUE", "`shared = TRUE`, write true or false"),
         ("a.toml", b"#" * (2**20 + 1), "1 MiB"),
         ("a.toml", b"[time]\ngamma = 0.9\nhalf_life = 3", "gamma and half_life both"),
     ],
@@ -55,6 +58,9 @@ def test_a_bad_file_is_explained(tmp_path, name, content, message):
         ("time.lam_per=step", "'time' or 'decision'"),
         ("network.hidden=64", "a list"),
         ("learner.minibatches=7", r"minibatches \(7\) must divide the 512 rows"),
+        ("time.gama=null", "unknown key time.gama"),
+        ("env.hold.tick=null", "unknown key env.hold.tick"),
+        ("env.hold.chosen_by=chance", "env.hold.ticks: Field required"),
         ("time.lam", "KEY=VALUE"),
         ("env.id.name=1", "id is a value"),
         ("env.id=Cartpole", r"did you mean CartPole\?"),
@@ -103,3 +109,103 @@ def test_the_defaults_of_a2c_do_not_outlive_it():
     assert (a2c.learner.epochs, a2c.learner.rollout_steps) == (1, 16)
     assert Config.load(a2c) == Config.model_validate(a2c.model_dump()) == a2c
     assert Config.load(a2c, "algorithm=ppo") == Config(learner={"learning_rate": 0.01})
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "a2c"])
+def test_null_is_the_default_of_every_key_and_section(algorithm):
+    plain = Config(algorithm=algorithm)
+    keys = {*all_keys(Config)} - {"algorithm"}
+    for key in keys | {key.rpartition(".")[0] for key in keys if "." in key}:
+        assert Config.load(plain, f"{key}=null") == plain, key
+
+
+def test_null_undoes_what_was_set():
+    chosen = {
+        "algorithm": "a2c",
+        "env": {"hold": {"ticks": [2], "decision_cost": 1}, "kwargs": {"size": 3}},
+        "learner": {"rollout_steps": 8},
+    }
+    assert Config.load(chosen, "learner.rollout_steps=null").learner.rollout_steps == 16
+    assert Config.load(chosen, "algorithm=null").learner.epochs == 4
+    assert Config.load(chosen, "env.hold.decision_cost=null").env.hold.ticks == (2,)
+    assert Config.load(chosen, "env.hold.ticks=null").env.hold is None
+    assert Config.load(chosen, "env.kwargs=null").env.kwargs == {}
+    assert Config.load(chosen, "env.kwargs.size=null").env.kwargs == {"size": None}
+
+
+def test_null_unsets_only_the_discount_that_it_names():
+    base = {"time": {"discount_rate": 0.25}}
+    assert Config.load(base, "time.gamma=null", "time.half_life=None").time.beta == 0.25
+    assert Config.load(base, "time.discount_rate=null").time.gamma == 0.99
+
+
+def typed(text):
+    return Config.load({}, f"env.kwargs.x={text}").env.kwargs["x"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("TRUE", True),
+        ("fAlse", False),
+        ("NULL", None),
+        ("+.5", 0.5),
+        ("1.e-3", 0.001),
+        ("\N{MINUS SIGN}2", -2),
+        ("-Infinity", -math.inf),
+        ("[.25, -.75, 1e3, -inf]", [0.25, -0.75, 1000.0, -math.inf]),
+        ("[True, false, None, null]", [True, False, None, None]),
+        ("((1, 2), [3.])", ((1, 2), [3.0])),
+        ("[SF, 'HG']", ["SF", "HG"]),
+        ("{'a': (1,), b: FALSE}", {"a": (1,), "b": False}),
+        ("{a = 1}", {"a": 1}),
+        (r"'it\'s'", "it's"),
+        ('"FALSE"', "FALSE"),
+        ("'0,5'", "0,5"),
+        *[
+            (text, text)
+            for text in (
+                *("4x4", "8m", "1-1", "1.2.3", "ALE/Pong-v5", "2024/01/02", "rgb_array", "a,b"),
+                *("two words", "#ff0000", r"C:\maps\new", "[a-z]+", "{name}.xml", "1j", ""),
+            )
+        ],
+    ],
+)
+def test_a_value_as_people_type_it(text, meant):
+    assert repr(typed(text)) == repr(meant)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("0,5", "1,000,000", "1 000", ".5,.5", "1/3", "50%", "10**6", "[1, 2", "[1 2]", "[1;2]"),
+        *("[64]*2", "[1],[2", "{1, 2}", "[1/3]", "[-a]", "'open", "\u201ca\u201d"),
+    ],
+)
+def test_a_mistyped_value_is_not_passed_as_text(text):
+    with pytest.raises(ConfigError, match=r"env\.kwargs\.x: cannot read"):
+        typed(text)
+
+
+@pytest.mark.parametrize("text", ["no", "OFF", "none", "007", "np.pi", "range(3)"])
+def test_a_doubtful_value_is_text_with_a_warning(text):
+    with pytest.warns(UserWarning, match="passed as the text"):
+        assert typed(text) == text
+
+
+@pytest.mark.filterwarnings("error")
+def test_keys_with_a_type_take_the_same_spellings():
+    config = Config.load(
+        {},
+        *("network.hidden=(1e2, 8)", "network.previous=[action,reward]", "network.shared=TRUE"),
+        *("network.memory=none", "start_from=1/3", "learner.kwargs.betas=(.9, .99)"),
+    )
+    network = config.network
+    assert (network.hidden, network.previous) == ((100, 8), ("action", "reward"))
+    assert (network.shared, network.memory, config.start_from) == (True, "none", "1/3")
+    assert config.learner.kwargs == {"betas": [0.9, 0.99]}
+
+
+def test_a_sweep_keeps_tuples_whole():
+    assert parse_axis("env.kwargs.x=(1,2),(3,4),FALSE")[1] == [(1, 2), (3, 4), False]
