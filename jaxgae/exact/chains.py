@@ -7,11 +7,13 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
-from jaxgae.exact.steps import Steps
+from jaxgae.exact.steps import Steps, least
 
 # Factorising costs about states * bandwidth ** 2. Above this, iterating is tried first.
 _LARGEST_DIRECT_COST = 1e9
+_NARROW = 100
 _RESIDUAL = 1e-12
+_ROUNDS = 6
 
 
 class Worth(NamedTuple):
@@ -19,7 +21,22 @@ class Worth(NamedTuple):
     rates: np.ndarray  # [S] long-run reward per unit of time from each start; 0 if discounted
 
 
-def discounted_worth(chain: Steps, guess: Worth) -> Worth:
+def worth_of(chain: Steps, discounted: bool, guess: Worth | None = None) -> Worth:
+    guess = guess or Worth(*np.zeros((2, len(chain.rewards))))
+    return _discounted_worth(chain, guess) if discounted else _average_worth(chain, guess)
+
+
+def is_narrow(moves: sparse.csr_array) -> bool:
+    """Whether the states can be lined up so that few moves go far: factorising is then linear."""
+    links = moves + moves.T + sparse.eye_array(moves.shape[0], format="csr")
+    place = np.argsort(csgraph.reverse_cuthill_mckee(links, symmetric_mode=True))
+    first_link = np.minimum.reduceat(place[links.indices], links.indptr[:-1])
+    # How many later states are linked to those up to each place.
+    widths = np.cumsum(np.bincount(first_link, minlength=len(place)) - 1)
+    return bool(np.mean(widths**2.0) <= _NARROW**2)
+
+
+def _discounted_worth(chain: Steps, guess: Worth) -> Worth:
     """Solve V = r + W V."""
     if not chain.durations.all():
         _recurrent_classes(chain)  # Refuses a chain in which time stands still.
@@ -27,7 +44,7 @@ def discounted_worth(chain: Steps, guess: Worth) -> Worth:
     return Worth(values, np.zeros_like(values))
 
 
-def average_worth(chain: Steps, guess: Worth) -> Worth:
+def _average_worth(chain: Steps, guess: Worth) -> Worth:
     """Solve g = P g and h = r - g * dt + P h, with h = 0 at each closed class's first state."""
     recurrent, classes, anchors = _recurrent_classes(chain)
     values, rates = np.zeros((2, len(chain.rewards)))
@@ -82,20 +99,37 @@ def _identity_minus(matrix: sparse.csr_array) -> sparse.csr_array:
 def _solver_for(chain: Steps) -> Callable[[sparse.csr_array, np.ndarray, np.ndarray], np.ndarray]:
     states, next_states = chain.probabilities.tocoo().coords
     bandwidth = float(np.abs(states - next_states).max())
-    return _factorise if len(chain.rewards) * bandwidth**2 <= _LARGEST_DIRECT_COST else _iterate
+    is_small = len(chain.rewards) * bandwidth**2 <= _LARGEST_DIRECT_COST
+    return _factorise if is_small or is_narrow(chain.probabilities) else _iterate
 
 
 def _factorise(matrix: sparse.csr_array, target: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    return linalg.spsolve(matrix.tocsc(), target)
+    try:
+        solve = linalg.splu(matrix.tocsc()).solve
+    except RuntimeError:
+        raise ValueError(
+            "a policy leaves some states too seldom for float64 to give their values: "
+            "use the discounted objective, with a discount that is not so near 1"
+        ) from None
+    solution = solve(target)
+    # Pivoting spreads the rounding error of a huge value to other states; this takes it back.
+    return solution + solve(target - matrix @ solution)
 
 
 def _iterate(matrix: sparse.csr_array, target: np.ndarray, guess: np.ndarray) -> np.ndarray:
-    # BiCGSTAB can break down or drift from the true residual; a restart usually cures either.
-    for _ in range(3):
-        guess, _ = linalg.bicgstab(matrix, target, guess, rtol=_RESIDUAL, maxiter=5000)
-        scale = np.linalg.norm(target) + np.linalg.norm(guess)
-        if not np.isfinite(scale):
-            break
-        if np.linalg.norm(matrix @ guess - target) <= _RESIDUAL * scale:
+    # BiCGSTAB bounds only the norm of the residual, and can break down. So each round solves for
+    # what is left in the states that are not yet right by their own scale.
+    if not target.any():
+        return target
+    for _ in range(_ROUNDS):
+        residual = target - matrix @ guess
+        slack = _RESIDUAL * (abs(matrix) @ np.abs(guess) + np.abs(target) + least(target))
+        if (np.abs(residual) <= slack).all():
             return guess
+        residual[np.abs(residual) <= slack / 100] = 0
+        if not np.isfinite(size := np.linalg.norm(residual)):
+            break
+        enough = max(_RESIDUAL, slack.min() / size / 2)
+        change, _ = linalg.bicgstab(matrix, residual / size, rtol=enough, maxiter=5000)
+        guess = guess + size * change
     return _factorise(matrix, target, guess)

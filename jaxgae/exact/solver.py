@@ -1,18 +1,18 @@
-"""Policy evaluation and Howard's policy iteration, in its form for any number of closed classes."""
+"""Solving a problem and scoring a policy: the arguments, their checks and the result."""
 
 import dataclasses
 import math
+import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxgae.exact.chains import Worth, average_worth, discounted_worth
+from jaxgae.exact.chains import Worth, worth_of
+from jaxgae.exact.search import SAME_RATE, best_policy
 from jaxgae.exact.steps import Steps, expected_steps
 from jaxgae.exact.tables import SUM_TOLERANCE, Tables, as_floats
 
-# Relative differences below these are rounding error.
-_SAME_VALUE = 1e-11
-_SAME_RATE = 1e-9
+_LONGEST_WAIT = 1e13
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -73,16 +73,8 @@ def solve(
     """
     rate = _discount_rate(objective, gamma, discount_rate)
     steps = expected_steps(tables, rate)
-    policy = _policy_that_takes_time(steps, tables.allowed)
-    worth = None
-    tried = set()
-    # Only rounding error can lead back to an earlier policy, and then the two are as good.
-    while (fingerprint := hash(policy.tobytes())) not in tried:
-        tried.add(fingerprint)
-        worth = _worth(steps.under(np.eye(tables.num_actions)[policy]), rate, worth)
-        scored, policy = policy, _improve(policy, worth, steps, tables.allowed)
-    assert worth is not None
-    return _solution(scored, worth, rate)
+    policy, worth = best_policy(steps, tables.allowed, discounted=rate > 0)
+    return _solution(policy, worth, steps.taking(policy), rate)
 
 
 def evaluate(
@@ -110,54 +102,22 @@ def evaluate(
     """
     rate = _discount_rate(objective, gamma, discount_rate)
     chain = expected_steps(tables, rate).under(_action_probabilities(policy, tables))
-    return _solution(np.array(policy), _worth(chain, rate), rate)
+    return _solution(np.array(policy), worth_of(chain, discounted=rate > 0), chain, rate)
 
 
-def _worth(chain: Steps, discount_rate: float, guess: Worth | None = None) -> Worth:
-    guess = guess or Worth(*np.zeros((2, len(chain.rewards))))
-    return discounted_worth(chain, guess) if discount_rate else average_worth(chain, guess)
-
-
-def _improve(policy: np.ndarray, worth: Worth, steps: Steps, allowed: np.ndarray) -> np.ndarray:
-    """Head for a class with a higher rate if any state can; otherwise for a higher value."""
-    states = np.arange(len(policy))
-    rates = (steps.probabilities @ worth.rates).reshape(allowed.shape)
-    best_rates = _near_best(rates, allowed, _SAME_RATE * np.abs(worth.rates).max())
-    if not (keep := best_rates[policy, states]).all():
-        return np.where(keep, policy, best_rates.argmax(0))
-
-    scores = (steps.rewards + steps.weights @ worth.values).reshape(allowed.shape)
-    scores -= worth.rates * steps.durations.reshape(allowed.shape)
-    scale = np.abs(worth.values).max() + np.abs(
-        steps.rewards.reshape(allowed.shape)[policy, states]
-    )
-    best = _near_best(scores, best_rates, _SAME_VALUE * scale)
-    return np.where(best[policy, states], policy, best.argmax(0))
-
-
-def _near_best(scores: np.ndarray, among: np.ndarray, slack: np.ndarray) -> np.ndarray:
-    scores = np.where(among, scores, -np.inf)
-    return scores >= scores.max(0) - slack
-
-
-def _policy_that_takes_time(steps: Steps, allowed: np.ndarray) -> np.ndarray:
-    """Return a start with no loop of instant steps, if there is one: such loops have no value."""
-    policy = allowed.argmax(0)
-    settled = np.zeros(len(policy), bool)
-    while True:
-        leads_on = (steps.durations > 0) | (steps.probabilities @ settled > 0)
-        usable = leads_on.reshape(allowed.shape) & ~settled
-        if not usable.any():
-            return policy
-        policy = np.where(usable.any(0), usable.argmax(0), policy)
-        settled |= usable.any(0)
-
-
-def _solution(policy: np.ndarray, worth: Worth, discount_rate: float) -> Solution:
+def _solution(policy: np.ndarray, worth: Worth, chain: Steps, discount_rate: float) -> Solution:
     values, rates = worth
     if discount_rate:
         return Solution(policy=policy, values=values, reward_rate=None)
-    if not np.allclose(rates, rates[0], rtol=_SAME_RATE, atol=1e-14):
+    earned = np.abs(chain.rewards) + np.abs(rates) * chain.durations
+    if not np.abs(values).max() <= _LONGEST_WAIT * earned.max():
+        warnings.warn(
+            f"the policy needs over {_LONGEST_WAIT:.0e} steps to leave the states around "
+            f"{np.abs(values).argmax()}, so rounding error may decide the result: use the "
+            "discounted objective",
+            stacklevel=3,
+        )
+    if not np.allclose(rates, rates[0], rtol=SAME_RATE, atol=SAME_RATE * chain.least_rate):
         raise ValueError(
             f"the reward rate depends on the starting state: {rates.min():.6g} from state "
             f"{rates.argmin()}, {rates.max():.6g} from state {rates.argmax()}. The policy is "

@@ -25,6 +25,22 @@ class Steps(NamedTuple):
         )
         return Steps(*(mix @ table for table in self))
 
+    def taking(self, actions: np.ndarray) -> "Steps":
+        """Keep the row of one action in each state."""
+        rows = actions * len(actions) + np.arange(len(actions))
+        return Steps(*(table[rows] for table in self))
+
+    @property
+    def least_rate(self) -> float:
+        """The size beside which the rounding error of a rate near 0 is judged."""
+        return least(self.rewards) / (self.durations.max() or 1)
+
+
+def least(numbers: np.ndarray) -> float:
+    """Return the smallest size other than 0: a scale that no outlier can widen."""
+    sizes = np.abs(numbers[numbers != 0])
+    return float(sizes.min()) if sizes.size else 0.0
+
 
 def expected_steps(tables: Tables, discount_rate: float) -> Steps:
     probabilities = sparse.vstack(tables.transitions, format="csr")

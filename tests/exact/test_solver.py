@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import warnings
 
 import numpy as np
 import pytest
 from scipy import sparse
 
-from jaxgae.exact import Tables, evaluate, solve
+from jaxgae.exact import Tables, evaluate, search, solve
+from jaxgae.exact.chains import worth_of
 
 AVERAGE = {"objective": "average"}
 
@@ -189,3 +191,66 @@ def test_malformed_tables(changes, message):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         evaluate(Tables(**GOOD), **{"policy": [0, 0]} | arguments)
+
+
+@pytest.mark.parametrize("penalty", [-1e9, -1e30])
+@pytest.mark.parametrize("objective", [AVERAGE, {"gamma": 0.9}])
+def test_a_huge_penalty_hides_no_small_gain(penalty, objective):
+    # State 0 can earn 2 or 2.001 for ever, or step into state 1, which is ruinous to leave.
+    rewards = [[2, penalty], [2.001, penalty], [penalty, penalty]]
+    assert solve(moves([[0, 0], [0, 0], [1, 0]], rewards=rewards), **objective).policy[0] == 1
+
+
+def test_a_ruinous_class_hides_no_better_rate():
+    # States 1 and 2 keep rates of 1 and 1.5 unless they move on. State 3 must be left at once.
+    tables = moves([[1, 1, 2, 3], [2, 0, 2, 0]], rewards=[[0, 1, 1.5, -1e12], [-9, -9, 0, -1e12]])
+    assert solve(tables, **AVERAGE).reward_rate == pytest.approx(1.5)
+
+
+def test_a_huge_penalty_spoils_no_value_of_a_problem_too_wide_to_factorise():
+    size, rng = 3000, np.random.default_rng(0)
+    rows = np.repeat(np.arange(size), 4)
+    matrices = [
+        sparse.csr_array((np.full(4 * size, 0.25), (rows, rng.integers(1, size, 4 * size))))
+        for _ in range(2)
+    ]
+    rewards = rng.normal(size=(2, size))
+    plain = solve(Tables(transitions=matrices, rewards=rewards), gamma=0.9)
+    rewards[:, 0] = -1e15  # Nothing leads to state 0.
+    trapped = solve(Tables(transitions=matrices, rewards=rewards), gamma=0.9)
+    assert trapped.values[1:] == pytest.approx(plain.values[1:], abs=1e-9)
+
+
+def corridor(size, slip=0.0, back=1, **options):
+    """Action 0 goes back and action 1 forward, unless they slip. Only the far end pays."""
+    states = np.arange(size)
+    left, right = (
+        sparse.csr_array((np.ones(size), (states, np.clip(to, 0, size - 1))), shape=(size, size))
+        for to in (states - back, states + 1)
+    )
+    transitions = [(1 - slip) * left + slip * right, (1 - slip) * right + slip * left]
+    return Tables(transitions=transitions, rewards=[0 * states, states == size - 1], **options)
+
+
+@pytest.mark.parametrize("objective", [AVERAGE, {"gamma": 0.9999}])
+@pytest.mark.parametrize(("slip", "back"), [(0, 1), (0.1, 1), (0, 20_000)])
+def test_a_long_corridor_takes_a_few_evaluations(slip, back, objective, monkeypatch):
+    budget = iter(range(12))
+
+    def counted(*arguments, **options):
+        assert next(budget, None) is not None
+        return worth_of(*arguments, **options)
+
+    monkeypatch.setattr(search, "worth_of", counted)
+    assert solve(corridor(20_000, slip, back), **objective).policy.all()
+
+
+def test_a_slippery_corridor_has_its_closed_form_rate():
+    # The share of time at the far end of a walk with odds of 9 to 1.
+    assert solve(corridor(100, slip=0.1), **AVERAGE).reward_rate == pytest.approx(8 / 9)
+
+
+def test_halves_that_almost_never_meet_are_not_scored_silently():
+    with warnings.catch_warnings(action="error"), pytest.raises((UserWarning, ValueError)) as told:
+        evaluate(corridor(100, slip=0.1), np.arange(100) >= 30, **AVERAGE)
+    told.match("discounted objective")
