@@ -20,7 +20,11 @@ class Record:
     """A frozen dataclass, built by keyword, whose fields are the children of a JAX pytree."""
 
     def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, kw_only=True)(cls))  # type: ignore[arg-type]
+        # The oldest JAX that the estimators support must be told the names.
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        arrays = [field.name for field in fields if field.name not in fixed]
+        jax.tree_util.register_dataclass(cls, arrays, fixed)
 
     def replace(self, **changes: PyTree) -> Self:
         """Return a copy with some fields changed."""

@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 import pytest
-import rlax
 from numpy.testing import assert_allclose
 
 from jaxgae.estimators import discounted_returns, gae, lambda_returns, td_errors, vtrace
 from jaxgae.estimators.recurrence import WIDE_BATCH
+
+rlax = pytest.importorskip("rlax")
 
 GAMMA, LAM, STEPS = 0.9, 0.8, 32
 TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}

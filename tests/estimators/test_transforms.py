@@ -21,6 +21,13 @@ from jaxgae.estimators.recurrence import WIDE_BATCH
 from tests.estimators import reference
 from tests.estimators.reference import random_rollout, without
 
+# These tests also run on the oldest JAX that the estimators support.
+if hasattr(jax, "enable_x64"):
+    from jax import enable_x64, shard_map
+else:
+    from jax.experimental import enable_x64
+    from jax.experimental.shard_map import shard_map
+
 TOLERANCE = {"rtol": 1e-5, "atol": 1e-5}
 COLUMNS = PartitionSpec(None, "batch")
 
@@ -46,7 +53,7 @@ def two_devices():
 
 def test_every_estimator_agrees_under_shard_map_and_under_vmap_with_time_last():
     rollout = random_rollout((5, 2, 3))
-    sharded = jax.shard_map(
+    sharded = shard_map(
         every_estimator,
         mesh=two_devices(),
         in_specs=COLUMNS,
@@ -87,7 +94,7 @@ def test_shard_map_over_columns(method, width):
     def advantages(columns):
         return gae(**columns, gamma=0.9, lam=0.8, method=method).advantages
 
-    sharded = jax.shard_map(advantages, mesh=two_devices(), in_specs=COLUMNS, out_specs=COLUMNS)
+    sharded = shard_map(advantages, mesh=two_devices(), in_specs=COLUMNS, out_specs=COLUMNS)
     assert_allclose(jax.jit(sharded)(rollout), reference.advantages(rollout, 0.9, 0.8), **TOLERANCE)
 
 
@@ -97,7 +104,7 @@ def test_shard_map_with_its_gradient_where_only_the_trace_varies():
     def advantages(gamma, lams):
         return gae(**rollout, gamma=gamma, lam=lams[0, 0], stop_gradient=False).advantages
 
-    sharded = jax.shard_map(
+    sharded = shard_map(
         advantages, mesh=two_devices(), in_specs=(PartitionSpec(), COLUMNS), out_specs=COLUMNS
     )
 
@@ -123,7 +130,7 @@ def test_float64_is_kept_and_float32_is_not_widened():
     narrow = random_rollout((9,))
     wide = narrow | {"rewards": narrow["rewards"].astype(np.float64)}
     options = {"gamma": 0.9, "lam": 0.8, "reward_at": "spread"}
-    with jax.enable_x64(True):
+    with enable_x64(True):
         result = gae(**wide, **options).advantages
         with_scalars = jax.jit(lambda one: gae(**narrow | {"durations": one}, gamma=one, lam=0.8))
         assert with_scalars(1.0).advantages.dtype == np.float32
