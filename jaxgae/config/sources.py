@@ -130,6 +130,8 @@ def _syntax_hint(text: str) -> str:
         return ". It looks like YAML: write `key = value` under `[section]`"
     if word := re.search(r"^[^#\n=]*=\s*(null|None|True|TRUE|False|FALSE)\b", text, re.MULTILINE):
         return f". For `{word[0].strip()}`, write true or false, or leave the key out to unset it"
+    if "\N{NO-BREAK SPACE}" in text:
+        return ". It holds a no-break space, as text from a web page can: retype the spaces there"
     return ""
 
 

@@ -33,6 +33,7 @@ def test_files_as_people_save_them(tmp_path):
         ("a.toml", b"[time]\ngamma = 0,99", "`gamma = 0,99` has a comma"),
         ("a.toml", "seed = 1".encode("utf-16"), "not UTF-8"),
         ("a.toml", b"[network]\nshared = TRUE", "`shared = TRUE`, write true or false"),
+        ("a.toml", "seed =\N{NO-BREAK SPACE}1".encode(), "no-break space"),
         ("a.toml", b"#" * (2**20 + 1), "1 MiB"),
         ("a.toml", b"[time]\ngamma = 0.9\nhalf_life = 3", "gamma and half_life both"),
     ],
