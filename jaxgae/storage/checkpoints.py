@@ -73,9 +73,8 @@ def save(
     states: State,
     slots: range,
     failures: list[str | None],
-    keep: int | None,
 ) -> None:
-    """Store the states in `slots`, and of the older checkpoints all but the `keep` newest go."""
+    """Store the states in `slots`."""
     arrays = {
         _name(path): np.asarray(_bits(leaf))[slots.start : slots.stop]
         for path, leaf in jax.tree.leaves_with_path(_contents(states))
@@ -91,7 +90,7 @@ def save(
         "own_model": agent.has_own_model,
         "failures": failures,
     }
-    store.save(folder, step, description, arrays, keep)
+    store.save(folder, step, description, arrays)
 
 
 def last_good(folder: RunFolder) -> "Checkpoint":

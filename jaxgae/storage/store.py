@@ -26,11 +26,12 @@ class Damaged(Exception):
     """There is proof that a checkpoint's files are not as they were written."""
 
 
-def save(
-    folder: RunFolder, step: int, description: Description, arrays: Arrays, keep: int | None
-) -> None:
-    """Write `checkpoints/<step>`, which appears only once it is whole, and keep the newest."""
+def save(folder: RunFolder, step: int, description: Description, arrays: Arrays) -> None:
+    """Write `checkpoints/<step>`, which appears only once it is whole."""
     _write(folder.checkpoints / str(step), description, arrays)
+
+
+def prune(folder: RunFolder, keep: int | None) -> None:
     if keep:
         _orbax().keep_newest(folder.checkpoints, keep)
 

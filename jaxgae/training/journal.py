@@ -66,8 +66,9 @@ class Journal:
             with self._writing():
                 flush_to_disk(self.folder.metrics)
                 failures = [self.failures.get(seed) for seed in self.seeds]
-                checkpoints.save(self.folder, step, agent, states, self.slots, failures, keep)
+                checkpoints.save(self.folder, step, agent, states, self.slots, failures)
                 self.saved_step = step
+                store.prune(self.folder, keep)
 
     def prove(self) -> None:
         """Try now what will otherwise be done first at the end."""

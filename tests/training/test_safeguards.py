@@ -237,7 +237,8 @@ def test_a_run_resumes_with_more_environments(run):
 def test_steps_are_counted_past_32_bits(run):
     description, arrays = store.last_good(folder := RunFolder(run))
     far = {**description, "step": 2**33}, {**arrays, "iteration": np.int32([2**25])}
-    store.save(folder, 2**33, *far, keep=1)
+    store.save(folder, 2**33, *far)
+    store.prune(folder, keep=1)
     with pytest.warns(UserWarning, match="the log lacks steps"):
         result = jaxgae.resume(run, env=pushing(), total_steps=2**33 + 256)
     assert (result.metrics[-1]["step"], steps_saved(run)) == (2**33 + 256, [2**33, 2**33 + 256])
