@@ -138,7 +138,10 @@ def _from_gymnasium(
 
     if section.workers and not borrowed:
         env.close()
-    return SimulatorDriver(make_group, section.num_envs, section.reward_at)
+    copied = borrowed and (section.num_envs > 1 or section.workers)
+    return SimulatorDriver(
+        make_group, section.num_envs, section.reward_at, inner if copied else None
+    )
 
 
 def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:

@@ -20,6 +20,7 @@ from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvSource
 from jaxgae.evaluation.filming import film
 from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key
+from jaxgae.learners.strays import describe_stray
 from jaxgae.models.agent import Agent
 from jaxgae.policies.policy import Explore, Policy, exploration_of
 from jaxgae.reports import plots
@@ -101,7 +102,10 @@ def evaluate_alike(
     with contextlib.closing(make_driver(config.env, env)) as driver:
         limits = config.eval.episodes, config.eval.max_steps
         score = Evaluator(driver, _agent_for(first, driver.spec), *limits, exploration)
-        return [score(own._weights, driver.parameters, evaluation_key(seed)) for own in policies]
+        scores = [score(own._weights, driver.parameters, evaluation_key(seed)) for own in policies]
+    for part in score.stray_parts:
+        warnings.warn(describe_stray(first.observation_space, part), stacklevel=3)
+    return scores
 
 
 def plot(

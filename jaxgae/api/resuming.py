@@ -101,6 +101,8 @@ def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Re
         raise ConfigError(
             f"total_steps is {config.total_steps:,}, but the run is already at {checkpoint.step:,}"
         )
+    if checkpoint.architecture.masked and not spec.masked:
+        _tell("the run was trained with action masks, but this environment gives none")
     same_size = checkpoint.num_envs == config.env.num_envs
     episodes = same_size and algorithm.driver.compiled
 

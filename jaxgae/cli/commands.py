@@ -167,6 +167,8 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Try an environment with random actions, and say what is wrong with it."""
+    from jaxgae.api.launching import opened
+    from jaxgae.api.parts import Parts
     from jaxgae.config.sources import is_config
     from jaxgae.envs.registry import BUILT_IN
     from jaxgae.evaluation import checking
@@ -174,7 +176,7 @@ def check(
     with plain_messages():
         source = env_id if env_id not in BUILT_IN and is_config(env_id) else {"env": {"id": env_id}}
         config = jaxgae.Config.load(source, *overrides or ())
-        findings = checking.check(lambda: jaxgae.make_algorithm(config))
+        findings = checking.check(lambda: opened(config, Parts()))
     labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
     for label, lines in labelled.items():
         for line in lines:

@@ -108,10 +108,11 @@ def interchangeable(first: Space, second: Space) -> bool:
 
 
 def first_difference(old: Space, new: Space, whole: str) -> str | None:
-    """Say where two interchangeable spaces have other bounds, if they do."""
+    """Say where two interchangeable spaces differ in bounds or in being whole, if they do."""
     for (name, first), (_, second) in zip(named_leaves(old), named_leaves(new), strict=True):
         if isinstance(first, Box) and not all(
             np.allclose(a.astype(float), b.astype(float), rtol=1e-6, atol=0)
+            and (a.dtype.kind == "f") == (b.dtype.kind == "f")
             for a, b in ((first.low, second.low), (first.high, second.high))
         ):
             return f"{part(name, whole)} had the space {first}, and now has {second}"
@@ -126,7 +127,9 @@ def to_json(space: Space) -> dict[str, Any]:
         return {"type": "Tuple", "items": [to_json(item) for item in space.spaces]}
     common = {"shape": list(space.shape or ()), "dtype": str(space.dtype)}
     if isinstance(space, Box):
-        return {"type": "Box", "low": _bound(space.low), "high": _bound(space.high), **common}
+        low = _bound(np.where(space.bounded_below, space.low, -np.inf))
+        high = _bound(np.where(space.bounded_above, space.high, np.inf))
+        return {"type": "Box", "low": low, "high": high, **common}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", **common}
     assert isinstance(space, Discrete | MultiDiscrete)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 from jax.typing import DTypeLike
@@ -72,7 +71,11 @@ def warn_of_casts(space: Space, observation: Observation) -> None:
     pairs = zip(spaces.named_leaves(space), spaces.leaves(space, observation), strict=True)
     for (name, leaf), (_, value) in pairs:
         dtype = spaces.observed_dtype(leaf)
-        if dtype == np.uint8 and jnp.issubdtype(jnp.asarray(value).dtype, jnp.floating):
+        if (
+            isinstance(leaf, Box)
+            and dtype.kind in "iu"
+            and jnp.issubdtype(jnp.asarray(value).dtype, jnp.floating)
+        ):
             warnings.warn(
                 f"{spaces.part(name)} comes as floats, which are cut down to {dtype}: cast it in "
                 "the environment if that is meant, or else give its space a float dtype",

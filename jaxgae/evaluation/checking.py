@@ -29,13 +29,12 @@ class Findings:
     problems: list[str] = dataclasses.field(default_factory=list)
 
 
-def check(build: Callable[[], Algorithm]) -> Findings:
+def check(build: Callable[[], contextlib.AbstractContextManager[Algorithm]]) -> Findings:
     findings = Findings()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            algorithm = build()
-            with contextlib.closing(algorithm.driver):
+            with build() as algorithm:
                 _examine(algorithm, findings)
         except (ConfigError, TrainingError) as error:
             findings.problems.append(str(error))

@@ -14,6 +14,7 @@ from jaxgae.evaluation.confidence import standard_error
 from jaxgae.learners.collecting import Collector, Position
 from jaxgae.learners.faults import first_fault, raise_fault
 from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.strays import first_stray
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Weights
 
@@ -90,6 +91,7 @@ class Evaluator:
         max_steps: int,
         exploration: Exploration = "greedy",
     ) -> None:
+        self.stray_parts: set[int] = set()
         self._exactly = bool(episodes)
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
         if isinstance(driver, JaxDriver):
@@ -102,7 +104,7 @@ class Evaluator:
         @jax.jit
         def read(rows: Rollout) -> PyTree:
             amounts = rows.total_reward, rows.step_counts, rows.timestep.duration, rows.done
-            return amounts, first_fault(agent, rows)
+            return amounts, first_fault(agent, rows), first_stray(agent.observation_space, rows)
 
         def start(parameters: EnvParameters, key: Key) -> tuple[Position, Key]:
             start_key, key = jax.random.split(key)
@@ -131,7 +133,8 @@ class Evaluator:
             tally = _Tally(episodes, self._max_steps)
             while not tally.finished:
                 position, key, block = self._block(weights, parameters, position, key)
-                amounts, fault = jax.device_get(block)
+                amounts, fault, stray = jax.device_get(block)
+                self.stray_parts |= {int(stray)} - {-1}
                 raise_fault(fault, steps, "in evaluation")
                 tally.add(*amounts)
                 steps += self._block_steps

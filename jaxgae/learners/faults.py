@@ -84,8 +84,10 @@ def _bad_payments(timestep: TimeStep) -> tuple[PerStep, ...]:
     if (parts := timestep.reward_parts) is None:
         return ()
     gap = jnp.abs(parts.sum(-1) - timestep.reward)
-    times = jnp.concatenate(jax.tree.leaves((timestep.reward_offsets, timestep.reward_spans)), -1)
-    return gap > _ROUNDING * jnp.abs(parts).sum(-1), ~((times >= 0) & (times < jnp.inf)).all(-1)
+    times = jnp.stack(jax.tree.leaves((timestep.reward_offsets, timestep.reward_spans)))
+    # A slot that pays nothing may be padding.
+    negative = (times < -_ROUNDING * timestep.duration[..., None]) & (parts != 0)
+    return gap > _ROUNDING * jnp.abs(parts).sum(-1), (negative | ~jnp.isfinite(times)).any((0, -1))
 
 
 def _not_finite(tree: PyTree, shape: tuple[int, ...]) -> PerStep:

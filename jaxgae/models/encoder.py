@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from itertools import compress
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from jaxgae.models.categorical import one_hot
 from jaxgae.models.moments import Moments
 
 _LEAST_IMAGE_SIDE = 8
+_FEWEST_VALUES = 4
 
 
 class Encoder:
@@ -57,6 +59,20 @@ class Encoder:
         if self._unit_free:
             rows = statistics.without_outliers(rows, where)
         return statistics.update(rows, where)
+
+    def warn_if_coarse(self, statistics: Moments | None) -> None:
+        """Name a part so large that float32 skips whole numbers, if it has hardly varied."""
+        if statistics is None:
+            return
+        size, spread = np.abs(statistics.mean), np.sqrt(np.asarray(statistics.variance))
+        names = compress((name for name, _ in spaces.named_leaves(self._space)), self._measured)
+        coarse = (size > 2**24) & (spread < _FEWEST_VALUES * np.spacing(size))
+        for name in dict.fromkeys(np.repeat([*names], self._sizes)[coarse].tolist()):
+            warnings.warn(
+                f"{spaces.part(name)} is large and has hardly varied, so float32 may have lost its "
+                "differences: subtract a fixed offset in the environment",
+                stacklevel=2,
+            )
 
     def __call__(self, statistics: Moments | None, seen: Observation) -> Observation:
         """Encode a batch as float32, keeping the space's tree. All batch axes merge into N.

@@ -26,6 +26,9 @@ class Intervals:
         low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
         self._whole = box.low.dtype.kind != "f"
         self.has_low, self.has_high = low > -_UNBOUNDED, high < _UNBOUNDED
+        if inside:  # A box of whole numbers stores an infinite bound as its dtype's.
+            self.has_low &= box.bounded_below.ravel()
+            self.has_high &= box.bounded_above.ravel()
         self.bounded, self.free = self.has_low & self.has_high, high > low
         low, high = np.where(self.has_low, low, -np.inf), np.where(self.has_high, high, np.inf)
         # Whole numbers are rounded, so each needs half a unit on both sides to be equally likely.
@@ -68,7 +71,10 @@ class Intervals:
             )
         origin = np.floor(centre).clip(kind.min, kind.max)
         self._origin = origin.astype(kind.dtype)
-        low, high = np.clip([low, high], kind.min, kind.max) - origin
+        low, high = (
+            np.clip(np.array([box.low.ravel(), box.high.ravel()], float), kind.min, kind.max)
+            - origin
+        )
         return np.maximum(low, -(2**31)), np.minimum(high, 2**31 - 1), centre - origin
 
 

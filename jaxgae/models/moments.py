@@ -12,6 +12,8 @@ _CLIP = 10.0
 _UNUSUAL = 16
 # Beyond the usual rows, one counts for at most this many standard deviations.
 _FURTHEST = 30
+# Squares of larger numbers would overflow.
+_LARGEST = 1e17
 
 
 class Moments(Record):
@@ -37,6 +39,7 @@ class Moments(Record):
 
         A feature that is otherwise constant keeps them: they are all that it has to say.
         """
+        rows = jnp.clip(rows, -_LARGEST, _LARGEST)
         distance = jnp.abs(rows - across.mean(rows, where, 0))
         usual = select(where, distance <= _UNUSUAL * across.mean(distance, where, 0))
         low, high = across.least(jnp.stack([rows, -rows]).min(1, where=usual, initial=jnp.inf))

@@ -27,7 +27,8 @@ def export_policy(
         lambda leaf: rows(leaf.shape, spaces.observed_dtype(leaf)), agent.observation_space
     )
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), observation)
-    layout = jax.eval_shape(act, one)[1]
+    mask = jnp.ones(agent.actions.num_choices, bool) if masked else None
+    layout = jax.eval_shape(act, one, action_mask=mask)[1]
     inputs = {}
     if masked:
         inputs["action_mask"] = rows((agent.actions.num_choices,), bool)

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxgae.core.errors import TrainingError
 from jaxgae.core.types import EnvParameters, Key
-from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key, summarize_scores
 from jaxgae.learners.advice import settings_warnings
 from jaxgae.learners.strays import describe_stray
@@ -23,7 +22,7 @@ from jaxgae.training.journal import Journal
 from jaxgae.training.results import Callback, Report, Result
 from jaxgae.training.runner import Log, Restore, Runner, seed_state
 from jaxgae.training.schedule import Schedule
-from jaxgae.training.watching import guard_against_changes
+from jaxgae.training.watching import watched
 
 
 class Run:
@@ -73,9 +72,8 @@ class Run:
     ) -> None:
         """Run to the end or until a callback returns True. The last good state is always saved."""
         total_steps = self._schedule.total * self._algorithm.steps_per_iteration + self._left_over
-        progress, driver = machines.is_writer() and progress, self._algorithm.driver
-        if callbacks and isinstance(driver, JaxDriver):
-            callbacks = [*callbacks, guard_against_changes(driver)]
+        progress = machines.is_writer() and progress
+        callbacks = watched(callbacks, self._algorithm.driver)
         try:
             with progress_display(self._steps, total_steps, progress) as show:
                 self._loop(callbacks, show, interrupts)
@@ -136,6 +134,11 @@ class Run:
             good = np.isin(range(len(self._owners)), list(chunks))
             states = self._runner.merge(good, states, self._states)
         readable = self._runner.readable(states)
+        if not self._done and chunks and self._algorithm.driver.compiled:
+            # A simulator's driver sees the readings before they are rounded, and says so itself.
+            self._algorithm.agent.encoder.warn_if_coarse(
+                seed_state(readable.statistics, min(chunks))
+            )
         steps = iterations * self._algorithm.steps_per_iteration
         step, speed = self._steps + steps, steps * len(alive) / seconds
         rows = []

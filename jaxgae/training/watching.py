@@ -1,8 +1,9 @@
-"""Noticing that a callback changed a JAX environment, which a compiled program would not."""
+"""Noticing that a callback changed an environment in a way that training would not see."""
 
 import hashlib
 import re
-from collections.abc import Hashable, Iterator, Mapping
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 from types import ModuleType
 
@@ -10,14 +11,41 @@ import jax
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
+from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import JaxDriver
+from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.training.results import Callback, Report
 
 # How far to look, so that an environment with a large data set costs little.
 _DEPTH, _ENTRIES = 4, 10_000
 
 
-def guard_against_changes(driver: JaxDriver) -> Callback:
+def watched(callbacks: Sequence[Callback], driver: Driver) -> Sequence[Callback]:
+    if callbacks and isinstance(driver, JaxDriver):
+        return [*callbacks, _guard_of_a_program(driver)]
+    if callbacks and isinstance(driver, SimulatorDriver) and driver.original is not None:
+        return _guarded_original(callbacks, driver.original)
+    return callbacks
+
+
+def _guarded_original(callbacks: Sequence[Callback], simulator: object) -> list[Callback]:
+    before: list[Hashable] = []
+
+    def note(_: Report) -> None:
+        before[:] = _attributes(simulator, 2)
+
+    def compare(_: Report) -> None:
+        if before != list(_attributes(simulator, 2)):
+            warnings.warn(
+                "a callback changed the simulator that was given as env=, but the run's other "
+                "environments are copies of it: pass a factory, and change all that it makes",
+                stacklevel=2,
+            )
+
+    return [note, *callbacks, compare]
+
+
+def _guard_of_a_program(driver: JaxDriver) -> Callback:
     """Return a callback for after the user's. It traces anew only if an attribute has changed."""
     program, attributes = _program(driver), list(_attributes(driver.bare))
 

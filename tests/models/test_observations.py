@@ -46,7 +46,7 @@ def test_the_unit_does_not_matter(unit):
     )
 
 
-@pytest.mark.parametrize(("batch", "size"), [(0, 1e6), (39, -1e6), (20, 1e30)])
+@pytest.mark.parametrize(("batch", "size"), [(0, 1e6), (39, -1e6), (20, 3e38)])
 def test_one_outlier_hardly_moves_the_moments(batch, size):
     batches = RANDOM.normal(size=(40, 50, 2))
     batches[batch, 0] = size
@@ -94,3 +94,8 @@ def test_dict_key_order_does_not_change_the_network():
         for agent in agents
     )
     assert first == second
+
+
+def test_differences_that_float32_loses_are_named():
+    with pytest.warns(UserWarning, match="hardly varied, so float32 may have lost"):
+        PAIR.warn_if_coarse(after([1.8e9 + RANDOM.integers(50, size=(50, 2))]))

@@ -79,8 +79,10 @@ def test_an_observation_outside_its_space_is_found(seen, terminated, part):
 def test_training_names_the_part_that_left_its_space_once():
     env = Gives(spaces.Dict(queue=spaces.Discrete(2)), start={"queue": 0}, observation={"queue": 2})
     with pytest.warns(UserWarning, match="part 'queue' lies outside its space") as told:
-        jaxgae.train(SHORT, env=env)
+        policy = jaxgae.train(SHORT, env=env).policy()
     assert len(told) == 1
+    with pytest.warns(UserWarning, match="part 'queue' lies outside its space"):
+        jaxgae.evaluate(policy, SHORT, env=env)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,10 @@ def test_training_names_the_part_that_left_its_space_once():
 def test_payments_are_checked(fields, fault):
     agent, rows = rows_of(Gives(**{"reward_parts": [2, 3], "reward_offsets": [0, 1], **fields}))
     assert fault in FAULTS[first_fault(agent, rows)[0]]
+
+
+def test_an_unused_payment_may_be_padded_with_any_offset():
+    assert first_fault(*rows_of(Gives(reward_parts=[2, 0], reward_offsets=[0, -1])))[0] == -1
 
 
 def test_a_reward_that_is_left_out_is_the_sum_of_its_parts():
@@ -123,6 +129,7 @@ def test_a_forgotten_mask_and_a_lossy_cast_bring_warnings():
         policy.act([0.8, 300], action_mask=[1, 1])
     with warnings.catch_warnings(action="error"):
         policy.act([1.0, 2.0], action_mask=[1, 1])
+        policy.export(masked=True)
 
 
 def test_a_callback_that_changes_the_environment_is_stopped():
@@ -135,6 +142,12 @@ def test_a_callback_that_changes_the_environment_is_stopped():
     with pytest.raises(jaxgae.TrainingError, match="changed during the run"):
         jaxgae.train(SHORT, env=env, callbacks=[change])
     assert env.note == 512, "an attribute that steps do not read may change"
+
+
+def test_a_callback_that_changes_one_of_several_copies_brings_a_warning():
+    env = Scripted()
+    with pytest.warns(UserWarning, match="other environments are copies"):
+        jaxgae.train(SHORT, env=env, callbacks=[lambda report: setattr(env, "bonus", report.steps)])
 
 
 def test_keys_of_another_generator_work():

@@ -17,7 +17,16 @@ from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_traced
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvParameters, Flags, Key, Numbers, Observation, PyTree
+from jaxgae.core.types import (
+    Action,
+    EnvParameters,
+    EnvSource,
+    Flags,
+    Key,
+    Numbers,
+    Observation,
+    PyTree,
+)
 from jaxgae.envs.simulators import infos
 from jaxgae.envs.simulators.groups import Group
 from jaxgae.envs.simulators.precision import PrecisionCheck
@@ -41,8 +50,10 @@ class SimulatorDriver:
         make_group: Callable[[], Group],
         num_envs: int,
         reward_at: RewardAt | None,
+        original: EnvSource = None,
     ) -> None:
-        self.num_envs = num_envs
+        """`original` is a user's instance, where the other environments are copies of it."""
+        self.num_envs, self.original = num_envs, original
         self.parameters: EnvParameters = {}
         self._watchdog = Watchdog()
         weakref.finalize(self, self._watchdog.close)
@@ -62,6 +73,8 @@ class SimulatorDriver:
                 spec, masked=masked, reward_at=reward_at or spec.reward_at
             )
             self._precision = PrecisionCheck(self.spec)
+            if not masked and masks.branch_sizes(spec.action_space):
+                self._group.warn_of_hidden_mask()
         except BaseException:
             self.close()
             raise
@@ -142,21 +155,24 @@ class SimulatorDriver:
     def _steps(self, action: Action) -> list[Step]:
         _poll(jax.tree.leaves(action)[0])
         group, actions = self._group, spaces.unstack(self.spec.action_space, action)
-        steps = self._watchdog.call(group.awaited, group.step, actions)
         self._step_counts[group] = count = self._step_counts[group] + 1
         if count <= _SEEDING_STEPS[-1] and group is self._groups[0]:
-            self._examine(steps, count)
-        return steps
+            return self._examined_steps(actions, count)
+        return self._watchdog.call(group.awaited, group.step, actions)
 
-    def _examine(self, steps: list[Step], count: int) -> None:
+    def _examined_steps(self, actions: list[Action], count: int) -> list[Step]:
+        group = self._group
+        before = group.sources() if count in _SEEDING_STEPS and self._seeding.undecided else None
+        steps = self._watchdog.call(group.awaited, group.step, actions)
         if count == 1:
             _warn_about(self._group.unused_time_keys())
         if count <= _PRECISION_STEPS:
             self._precision.add(steps)
         if count == _PRECISION_STEPS:
             self._precision.judge()
-        if count in _SEEDING_STEPS and self._seeding.undecided:
-            self._seeding.after_steps(self._group.sources())
+        if before is not None:
+            self._seeding.around_a_step(before, group.sources())
+        return steps
 
     def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
         columns: Any = Step._make(zip(*steps, strict=True))

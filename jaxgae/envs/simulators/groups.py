@@ -31,6 +31,10 @@ class Group(Protocol):
         """Return the keys of the first step's `info` that look like an overlooked duration."""
         ...
 
+    def warn_of_hidden_mask(self) -> None:
+        """Name a wrapper that hides a mask. This is called where none was found."""
+        ...
+
     def sources(self) -> list[Sources]:
         """Describe the randomness of a few environments, if they can be looked into."""
         ...
@@ -99,6 +103,9 @@ class LocalGroup:
 
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys
+
+    def warn_of_hidden_mask(self) -> None:
+        self._stacks[0].warn_of_hidden_mask()
 
     def sources(self) -> list[Sources]:
         return sources_of(self._envs)

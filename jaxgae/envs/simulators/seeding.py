@@ -1,5 +1,6 @@
 """Noticing, from resets and steps that happen anyway, randomness that ignores reset's seed."""
 
+import pickle
 import random
 import types
 import zlib
@@ -10,14 +11,15 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from gymnasium import Space
 
+from jaxgae.core.records import is_key
 from jaxgae.core.types import EnvSource
 from jaxgae.envs.simulators.reading import Step, warn
 from jaxgae.envs.simulators.wrappers import drifts, layers
 
 _MOST_OBJECTS, _MOST_CHILDREN = 5000, 200
-_NOT_SEARCHED = type, types.ModuleType, Space, random.SystemRandom
+_NOT_SEARCHED = type, types.ModuleType, random.SystemRandom
+_GLOBALS = {"the global np.random": np.random.get_state, "the global random": random.getstate}
 _COPIES = "the environments are copies that all play the same episodes"
 _REMEDY = "call super().reset(seed=seed) and draw all random numbers from self.np_random"
 
@@ -35,7 +37,10 @@ class Sources(NamedTuple):
 def sources_of(envs: Sequence[EnvSource]) -> list[Sources]:
     """Describe the first few, to compare them. What they share counts for the first."""
     seen: dict[int, object] = {}
-    return [Sources(dict(_generators(env, seen)), drifts(env)) for env in envs[:3]]
+    found = [Sources(dict(_generators(env, seen)), drifts(env)) for env in envs[:3]]
+    for first in found[:1]:
+        first.generators.update({path: _digest(read()) for path, read in _GLOBALS.items()})
+    return found
 
 
 class Trial(NamedTuple):
@@ -64,8 +69,10 @@ class SeedCheck:
     def undecided(self) -> bool:
         return bool(self._deaf) and not self._warned
 
-    def after_steps(self, sources: list[Sources]) -> None:
-        self._blame(self._deaf & _changed(self._before, sources))
+    def around_a_step(self, before: list[Sources], after: list[Sources]) -> None:
+        # Anything may draw from a global generator between two steps.
+        since_reset = _changed(self._before, after) - _GLOBALS.keys()
+        self._blame(self._deaf & (since_reset | _changed(before, after)))
 
     def _blame(self, paths: set[str]) -> None:
         if not paths:
@@ -122,9 +129,13 @@ def _generators(env: EnvSource, seen: dict[int, object]) -> Iterator[tuple[str, 
             continue
         seen[id(value)] = value
         if (state := _state(value)) is not None:
-            yield path, zlib.crc32(repr(state).encode())
+            yield path, _digest(state)
         elif len(queue) < _MOST_OBJECTS:
             queue.extend(islice(_children(path, value), _MOST_CHILDREN))
+
+
+def _digest(state: object) -> int:
+    return zlib.crc32(pickle.dumps(state))
 
 
 def _state(value: EnvSource) -> object:
@@ -132,6 +143,8 @@ def _state(value: EnvSource) -> object:
         return value.bit_generator.state
     if issubclass(type(value), np.random.RandomState):
         return value.get_state(legacy=False)
+    if isinstance(value, jax.Array) and is_key(value):
+        return jax.random.key_data(value).tolist()
     return value.getstate() if issubclass(type(value), random.Random) else None
 
 

@@ -4,10 +4,8 @@ import contextlib
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
 from typing import Any
 
-import jax
 import numpy as np
 from gymnasium.vector import (
     AsyncVectorEnv,
@@ -25,7 +23,7 @@ from jaxgae.core.types import Action, EnvSource, FlatMask, Mask, Numbers, Observ
 from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys, warn
 from jaxgae.envs.simulators.seeding import Sources, sources_of
 from jaxgae.envs.simulators.tapping import OwnOptions, tapped
-from jaxgae.envs.simulators.wrappers import SKIPPERS, Stack, attribute, layers
+from jaxgae.envs.simulators.wrappers import DRIFTING, SKIPPERS, Stack, attribute, layers
 
 
 class VectorGroup:
@@ -57,7 +55,9 @@ class VectorGroup:
         self._taps = contextlib.ExitStack()
         self._envs = list(self._base.envs) if isinstance(self._base, SyncVectorEnv) else []
         self._stack, *self._inner = (self._read_through(own, keys) for own in (env, *self._envs))
-        self._remote_wrappers = self._look_into_processes(keys)
+        self._remote_wrappers = self._look_into_processes()
+        if "NormalizeObservation" in self._remote_wrappers:
+            warn(DRIFTING)
         if mode == AutoresetMode.DISABLED:
             for wrapper in self._wrappers:
                 self._taps.callback(OwnOptions(wrapper.env, "reset").remove)
@@ -139,6 +139,14 @@ class VectorGroup:
             )
         return self._readers[0].unused_time_keys
 
+    def warn_of_hidden_mask(self) -> None:
+        for stack in (self._stack, *self._inner[:1]):
+            stack.warn_of_hidden_mask()
+        if any(name.endswith("Observation") for name in self._remote_wrappers):
+            # The vector itself makes such a spare one, to learn its spaces.
+            with contextlib.closing(self._base.env_fns[0]()) as spare:
+                self._read_through(spare, TimeKeys()).warn_of_hidden_mask()
+
     def sources(self) -> list[Sources]:
         if "NormalizeObservation" in self._remote_wrappers:
             return [Sources({}, drifts=True)]
@@ -166,21 +174,11 @@ class VectorGroup:
     def _read_through(self, env: EnvSource, keys: TimeKeys) -> Stack:
         return self._taps.enter_context(contextlib.closing(Stack(env, keys)))
 
-    def _look_into_processes(self, keys: TimeKeys) -> list[str]:
-        """Warn of wrappers that are out of reach there, and return the names of all."""
+    def _look_into_processes(self) -> list[str]:
+        """Return the names of the wrappers that are out of reach there."""
         if not isinstance(self._base, AsyncVectorEnv):
             return []
-        names = re.findall(r"<(\w+)", self._base.call("__str__")[0])
-        if any(name.endswith("Observation") for name in names):
-            # The vector itself makes such a spare one, to learn its spaces.
-            with contextlib.closing(self._base.env_fns[0]()) as spare:
-                hidden = self._read_through(spare, keys).hidden_mask
-            if hidden:
-                warn(
-                    f"a wrapper among {', '.join(names[:-1])} hides the observation's action_mask: "
-                    "put it in info too, or use env.workers in place of an AsyncVectorEnv"
-                )
-        return names
+        return re.findall(r"<(\w+)", self._base.call("__str__")[0])
 
     def _step_or_filler(
         self,
@@ -223,18 +221,12 @@ class VectorGroup:
         return starts
 
     def _find_mask_method(self) -> Callable[[], Mask] | None:
-        """The outermost `action_masks` counts, and failing that a mask that a wrapper hides."""
-        own, hidden = self._stack.mask_method(), self._stack.hidden_mask
-        if own is not hidden:
+        """The outermost `action_masks` counts."""
+        if own := self._stack.mask_method():
             return own
         if self._standard and self._base.call("has_wrapper_attr", "action_masks")[0]:
             return lambda: self._base.call("action_masks")
-        if hidden:
-            return lambda: [jax.tree.map(itemgetter(r.index), hidden()) for r in self._readers]
-        if self._env.single_action_space != getattr(self._base, "single_action_space", None):
-            return None
-        inner = [stack.hidden_mask for stack in self._inner]
-        return (lambda: [method and method() for method in inner]) if any(inner) else None
+        return None
 
     def _method_masks(self) -> Sequence[Mask]:
         return self._mask_method() if self._mask_method else [None] * len(self._readers)

@@ -77,6 +77,9 @@ class WorkerGroup:
     def keep_info(self, keys: Sequence[str]) -> None:
         self._call("keep_info", [(keys,)] * len(self._workers))
 
+    def warn_of_hidden_mask(self) -> None:
+        self._call("warn_of_hidden_mask", [()])
+
     def unused_time_keys(self) -> list[str]:
         return self._call("unused_time_keys", [()])[0]
 

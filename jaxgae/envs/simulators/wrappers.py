@@ -7,19 +7,21 @@ from collections.abc import Callable, Mapping
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Dict, flatdim
-from gymnasium.vector import VectorActionWrapper, VectorEnv, VectorWrapper
+from gymnasium.spaces import Dict
+from gymnasium.vector import VectorEnv, VectorWrapper
 
-from jaxgae.core import masks
 from jaxgae.core.types import EnvSource, Info, Mask, Numbers
 from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, TimeKeys, warn
 from jaxgae.envs.simulators.tapping import Tap
 
 # Of Gymnasium's own wrappers, only these take several steps at once.
 SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
+DRIFTING = (
+    "NormalizeObservation keeps statistics that differ between environments and are "
+    "not stored with the policy: remove it, since jaxgae normalises observations itself"
+)
 # A wrapper that has skipped nothing in this many steps is no longer listened to, which costs time.
 _TRIAL_STEPS = 1000
-_observed = functools.partial(masks.given_or_observed, None)
 
 
 def layers(env: EnvSource) -> list[EnvSource]:
@@ -48,20 +50,15 @@ def drifts(env: EnvSource) -> bool:
 
 
 class Stack:
-    """Recovers the masks and durations that one environment's wrappers drop, until `close`."""
+    """Finds one environment's masks, and recovers the durations that its wrappers drop."""
 
     def __init__(self, env: EnvSource, keys: TimeKeys) -> None:
         self._env, self._layers = env, layers(env)
         self._taps = contextlib.ExitStack()
-        self.hidden_mask: Callable[[], Mask] | None = None
         if drifts(env):
-            warn(
-                "NormalizeObservation keeps statistics that differ between environments and are "
-                "not stored with the policy: remove it, since jaxgae normalises observations itself"
-            )
+            warn(DRIFTING)
         if not keys.clock:  # A clock runs on through the steps that are skipped.
             self._add_up(keys.duration or DEFAULT_DURATION_KEY)
-        self._uncover_mask()
 
     def mask_method(self) -> Callable[..., Mask] | None:
         """`action_masks` may also be a property or an attribute, to be read at every step."""
@@ -71,7 +68,7 @@ class Stack:
                 return found
             if found is not None:
                 return functools.partial(getattr, layer, "action_masks")
-        return self.hidden_mask
+        return None
 
     def close(self) -> None:
         self._taps.close()
@@ -85,43 +82,15 @@ class Stack:
                     self._taps.callback(taps[index].remove)
                 taps[depth].listen_to(taps[depth + 1])
 
-    def _uncover_mask(self) -> None:
-        shown = [_mask_size(layer) is not None for layer in self._layers]
-        if shown[0] or not any(shown) or self.mask_method():
-            return
-        actions = _space(self._env, "action")
-        if not (choices := sum(masks.branch_sizes(actions))):
-            return
-        seen: list[Mask] = [None]
-        for layer in self._layers:
-            if isinstance(layer, gymnasium.ActionWrapper | VectorActionWrapper):
-                break
-            if _mask_size(layer) == choices and _space(layer, "action") == actions:
-                for method in "reset", "step":
-                    self._taps.callback(_Masks(layer, method, seen).remove)
-                self.hidden_mask = lambda: seen[0]
-                return
-        warn(
-            f"{type(self._layers[shown.index(True) - 1]).__name__} hides the observation's "
-            "action_mask, which may not fit the outermost actions and so is not used: give the "
-            "outermost wrapper an action_masks method"
-        )
-
-
-class _Masks(Tap):
-    """Keeps the mask of a layer's latest observation in `seen`."""
-
-    def __init__(self, layer: EnvSource, method: str, seen: list[Mask]) -> None:
-        super().__init__(layer, method)
-        self._seen, self._is_team = seen, hasattr(layer, "possible_agents")
-
-    def __call__(self, *arguments: object, **keywords: object) -> tuple:
-        result = self.original(*arguments, **keywords)
-        if self._is_team:
-            self._seen[0] = {name: _observed(own) for name, own in result[0].items()}
-        else:
-            self._seen[0] = _observed(result[0])
-        return result
+    def warn_of_hidden_mask(self) -> None:
+        """It is not read from beneath: a policy in use would lack it, and never learned without."""
+        shown = [_shows_a_mask(layer) for layer in self._layers]
+        if any(shown) and not shown[0] and not self.mask_method():
+            warn(
+                f"{type(self._layers[shown.index(True) - 1]).__name__} hides the observation's "
+                "action_mask, so forbidden actions will be taken: remove it, since jaxgae takes a "
+                "Dict as it is, or give the mask in info or by an action_masks method too"
+            )
 
 
 class _Durations(Tap):
@@ -203,19 +172,12 @@ def _may_skip(layer: EnvSource, inner: EnvSource) -> bool:
     return named or _author(layer) not in ("gymnasium", "pettingzoo")
 
 
-def _space(layer: EnvSource, kind: str) -> gymnasium.Space:
-    """Return the space of one environment, or of one member."""
-    if hasattr(layer, "possible_agents"):
-        return getattr(layer, f"{kind}_space")(layer.possible_agents[0])
-    prefix = "single_" if isinstance(layer, VectorEnv) else ""
-    return getattr(layer, f"{prefix}{kind}_space")
-
-
-def _mask_size(layer: EnvSource) -> int | None:
-    """Return the number of entries of the mask in a layer's observations, if it has one."""
+def _shows_a_mask(layer: EnvSource) -> bool:
     # A layer that is never seen from outside need not have a space.
     with contextlib.suppress(AttributeError, NotImplementedError):
-        space = _space(layer, "observation")
-        if isinstance(space, Dict) and "action_mask" in space.spaces:
-            return None if hasattr(layer, "agent_iter") else flatdim(space["action_mask"])
-    return None
+        if hasattr(layer, "possible_agents"):
+            space = layer.observation_space(layer.possible_agents[0])
+        else:
+            space = layer.observation_space
+        return isinstance(space, Dict) and "action_mask" in space.spaces
+    return False

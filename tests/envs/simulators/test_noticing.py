@@ -9,6 +9,7 @@ import types
 import warnings
 
 import gymnasium
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -41,6 +42,11 @@ def own_in_steps(env):
     return env.count and own(env)
 
 
+def next_key(env):
+    env.model.streams[0], used = jax.random.split(env.model.streams[0])
+    return jax.random.uniform(used)
+
+
 COPIES = r"copies that all play the same episodes, .* seed .* Drawing.model.streams\[0\]"
 
 
@@ -60,7 +66,16 @@ COPIES = r"copies that all play the same episodes, .* seed .* Drawing.model.stre
             "copies.*CountingTeam.inner.model",
         ),
         (lambda: Drawing(own, np.random.default_rng), [], "seed does not decide the episodes"),
-        (lambda: Drawing(lambda _: random.random()), [], "same seed gave different starts"),
+        (lambda: Drawing(lambda _: random.random()), [], "does not reach the global random"),
+        (lambda: Drawing(lambda _: random.SystemRandom().random()), [], "gave different starts"),
+        (
+            Drawing(
+                lambda env: env.model.streams[0].sample(), lambda: spaces.Box(0, 1, (), seed=0)
+            ),
+            [],
+            COPIES,
+        ),
+        (Drawing(next_key, lambda: jax.random.key(0)), [], COPIES),
     ],
 )
 def test_an_ignored_seed_is_named_before_any_step(env, overrides, message):
@@ -85,6 +100,14 @@ def test_a_generator_that_only_steps_use_is_named_at_the_first():
     with driven(env) as driver, pytest.warns(UserWarning, match=COPIES):
         play(driver, 1)
     assert env.steps == 1
+
+
+def test_so_is_a_global_one():
+    with (
+        driven(Drawing(lambda env: env.count and np.random.rand())) as driver,
+        pytest.warns(UserWarning, match="does not reach the global np.random"),
+    ):
+        play(driver, 1)
 
 
 class Reseeding(Drawing):

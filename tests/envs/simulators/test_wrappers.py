@@ -62,17 +62,19 @@ class TeamCounts(BaseParallelWrapper):
         return {name: own["count"] for name, own in observations.items()}, *rest
 
 
-MASKED = {
+HIDDEN = {
     "flattened": flattened,
     "flattened, deeper": lambda: wrappers.FrameStackObservation(flattened(), 2),
     "filtered": lambda: wrappers.FilterObservation(MaskShown(), ["count"]),
     "in a vector": lambda: SyncVectorEnv([flattened] * 2),
     "same step": lambda: SyncVectorEnv([flattened] * 2, autoreset_mode=AutoresetMode.SAME_STEP),
     "flattened vector": lambda: wrappers.vector.FlattenObservation(SyncVectorEnv([MaskShown] * 2)),
+    "in a team": lambda: TeamCounts(CountingTeam(MaskShown)),
+}
+MASKED = {
     "vector wrapper": lambda: VectorWrapper(VectorMasks(SyncVectorEnv([Counting] * 2))),
     "team wrapper": lambda: TeamMasks(CountingTeam()),
     "by member": lambda: MemberMasks(CountingTeam()),
-    "hidden in a team": lambda: TeamCounts(CountingTeam(MaskShown)),
 }
 
 
@@ -89,11 +91,10 @@ def test_so_is_reward_timing(name):
         assert driver.spec.reward_at == "end"
 
 
-def test_a_hidden_mask_of_other_actions_is_named_and_not_used():
-    def make():
-        return wrappers.TransformAction(flattened(), lambda x: 1 - x, None)
-
-    with pytest.warns(UserWarning, match="FlattenObservation hides"), driven(make) as driver:
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_wrapper_that_hides_a_mask_is_named(name):
+    named = "(Observation|TeamCounts) hides the observation's action_mask"
+    with pytest.warns(UserWarning, match=named), driven(HIDDEN[name]) as driver:
         assert not driver.spec.masked
 
 
@@ -166,7 +167,7 @@ def test_a_users_wrapper_that_loses_durations_is_named(env, message, expected):
 
 
 def test_an_instance_is_left_as_it_was():
-    env = wrappers.MaxAndSkipObservation(wrappers.FlattenObservation(MaskShown(timed().report)), 2)
+    env = wrappers.MaxAndSkipObservation(timed(), 2)
     assert durations(env) == [3, 7, 5, 3]
     assert not {"step", "reset"} & {*vars(env), *vars(env.env), *vars(env.unwrapped)}
 
@@ -192,8 +193,9 @@ def flattened_and_timed():
 
 @pytest.mark.parametrize("env", [normalised, lambda: SyncVectorEnv([normalised])])
 def test_statistics_that_the_policy_never_gets(env):
-    with pytest.warns(UserWarning, match="NormalizeObservation keeps statistics"):
+    with pytest.warns(UserWarning, match="keeps statistics|hides") as caught:
         assert durations(env) == [3, 7, 5, 3]
+    assert "NormalizeObservation keeps statistics" in str(caught[0].message)
 
 
 def test_wrappers_in_the_processes_of_a_vector_are_named():
