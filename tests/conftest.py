@@ -32,6 +32,13 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def untuned_compiler():
-    """The tests that start real processes compile as users do."""
+    """The tests that start real processes compile as users do, and so do those with `tuned`."""
     with backend.forced(dataclasses.replace(backend.CPU, tunes_compiler=False)):
+        yield
+
+
+@pytest.fixture
+def tuned():
+    """For a run that is long enough to repay a slower compilation."""
+    with backend.forced(backend.CPU):
         yield

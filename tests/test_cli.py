@@ -10,6 +10,9 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
+from jaxgae.core import backend
+
+pytestmark = pytest.mark.slow
 
 
 def invoke(*arguments):
@@ -19,7 +22,8 @@ def invoke(*arguments):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "größe [b] 1"
-    outcome = invoke("train", "job_selection", "num_seeds=2", "seed=5", "--out", out)
+    with backend.forced(backend.CPU):
+        outcome = invoke("train", "job_selection", "num_seeds=2", "seed=5", "--out", out)
     assert outcome.exit_code == 0, outcome.output
     assert "100%" in outcome.output
     assert str(out) in outcome.output

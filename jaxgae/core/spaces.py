@@ -164,13 +164,15 @@ def from_json(data: dict[str, Any]) -> Space:
         sizes, starts = (np.reshape(data[name], shape) for name in ("sizes", "starts"))
         return MultiDiscrete(sizes, dtype=dtype, start=starts)
     low, high = (np.resize(np.array(data[name], float), shape) for name in ("low", "high"))
-    if np.issubdtype(dtype, np.floating) or np.isfinite([low, high]).all():
-        low, high = _cast(low, dtype), _cast(high, dtype)
-    return Box(low, high, shape, dtype)
+    box = Box(_cast(low, dtype), _cast(high, dtype), shape, dtype)
+    # Gymnasium cannot take infinities in an array for int64.
+    box.bounded_below, box.bounded_above = np.asarray(low > -np.inf), np.asarray(high < np.inf)
+    return box
 
 
 def _cast(bound: np.ndarray, dtype: type) -> np.ndarray:
     if np.issubdtype(dtype, np.integer):
         # The largest int64 rounds up on its way through float64.
-        bound = np.minimum(bound, np.nextafter(2.0**63, 0))
-    return bound.astype(dtype)
+        limits = np.iinfo(dtype)
+        bound = np.clip(bound, limits.min, min(limits.max, np.nextafter(2.0**63, 0)))
+    return np.asarray(bound).astype(dtype)

@@ -109,6 +109,8 @@ WITHOUT_US = """
 import json, sys
 sys.modules.update(jaxgae=None, flax=None, gymnasium=None)
 import jax, numpy as np
+
+pytestmark = pytest.mark.slow
 program = jax.export.deserialize(bytearray(sys.stdin.buffer.read()))
 observation = {
     "image": np.tile(np.arange(81, dtype=np.uint8).reshape(9, 9, 1), (3, 1, 1, 1)),

@@ -13,6 +13,8 @@ from jaxgae.config.sources import parse_axis, with_values
 from tests.folders import arrays
 from tests.toys import Bandit, settings
 
+pytestmark = pytest.mark.slow
+
 CONFIG = settings("total_steps=2048", "num_seeds=2", "time.lam_per=decision", "max_devices=null")
 ENV = Bandit(rewards=(1.0, 2.0), durations=(1.0, 10.0))
 GRID = {"time.gamma": np.array([0.0, 0.9]), "learner.learning_rate": [1e30, 3e-3]}
@@ -45,7 +47,6 @@ def test_a_member_gets_the_result_that_it_would_get_alone(swept, tmp_path):
     np.testing.assert_allclose(*(run.policy(1).value([1800.0]) for run in (member, alone)), 1e-3)
 
 
-@pytest.mark.slow
 def test_running_it_again_finishes_it(swept, tmp_path):
     root = shutil.copytree(swept.results[0].run_dir.parent, tmp_path / "copy")
     shutil.rmtree(root / "3")
@@ -91,7 +92,6 @@ def test_the_command_checks_every_combination_before_it_trains(axis, tmp_path):
     assert axis.split(",")[1] in outcome.output
 
 
-@pytest.mark.slow
 def test_the_command_ranks_two_programs(tmp_path):
     grid = "time.use_durations=false,true", "total_steps=131072", "eval.max_steps=500"
     outcome = CliRunner().invoke(app, ["sweep", "job_selection", *grid, "--out", str(tmp_path)])

@@ -22,6 +22,8 @@ from PIL import Image
 import jaxgae
 from jaxgae import TimeStep, envs, exact
 
+pytestmark = pytest.mark.slow
+
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 equal = np.testing.assert_array_equal
 
@@ -280,7 +282,6 @@ def test_plots(result, tmp_path):
     assert out.is_file()
 
 
-@pytest.mark.slow
 def test_resuming(result, tmp_path):
     folder, reports = shutil.copytree(result.run_dir, tmp_path / "run"), []
     with pytest.raises(jaxgae.ConfigError, match="transform"):
@@ -293,13 +294,11 @@ def test_resuming(result, tmp_path):
     close(resumed.summary["eval"]["reward_rate"], [1, 1])
 
 
-@pytest.mark.slow
 def test_bad_data_is_a_training_error(config_file):
     with pytest.raises(jaxgae.TrainingError, match="reward"):
         jaxgae.train(config_file, **{**OWN, "env": Errands(pay=np.nan)})
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the mean decision lasts")
 def test_a_sweep(config_file, tmp_path):
     # Untransformed, the long errand is the better one only where the future hardly counts.
@@ -588,7 +587,6 @@ def command(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.slow
 def test_the_commands_of_a_run(command, config_file, tmp_path):
     out, gif, plot = tmp_path / "run", tmp_path / "episode.gif", tmp_path / "plot.png"
     command("train", config_file, "env.kwargs.pay=3", "--out", out)
@@ -602,7 +600,6 @@ def test_the_commands_of_a_run(command, config_file, tmp_path):
     assert all(path.is_file() for path in (gif, plot))
 
 
-@pytest.mark.slow
 def test_the_sweep_command(command, config_file, tmp_path):
     grid = "time.gamma=0.2,0.8", "num_seeds=1", "env.kwargs.pay=3"
     command("sweep", config_file, *grid, "--out", tmp_path, "--rank-by", "return")

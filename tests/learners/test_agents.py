@@ -102,6 +102,7 @@ def test_a_masked_hybrid_action_from_an_image():
     assert action["force"] == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.usefixtures("tuned")
 def test_a2c_balances_the_pole():
     result = jaxgae.train(jaxgae.Config.load("cartpole_a2c", "max_devices=1"))
     assert result.summary["eval"]["return"][0] >= 450

@@ -68,6 +68,7 @@ def test_gradients_are_clipped_to_a_global_norm(pendulum):
     assert_allclose(np.linalg.norm(states.optimizer[0].mu[0]), 0.1 * 1e-3, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_ratio_starts_at_one_with_everything_on():
     config = settings(
         "learner.learning_rate=0",

@@ -112,6 +112,7 @@ def test_a_hold_passes_on_the_info_of_its_last_step():
 
 
 @pytest.mark.parametrize("name", ["ppo", "poca"])
+@pytest.mark.slow
 def test_an_own_model_and_loss_on_a_team(name):
     def loss(rows):
         total, terms = jaxgae.default_loss(rows)
@@ -127,6 +128,7 @@ def test_an_own_model_and_loss_on_a_team(name):
     assert ("baseline_loss" in metrics) == (name == "poca")
 
 
+@pytest.mark.slow
 def test_an_own_memory_starts_afresh_with_each_episode_and_is_replayed():
     class Counting(nn.Module):
         def initial_memory(self):
@@ -242,6 +244,7 @@ def test_a_learner_sees_the_final_observation_and_chooses_how_to_explore():
     assert (metrics["seen"], metrics["taken"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_either_profile_gives_the_same_learning():
     def learned():
         _, state, metrics = first_step(

@@ -19,6 +19,8 @@ from tests.folders import assert_same_run, log, steps_saved
 from tests.scripted import Scripted
 from tests.toys import Bandit, settings
 
+pytestmark = pytest.mark.slow
+
 CONFIG = settings(
     "env.id=Pendulum",
     "env.max_episode_steps=50",
@@ -155,7 +157,6 @@ def test_loading_unpickles_nothing(whole, monkeypatch):
     assert checkpoints.last_good(RunFolder(whole)).step == 2048
 
 
-@pytest.mark.slow
 def test_the_format_1_fixture_resumes(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/run_v1", tmp_path / "run")
     before, result = log(folder), jaxgae.resume(folder, total_steps=768)

@@ -94,6 +94,7 @@ def test_a_members_view_of_its_groupmates(trajectory):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "poca"])
+@pytest.mark.slow
 def test_a_policy_replays_the_rollout_and_its_bootstrap(algorithm):
     config = settings(
         *CONFIG,
@@ -202,6 +203,7 @@ def test_what_cannot_work_is_refused(env, override, message):
         jaxgae.make_algorithm(settings(override), env=env)
 
 
+@pytest.mark.slow
 def test_check_describes_a_team():
     arguments = ["check", "pettingzoo:tests.teams.scripts", "env.num_envs=1"]
     outcome = CliRunner().invoke(app, arguments)

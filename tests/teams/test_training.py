@@ -105,6 +105,7 @@ def test_devices_with_unequal_numbers_of_decisions_agree_with_one():
     chex.assert_trees_all_close(iterate(config, env, 2), iterate(config, env), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.usefixtures("tuned")
 def test_poca_wins_the_sacrifice_game_and_its_policy_loads(tmp_path):
     config = jaxgae.Config.load("sacrifice", *SMALL, "network.attention_size=16", "max_devices=1")
     assert jaxgae.train(config, out=tmp_path).summary["eval"]["return"][0] >= 0.95
@@ -131,6 +132,7 @@ class Alone:
         return self.reset(key)
 
 
+@pytest.mark.usefixtures("tuned")
 def test_a_crew_on_its_own_clocks_reaches_the_optimal_rate():
     config = jaxgae.Config.load("job_crew", "algorithm=ppo", "max_devices=1", "eval.max_steps=2000")
     result = jaxgae.train(config)

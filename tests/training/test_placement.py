@@ -8,6 +8,7 @@ from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.toys import settings
 
 
+@pytest.mark.slow
 def test_devices_do_not_change_the_result():
     # Unclipped, Adam's first moment is the raw gradient, so a wrong factor would show there.
     config = settings(

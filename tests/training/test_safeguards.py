@@ -76,6 +76,7 @@ def test_an_observation_outside_its_space_is_found(seen, terminated, part):
     assert first_stray(space, rows) == part
 
 
+@pytest.mark.slow
 def test_training_names_the_part_that_left_its_space_once():
     env = Gives(spaces.Dict(queue=spaces.Discrete(2)), start={"queue": 0}, observation={"queue": 2})
     with pytest.warns(UserWarning, match="part 'queue' lies outside its space") as told:
@@ -132,6 +133,7 @@ def test_a_forgotten_mask_and_a_lossy_cast_bring_warnings():
         policy.export(masked=True)
 
 
+@pytest.mark.slow
 def test_a_callback_that_changes_the_environment_is_stopped():
     env = Bandit()
 
@@ -144,6 +146,7 @@ def test_a_callback_that_changes_the_environment_is_stopped():
     assert env.note == 512, "an attribute that steps do not read may change"
 
 
+@pytest.mark.slow
 def test_a_callback_that_changes_one_of_several_copies_brings_a_warning():
     env = Scripted()
     with pytest.warns(UserWarning, match="other environments are copies"):
@@ -180,6 +183,7 @@ def test_a_broken_library_is_found_before_the_first_step(module, tmp_path, monke
     assert not list(tmp_path.glob("[!.]*"))
 
 
+@pytest.mark.slow
 def test_sigterm_in_the_final_evaluation_closes_the_simulators(tmp_path):
     made, trained = [], []
 
@@ -217,11 +221,13 @@ def run(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_keys_with_dots_do_not_collide(whole):
     arrays = checkpoints.last_good(RunFolder(whole)).arrays
     assert [arrays[f"context.observation.{name}"][0, 0] for name in ("a%2Eb", "a.b")] == [5, 1]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_only_fails_to_load_is_not_called_damaged(run, monkeypatch):
     def fail(path):
         raise ValueError("RESOURCE_EXHAUSTED: too many open files")
@@ -232,6 +238,7 @@ def test_a_checkpoint_that_only_fails_to_load_is_not_called_damaged(run, monkeyp
     assert steps_saved(run) == [256, 512]
 
 
+@pytest.mark.slow
 def test_other_bounds_are_named(run):
     with pytest.raises(ConfigError, match=r"action's part '0' had the space Box\(0.0, 1.0.*100"):
         jaxgae.resume(run, env=pushing(high=100))
@@ -239,6 +246,7 @@ def test_other_bounds_are_named(run):
         jaxgae.resume(run, env=pushing(seen=10))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_more_environments(run):
     result = jaxgae.resume(run, env=pushing(), total_steps=1500, num_envs=6)
     assert [row["step"] for row in log(run)] == [256, 512, 896, 1280, 1664]
@@ -247,6 +255,7 @@ def test_a_run_resumes_with_more_environments(run):
     assert json.loads((run / "config.json").read_text())["env"]["num_envs"] == 6
 
 
+@pytest.mark.slow
 def test_steps_are_counted_past_32_bits(run):
     description, arrays = store.last_good(folder := RunFolder(run))
     far = {**description, "step": 2**33}, {**arrays, "iteration": np.int32([2**25])}
@@ -257,6 +266,7 @@ def test_steps_are_counted_past_32_bits(run):
     assert (result.metrics[-1]["step"], steps_saved(run)) == (2**33 + 256, [2**33, 2**33 + 256])
 
 
+@pytest.mark.slow
 def test_a_log_as_an_editor_saves_it(run):
     folder = RunFolder(run)
     rows, lines = folder.read_metrics(), folder.metrics.read_text().splitlines()

@@ -100,6 +100,7 @@ def test_vector_environments(expected, mode, make, overrides):
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.slow
 def test_asynchronous_vector_environments(expected, mode):
     makers = [functools.partial(Scripted, reuses_buffer=False)] * 2
     rows = collect(lambda: AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode))
@@ -246,6 +247,7 @@ def test_a_vector_environment_that_omits_one_duration():
     ("failure", "message"),
     [("raises", "at its step 5 raised KeyError"), ("dies", "died at its step 5, with exit code 7")],
 )
+@pytest.mark.slow
 def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, message):
     before = set(psutil.Process().children())
     with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
@@ -273,6 +275,7 @@ class Forking(Scripted):
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.slow
 def test_a_simulators_child_does_not_hide_a_workers_death(tmp_path):
     signal = tmp_path / "signal"
     with pytest.raises(jaxgae.TrainingError, match="died at its step 5"):
@@ -281,6 +284,7 @@ def test_a_simulators_child_does_not_hide_a_workers_death(tmp_path):
     signal.touch()
 
 
+@pytest.mark.slow
 def test_a_worker_may_take_its_time_to_close(tmp_path):
     def make():
         def close():

@@ -10,8 +10,9 @@ from jaxgae.cli import app
 from tests.scripted import Scripted
 from tests.toys import settings
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_gymnasiums_frozen_lake_values_for_every_lambda():
     values = []
     for lam in (0, 0.9, 1):
