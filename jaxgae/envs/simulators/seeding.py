@@ -5,7 +5,7 @@ import random
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,7 +19,10 @@ from jaxgae.envs.simulators.wrappers import drifts, layers
 
 _MOST_OBJECTS, _MOST_CHILDREN = 5000, 200
 _NOT_SEARCHED = type, types.ModuleType, random.SystemRandom
-_GLOBALS = {"the global np.random": np.random.get_state, "the global random": random.getstate}
+_GLOBALS: dict[str, Callable[[], object]] = {
+    "the global np.random": np.random.get_state,
+    "the global random": random.getstate,
+}
 _COPIES = "the environments are copies that all play the same episodes"
 _REMEDY = "call super().reset(seed=seed) and draw all random numbers from self.np_random"
 
