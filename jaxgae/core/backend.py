@@ -78,8 +78,8 @@ def compiler_options(effort: int) -> CompilerOptions:
         return {}
     return accepted(
         ("xla_backend_optimization_level", effort),
-        # The older code generator takes a third less time, and its loops are as fast.
-        ("xla_cpu_use_fusion_emitters", False),
+        # The older code generator is much quicker, and its code half as fast.
+        ("xla_cpu_use_fusion_emitters", effort > 0),
         # Each is worth a few percent: a wider tanh where the CPU has it, and fewer copies in loops.
         ("xla_cpu_prefer_vector_width", 512),
         ("xla_cpu_copy_insertion_use_region_analysis", True),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import backend
 from jaxgae.core.types import EnvParameters, Key, Metrics, Statistics
@@ -118,7 +118,7 @@ class Algorithm:
         return state, {
             **progress,
             **metrics,
-            "parameter_norm": optax.tree.norm(state.params),
+            "parameter_norm": jnp.linalg.norm(ravel_pytree(state.params)[0]),
             "learning_rate": hyper.learning_rate,
             "stray_part": first_stray(self.agent.observation_space, rollout),
             "fault": jnp.where(fault[0] >= 0, fault, metrics.get("fault", fault)),

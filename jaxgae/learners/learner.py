@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import across
 from jaxgae.core.errors import ConfigError
@@ -117,10 +118,11 @@ class Learner:
                 raise ConfigError("learner's objective must return a pair: (total, {name: scalar})")
             return result
 
-        params, optimizer, terms = self.setup.optimizer.step(
-            checked, state.params, state.optimizer, state.hyperparameters
+        vector, unravel = ravel_pytree(state.params)
+        vector, optimizer, terms = self.setup.optimizer.step(
+            checked, vector, unravel, state.optimizer, state.hyperparameters
         )
-        return state.replace(params=params, optimizer=optimizer), terms
+        return state.replace(params=unravel(vector), optimizer=optimizer), terms
 
     def average(self, tree: Tree) -> Tree:
         """Average a tree over the devices that share the environments."""

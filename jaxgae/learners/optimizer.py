@@ -46,17 +46,25 @@ class Optimizer:
         return state
 
     def step(
-        self, objective: Objective, params: Params, state: optax.OptState, hyper: Hyperparameters
-    ) -> tuple[Params, optax.OptState, Metrics]:
-        """Descend the gradient, averaged over the devices and clipped to a global norm."""
+        self,
+        objective: Objective,
+        vector: jax.Array,
+        unravel: Callable[[jax.Array], Params],
+        state: optax.OptState,
+        hyper: Hyperparameters,
+    ) -> tuple[jax.Array, optax.OptState, Metrics]:
+        """Descend the gradient, averaged over the devices and clipped to a global norm.
+
+        The parameters come and go as one vector, which is quicker to carry through a loop.
+        """
+        params = unravel(vector)
         gradients, terms = jax.grad(objective, has_aux=True)(params)
-        gradient, unravel = ravel_pytree(gradients)
-        gradient, terms = across.average((gradient, terms))
+        gradient, terms = across.average((ravel_pytree(gradients)[0], terms))
         clipped, _ = optax.clip_by_global_norm(hyper.max_gradient_norm).update(gradient, ())
         with blamed("optimizer", _FORM):
             changes, state = self.make(hyper.learning_rate).update(unravel(clipped), state, params)
-            params = optax.apply_updates(params, changes)
-        return params, state, {**terms, "gradient_norm": jnp.linalg.norm(gradient)}
+            vector = optax.apply_updates(vector, ravel_pytree(changes)[0])
+        return vector, state, {**terms, "gradient_norm": jnp.linalg.norm(gradient)}
 
     def _warn_if_unscheduled(self, params: Params, state: optax.OptState) -> None:
         if not is_used_by(lambda rate: self.make(rate).update(params, state, params), 1.0):

@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import across
 from jaxgae.core.errors import ConfigError, blamed
@@ -36,6 +37,8 @@ class Update:
         settings, hyper = self.setup.settings, state.hyperparameters
         sequences = _cut(rollout, self._normalized(targets, rollout), settings.sequence_length)
 
+        vector, unravel = ravel_pytree(state.params)
+
         def gradient_step(carry: PyTree, indices: jax.Array) -> tuple[PyTree, PyTree]:
             before, active = carry
 
@@ -43,10 +46,11 @@ class Update:
                 chosen = _take(sequences, indices)
                 return self._judged(self._minibatch(state.replace(params=params), chosen))
 
-            params, optimizer, metrics = self.setup.optimizer.step(
-                objective, before[0], before[1], hyper
+            vector, optimizer = before
+            *stepped, metrics = self.setup.optimizer.step(
+                objective, vector, unravel, optimizer, hyper
             )
-            after, goes_on, kl = (params, optimizer), active, metrics.pop("_kl")
+            after, goes_on, kl = tuple(stepped), active, metrics.pop("_kl")
             if hyper.target_kl is not None:
                 goes_on = active & (kl <= hyper.target_kl)
                 after = optax.tree.where(goes_on, after, before)
@@ -59,9 +63,9 @@ class Update:
         indices = minibatch_indices(
             state.key, per_env, num_envs, settings.epochs, settings.minibatches
         )
-        start = (state.params, state.optimizer), jnp.bool_(True)
-        ((params, optimizer), _), (metrics, counted) = jax.lax.scan(gradient_step, start, indices)
-        return state.replace(params=params, optimizer=optimizer), {
+        start = (vector, state.optimizer), jnp.bool_(True)
+        ((vector, optimizer), _), (metrics, counted) = jax.lax.scan(gradient_step, start, indices)
+        return state.replace(params=unravel(vector), optimizer=optimizer), {
             "explained_variance": _explained_variance(targets),
             **{name: values.mean(where=counted) for name, values in metrics.items()},
         }
