@@ -71,7 +71,9 @@ def _attributes(thing: object, depth: int = _DEPTH) -> Iterator[Hashable]:
         yield repr(thing)
     elif depth and not isinstance(thing, jax.Array | ModuleType) and not callable(thing):
         own = {**vars(type(thing)), **getattr(thing, "__dict__", {})}
-        parts = thing.values() if isinstance(thing, Mapping) else own.values()
+        # Python's own, such as a dataclass's fields, are thousands of objects that never change.
+        plain = (part for name, part in own.items() if not name.startswith("__"))
+        parts = thing.values() if isinstance(thing, Mapping) else plain
         for part in islice(thing if isinstance(thing, list | tuple) else parts, _ENTRIES):
             yield from _attributes(part, depth - 1)
     else:
