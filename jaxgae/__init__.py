@@ -18,7 +18,16 @@ from jaxgae.estimators import (
 
 if TYPE_CHECKING:
     from jaxgae import envs, exact
-    from jaxgae.api import evaluate, load_policy, make_algorithm, plot, resume, sweep, train
+    from jaxgae.api import (
+        compare,
+        evaluate,
+        load_policy,
+        make_algorithm,
+        plot,
+        resume,
+        sweep,
+        train,
+    )
     from jaxgae.config import Config
     from jaxgae.envs import Env
     from jaxgae.learners.learner import Learner
@@ -35,6 +44,7 @@ __all__ = [
     "TimeStep",
     "TrainingError",
     "Trajectory",
+    "compare",
     "default_loss",
     "discounted_cumsum",
     "discounted_returns",

@@ -1,7 +1,18 @@
 """The public functions."""
 
-from jaxgae.api.policies import evaluate, load_policy, plot
+from jaxgae.api.comparing import compare
+from jaxgae.api.evaluating import evaluate
+from jaxgae.api.policies import load_policy, plot
 from jaxgae.api.sweeps import sweep
 from jaxgae.api.training import make_algorithm, resume, train
 
-__all__ = ["evaluate", "load_policy", "make_algorithm", "plot", "resume", "sweep", "train"]
+__all__ = [
+    "compare",
+    "evaluate",
+    "load_policy",
+    "make_algorithm",
+    "plot",
+    "resume",
+    "sweep",
+    "train",
+]

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxgae.api.horizons import with_measured_horizon
+from jaxgae.api.measures import constraints_of, watched_measures
 from jaxgae.api.parts import Parts
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
@@ -21,6 +23,7 @@ from jaxgae.learners.learner import Learner, Setup
 from jaxgae.learners.optimizer import Optimizer, adam
 from jaxgae.learners.own_learner import OwnLearner
 from jaxgae.learners.ppo.advantages import Advantages
+from jaxgae.learners.ppo.constrained import ConstrainedPPO
 from jaxgae.learners.ppo.credit import credit_for
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import clipped_surrogate, default_loss, policy_gradient
@@ -39,7 +42,8 @@ def build_algorithm(
     config: Config, parts: Parts, driver: Driver, stored: Architecture | None = None
 ) -> Algorithm:
     """`stored` is the architecture of a run that is resumed. Nothing is compiled here."""
-    parts, config = parts.completed(config), fitted(config, driver)
+    parts = parts.completed(config)
+    config = fitted(config, driver)
     has_own_functions = bool(parts.transform or parts.loss or parts.learner)
     if has_own_functions and isinstance(driver, SimulatorDriver):
         driver.expose_info()
@@ -48,13 +52,15 @@ def build_algorithm(
         config, parts, driver.spec, policies[0]._agent.architecture if policies else stored
     )
     length = config.sequence_length_for(agent.has_memory)
+    measures = watched_measures(config, driver)
     setup = Setup(
         spec=driver.spec,
         settings=_filled(Settings, config, sequence_length=length, num_envs=driver.num_envs),
         agent=agent,
         optimizer=Optimizer(parts.optimizer or adam),
         collector=Collector(driver, agent, config.learner.rollout_steps, "sample"),
-        warm=bool(policies),
+        measures=measures,
+        warm=parts.start_from is not None,
     )
     start = Start(hyperparameters=hyperparameters_of(config), env_parameters=driver.parameters)
     starts = [start.replace(weights=weights_for(agent, policy)) for policy in policies] or [start]
@@ -75,8 +81,8 @@ def try_parts(algorithm: Algorithm) -> None:
 
 
 def fitted(config: Config, driver: Driver) -> Config:
-    """A ready-made vector environment brings its own size."""
-    return Config.load(config, f"env.num_envs={driver.num_envs}")
+    """A ready-made vector environment brings its own size, and a horizon is measured."""
+    return with_measured_horizon(Config.load(config, f"env.num_envs={driver.num_envs}"), driver)
 
 
 def hyperparameters_of(config: Config) -> Hyperparameters:
@@ -109,6 +115,7 @@ def _agent(config: Config, parts: Parts, spec: Spec, earlier: Architecture | Non
         members=spec.members,
         own_clocks=spec.own_clocks,
         critic=critic,
+        constrained=bool(config.constraints),
         conventions=earlier.conventions if earlier else Conventions(),
     )
     return Agent(
@@ -119,14 +126,15 @@ def _agent(config: Config, parts: Parts, spec: Spec, earlier: Architecture | Non
 def _learner(config: Config, parts: Parts, setup: Setup) -> Learner:
     if parts.learner:
         return OwnLearner.of(functools.partial(parts.learner, **config.learner.kwargs), setup)
+    surrogate = policy_gradient if config.algorithm == "a2c" else clipped_surrogate
+    own = setup, advantages_of(setup, parts), Update(setup, parts.loss or default_loss, surrogate)
+    return ConstrainedPPO(*own, constraints_of(config)) if config.constraints else PPO(*own)
+
+
+def advantages_of(setup: Setup, parts: Parts) -> Advantages:
     stream = RewardStream(setup.settings, setup.spec.reward_at)
     credit = credit_for(setup.agent.architecture)
-    surrogate = policy_gradient if config.algorithm == "a2c" else clipped_surrogate
-    return PPO(
-        setup,
-        Advantages(setup.agent.actions, credit, stream, parts.transform),
-        Update(setup, parts.loss or default_loss, surrogate),
-    )
+    return Advantages(setup.agent.actions, credit, stream, parts.transform)
 
 
 def _filled(record: type, config: Config, **derived: object) -> Any:

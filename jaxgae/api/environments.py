@@ -16,6 +16,7 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource
 from jaxgae.envs import ChosenHold, RandomHold
 from jaxgae.envs.driver import Driver
+from jaxgae.envs.fixed_duration import FixedDuration
 from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.envs.protocol import Env, declared
 from jaxgae.envs.simulators.driver import SimulatorDriver
@@ -88,6 +89,7 @@ def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
         _refuse(section, "held actions, which keep the environment's own timing", "reward_at")
 
     def wrap(env: Env) -> Env:
+        env = FixedDuration(env, section.duration) if section.duration else env
         env = with_time_limit(env, section.max_episode_steps)
         if hold is None:
             return env
@@ -98,8 +100,7 @@ def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
 
 
 def _from_pettingzoo(section: EnvSection, env: EnvSource, make: Callable | None) -> SimulatorDriver:
-    time_keys = TimeKeys(section.duration_key, section.clock_key)
-    keys = TeamKeys(time_keys, section.group_reward_key, section.deciding_key)
+    keys = TeamKeys(_time_keys(section), section.group_reward_key, section.deciding_key)
     make_team = (lambda: ParallelTeam(make(), keys)) if make else None
     return _from_gymnasium(section, ParallelTeam(env, keys), make_team, TeamGroup)
 
@@ -111,7 +112,7 @@ def _from_gymnasium(
     local_group: type[LocalGroup] = LocalGroup,
 ) -> SimulatorDriver:
     _refuse(section, "a Gymnasium or PettingZoo environment", "hold")
-    keys = TimeKeys(section.duration_key, section.clock_key)
+    keys = _time_keys(section)
     borrowed = None if make else env
     make = make or _copier(env)
     inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
@@ -161,16 +162,22 @@ def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
 
 def _from_vector(section: EnvSection, env: VectorEnv, make: Callable | None) -> SimulatorDriver:
     _refuse(section, "a ready-made vector environment", "hold", "workers", "max_episode_steps")
-    keys, unused = TimeKeys(section.duration_key, section.clock_key), [env]
+    keys, unused = _time_keys(section), [env]
 
     def make_group() -> Group:
         if unused:
             return VectorGroup(unused.pop(), keys, borrowed=make is None)
         if make is None:
-            raise ConfigError("each seed needs its own vector environment: pass a factory")
+            raise ConfigError(
+                "each seed needs its own vector environment, and so does eval.every: pass a factory"
+            )
         return VectorGroup(make(), keys, borrowed=False)
 
     return SimulatorDriver(make_group, env.num_envs, section.reward_at)
+
+
+def _time_keys(section: EnvSection) -> TimeKeys:
+    return TimeKeys(section.duration_key, section.clock_key, section.duration)
 
 
 def _refuse(section: EnvSection, subject: str, *keys: str) -> None:

@@ -8,6 +8,8 @@ import jax
 
 from jaxgae.api.algorithms import build_algorithm, fitted, hyperparameters_of
 from jaxgae.api.environments import make_driver
+from jaxgae.api.head_starts import give_head_start
+from jaxgae.api.measures import constraints_of
 from jaxgae.api.parts import Parts
 from jaxgae.api.sizes import check_memory, check_spaces
 from jaxgae.api.stored import describe
@@ -17,12 +19,14 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.evaluation.scoring import Evaluator
 from jaxgae.learners.algorithm import Algorithm
+from jaxgae.models.actions import Exploration
 from jaxgae.models.architecture import Architecture
 from jaxgae.reports import trackers
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
+from jaxgae.training.judging import Judge
 from jaxgae.training.loop import Run
 from jaxgae.training.results import Callback, Result
 from jaxgae.training.runner import CompiledRunner, Restore, Runner
@@ -52,6 +56,7 @@ def train_afresh(
         interrupts = stack.enter_context(Interrupts(patient=machines.several()))
         algorithm = stack.enter_context(opened(configs[0], parts, len(configs)))
         configs = [fitted(config, algorithm.driver) for config in configs]
+        give_head_start(algorithm, configs[0], parts, machines.is_writer() and progress)
         journals = [
             new_journal(config, parts, algorithm, folder, index)
             for index, (config, folder) in enumerate(zip(configs, folders, strict=True))
@@ -60,8 +65,7 @@ def train_afresh(
             for config, journal in zip(configs, journals, strict=True):
                 stack.enter_context(_in_new_folder(journal, describe(config, parts)))
         run = compiled_run(configs[0], algorithm, journals, tolerant=tolerant)
-        run.train(callbacks, progress, interrupts)
-        return run.finish()
+        return run.train(callbacks, progress, interrupts)
 
 
 @contextlib.contextmanager
@@ -117,8 +121,7 @@ def compiled_run(
         least_rows = 0 if machines.several() else backend.profile().least_rows
         devices = jax.devices()[: config.max_devices]
         runner = CompiledRunner(algorithm, seeds, schedule.log_every, devices, least_rows)
-    evaluator = Evaluator(driver, algorithm.agent, config.eval.episodes, config.eval.max_steps)
-    return Run(runner, schedule, journals, evaluator, restore, tolerant)
+    return Run(runner, schedule, journals, _judge(config, algorithm), restore, tolerant)
 
 
 def check_loggers(config: Config, folder: RunFolder | None) -> None:
@@ -163,6 +166,14 @@ def _in_new_folder(journal: Journal, description: dict[str, Any]) -> Iterator[No
             raise
 
 
+def _judge(config: Config, algorithm: Algorithm) -> Judge:
+    limits, evaluator = (config.eval.episodes, config.eval.max_steps), None
+    if config.eval.episodes != 0:
+        way: Exploration = "sample" if config.constraints else "greedy"
+        evaluator = Evaluator(algorithm.driver, algorithm.agent, *limits, way, algorithm.measures)
+    return Judge(evaluator, constraints_of(config), by_rate=algorithm.settings.center_rewards)
+
+
 def _schedule(config: Config, steps_per_iteration: int, done: int) -> Schedule:
     def iterations(steps: int) -> int:
         return max(steps // steps_per_iteration, 1)
@@ -173,4 +184,5 @@ def _schedule(config: Config, steps_per_iteration: int, done: int) -> Schedule:
         log_every=min(iterations(log_every), config.iterations),
         checkpoint_every=config.checkpoint_every and iterations(config.checkpoint_every),
         keep_checkpoints=config.keep_checkpoints,
+        evaluate_every=config.eval.every and iterations(config.eval.every),
     )

@@ -21,8 +21,9 @@ from jaxgae.learners.optimizer import OptimizerFactory, adam
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.ppo.trajectory import Transform
 from jaxgae.policies.policy import Policy
+from jaxgae.policies.rules import RuleFunction
 
-Origin: TypeAlias = Policy | str | os.PathLike[str]
+Origin: TypeAlias = Policy | RuleFunction | str | os.PathLike[str]
 
 # The config key that names each keyword's part.
 KEYS = {
@@ -88,6 +89,11 @@ class Parts:
                 raise ConfigError(f"{first} cannot go with {second}: {reason}")
         if config.learner.kwargs and "learner" not in found:
             raise ConfigError("learner.kwargs are for your own learner, but there is none")
+        if config.constraints and "learner" in found:
+            raise ConfigError(
+                "constraints cannot go with learner, which would not heed them: a learner of your "
+                "own finds the figures in rollout.timestep.info"
+            )
         for name in found.keys() & {"optimizer", "loss", "transform", "learner"}:
             if not callable(found[name]):
                 kind = "a class" if name == "learner" else "a function"

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxgae.api.algorithms import fitted
+from jaxgae.api.head_starts import give_head_start
 from jaxgae.api.launching import check_loggers, compiled_run, new_journal, opened, tracking
 from jaxgae.api.parts import KEYS, Parts
 from jaxgae.api.stored import given_parts, stored_config
@@ -23,11 +24,12 @@ from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import State
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.checkpoints import Checkpoint
-from jaxgae.storage.folder import RunFolder, write_json
+from jaxgae.storage.choosing import best_rows
+from jaxgae.storage.folder import Row, RunFolder, write_json
 from jaxgae.training import machines
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.placement import grid
-from jaxgae.training.results import Callback, Result
+from jaxgae.training.results import Best, Callback, Result
 from jaxgae.training.runner import Restore
 
 
@@ -58,7 +60,9 @@ def resume_run(
         if changes.get("max_devices") is None and algorithm.driver.compiled:
             _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
         own = folder if machines.is_writer() else None
+        give_head_start(algorithm, config, parts, machines.is_writer() and progress)
         journal = new_journal(config, parts, algorithm, own, **earlier)
+        journal.best = _bests(folder, config, parts, journal.rows)
         restore = _restore(checkpoint, config, algorithm) if checkpoint else None
         run = compiled_run(config, algorithm, [journal], restore, tolerant)
         with machines.together():
@@ -71,8 +75,7 @@ def resume_run(
                 stored["env"]["num_envs"] = config.env.num_envs
                 write_json(folder.config, stored)
                 stack.enter_context(tracking(journal, stored))
-        run.train(callbacks, progress, interrupts)
-        return run.finish()[0]
+        return run.train(callbacks, progress, interrupts)[0]
 
 
 def _config(stored: dict[str, Any], parts: Parts, changes: Mapping[str, int | None]) -> Config:
@@ -182,6 +185,20 @@ def _history(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> dict[
     if logged < step and len(failures) < config.num_seeds:
         _tell(f"the log lacks steps {logged:,} to {step:,}, so its times will be too small")
     return {"rows": rows, "failures": failures, "saved_step": step}
+
+
+def _bests(folder: RunFolder, config: Config, parts: Parts, rows: list[Row]) -> dict[int, Best]:
+    found = {}
+    for seed, row in best_rows(rows).items():
+        own = parts.completed(config)
+        try:
+            stored = checkpoints.at(folder, row["step"])
+        except ConfigError as error:
+            _tell(f"the best policy of seed {seed} is lost, so a new one is sought: {error}")
+            continue
+        policy = stored.policy(seed - config.seed, own.network, own.model)
+        found[seed] = Best(row["step"], row, policy._weights)
+    return found
 
 
 def _tell(text: str) -> None:

@@ -50,7 +50,8 @@ class Sweep:
 
     A row of the table holds the combination's `settings`, the `mean` over seeds of the evaluation
     named by `ranked_by` with the `half_width` of its 95% interval, the `scores` of each seed, the
-    number of `failed_seeds`, and the name of its run `folder`.
+    numbers of `failed_seeds` and of `unmet_seeds`, which miss a constraint, and the name of its run
+    `folder`.
     """
 
     ranked_by: str
@@ -105,6 +106,8 @@ def sweep(
         raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
     configs = [Config.checked(with_values(config, settings)) for settings in combinations]
+    if any(own.eval.episodes == 0 for own in configs):
+        raise ConfigError("a sweep ranks by evaluation, which eval.episodes = 0 would skip")
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     for name, key in KEYS.items():
         if key in grid and getattr(parts, name) is not None:
@@ -204,17 +207,24 @@ def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str |
                 "half_width": half_width,
                 "scores": scores[by],
                 "failed_seeds": sum(map(bool, result.summary["failures"])),
+                "unmet_seeds": _unmet_seeds(result),
                 "folder": result.run_dir and result.run_dir.name,
             }
         )
 
-    def badness(index: int) -> tuple[int, float]:
+    def badness(index: int) -> tuple[int, int, float]:
         # A mean over the surviving seeds alone would flatter settings that diverge.
         row = table[index]
-        return row["failed_seeds"], math.inf if row["mean"] is None else -row["mean"]
+        loss = math.inf if row["mean"] is None else -row["mean"]
+        return row["failed_seeds"], row["unmet_seeds"], loss
 
     order = sorted(range(len(table)), key=badness)
     return Sweep(by, [table[i] for i in order], [results[i] for i in order])
+
+
+def _unmet_seeds(result: Result) -> int:
+    verdicts = [own["met"] for own in result.summary.get("constraints", {}).values()]
+    return sum(False in seed for seed in zip(*verdicts, strict=True))
 
 
 def _write(ranked: Sweep, path: Path) -> None:

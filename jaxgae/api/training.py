@@ -7,6 +7,7 @@ import flax.linen as nn
 
 from jaxgae.api.algorithms import build_algorithm, try_parts
 from jaxgae.api.environments import make_driver
+from jaxgae.api.head_starts import give_head_start
 from jaxgae.api.launching import train_afresh
 from jaxgae.api.parts import Origin, Parts
 from jaxgae.api.resuming import resume_run
@@ -36,7 +37,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
 ) -> Result:
-    """Train `num_seeds` policies, then evaluate each greedily.
+    """Train `num_seeds` policies, then evaluate each: greedily, or under constraints by sampling.
 
     Args:
         config: A TOML path, a shipped config's name, a nested dict or a `Config`. It may also name
@@ -50,7 +51,8 @@ def train(
         loss: A function from a minibatch to (total, {name: scalar}); see `default_loss`.
         transform: A pure function that rewrites each rollout's `Trajectory` inside the update.
         learner: A subclass of `Learner`, in place of PPO.
-        start_from: A policy or a run folder, whose weights take the place of random ones.
+        start_from: A policy, its file or a run folder, whose weights take the place of random
+            ones; or a rule, `rule(observation, action_mask) -> action`, which is imitated first.
         out: A new or empty folder for the run's files. With None, nothing is written.
         callbacks: Called with a report after every chunk; one that returns True stops the run.
         progress: Whether to show progress. By default, only in a terminal or a notebook.
@@ -127,4 +129,5 @@ def make_algorithm(
     algorithm = build_algorithm(config, parts, make_driver(config.env, env))
     if parts.any_in(config):
         try_parts(algorithm)
+    give_head_start(algorithm, config, parts, None)
     return algorithm

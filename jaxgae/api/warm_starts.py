@@ -22,11 +22,13 @@ _SAME_FOR_OURS = ("hidden", "activation", "shared", "memory")
 def starting_policies(parts: Parts) -> list[Policy]:
     """Return the policies that the seeds take in turn: a run gives one for each good seed."""
     origin = parts.start_from
-    if origin is None or isinstance(origin, Policy):
-        return [] if origin is None else [origin]
+    if origin is None or callable(origin):  # A rule is imitated once the algorithm is built.
+        return []
+    if isinstance(origin, Policy):
+        return [origin]
     if not isinstance(origin, str | os.PathLike):
         raise ConfigError(
-            f"start_from must be a policy or a run folder, not a {type(origin).__name__}"
+            f"start_from must be a policy, a run folder or a rule, not a {type(origin).__name__}"
         )
     try:
         checkpoint = checkpoints.last_good(RunFolder(origin))

@@ -30,6 +30,22 @@ class Explore(enum.StrEnum):
     RANDOM = "random"
 
 
+_WAYS: dict[Explore | None, Any] = {
+    None: None,
+    Explore.GREEDY: False,
+    Explore.SAMPLE: True,
+    Explore.RANDOM: "random",
+}
+Exploring = Annotated[
+    Explore | None, typer.Option(help="By default greedy, or under constraints sample.")
+]
+Episodes = Annotated[int | None, typer.Option(min=1, help="In place of eval.episodes.")]
+EpisodeSeed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Draws the episodes.")]
+StepName = Annotated[
+    str | None, typer.Option(help="best, or a checkpoint's step. By default, the last.")
+]
+
+
 @app.callback()
 def main(
     distributed: Annotated[
@@ -84,37 +100,66 @@ def resume(
 def evaluate(
     run_dir: RunDir,
     overrides: Overrides = None,
-    explore: Annotated[Explore, typer.Option(help="How to choose actions.")] = Explore.GREEDY,
-    episodes: Annotated[int | None, typer.Option(help="In place of eval.episodes.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Draws the episodes.")] = 0,
+    explore: Exploring = None,
+    episodes: Episodes = None,
+    seed: EpisodeSeed = 0,
     gif: Annotated[Path | None, typer.Option(help="Render an episode of the first seed.")] = None,
+    step: StepName = None,
 ) -> None:
     """Score every seed of a run on fresh episodes."""
-    from jaxgae.api.parts import named_modules
-    from jaxgae.api.policies import evaluate_alike
+    from jaxgae.api.evaluating import evaluate_all
+    from jaxgae.api.measures import constraints_of
     from jaxgae.api.stored import stored_config
-    from jaxgae.evaluation.scoring import summarize_scores
-    from jaxgae.storage import checkpoints
+    from jaxgae.cli import naming
+    from jaxgae.evaluation.scores import summarize_scores
+    from jaxgae.evaluation.verdicts import summarize_constraints
     from jaxgae.storage.folder import RunFolder
 
-    overrides = [*(overrides or ()), *([] if episodes is None else [f"eval.episodes={episodes}"])]
-    way: Any = {Explore.GREEDY: False, Explore.SAMPLE: True, Explore.RANDOM: "random"}[explore]
     with plain_messages():
-        if others := [text for text in overrides if not text.startswith(("env.", "eval."))]:
-            raise jaxgae.ConfigError(f"eval can change the env and eval sections, not {others[0]}")
-        config = stored_config(RunFolder(run_dir).read_config(), *overrides)
-        checkpoint = checkpoints.last_good(RunFolder(run_dir))
-        failures = checkpoint.failures
-        modules = named_modules(config)
-        alive = [index for index, failure in enumerate(failures) if not failure]
-        good = {index: checkpoint.policy(index, *modules) for index in alive}
-        if not good:
-            raise jaxgae.TrainingError(f"every seed of this run failed: {failures[0]}")
-        scores = dict(
-            zip(good, evaluate_alike([*good.values()], config, None, way, seed, gif), strict=True)
+        changes = naming.evaluation_overrides(overrides or (), episodes)
+        config = stored_config(RunFolder(run_dir).read_config(), *changes)
+        good, failures = naming.policies_of(run_dir, step)
+        scored = evaluate_all([*good.values()], config, None, _WAYS[explore], seed, gif, True)
+    scores = list(map(dict(zip(good, scored, strict=True)).get, range(len(failures))))
+    seeds = range(config.seed, config.seed + len(failures))
+    limits = summarize_constraints(constraints_of(config), scores)
+    print_scores(seeds, summarize_scores(scores), failures, limits)
+
+
+@app.command()
+def compare(
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="POLICY... [KEY=VALUE]...",
+            help="Run folders, saved policies and rules as python:MODULE:NAME, then any settings.",
+        ),
+    ],
+    config: Annotated[
+        str | None, typer.Option(help="A config or run folder. By default, the first run.")
+    ] = None,
+    explore: Exploring = None,
+    episodes: Episodes = None,
+    seed: EpisodeSeed = 0,
+    step: StepName = None,
+    measure: Annotated[str | None, typer.Option(help="return or reward_rate.")] = None,
+    out: Annotated[Path | None, typer.Option(help="An image of the gains to write.")] = None,
+) -> None:
+    """Score policies and rules on the same episodes, each against the first."""
+    from jaxgae.cli import naming
+    from jaxgae.reports import plots
+
+    with plain_messages():
+        contestants, settings = naming.contest(names, config, episodes, step)
+        if out:
+            plots.check_kind(out)
+        comparison = jaxgae.compare(
+            contestants, settings, seed=seed, measure=measure, explore=_WAYS[explore], progress=True
         )
-    by_seed = summarize_scores([scores.get(index) for index in range(len(failures))])
-    print_scores(range(config.seed, config.seed + len(failures)), by_seed, failures)
+        typer.echo(comparison)
+        if out:
+            plots.save(comparison.plot(), out)
+            typer.echo(f"figure: {out}")
 
 
 @app.command()

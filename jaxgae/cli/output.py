@@ -12,8 +12,9 @@ import typer
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.evaluation.confidence import half_width, mean_and_half_width
+from jaxgae.reports import tables
 
-_SCORES = ("return", "reward_rate")
+_SCORES, _SIDES = ("return", "reward_rate"), ("at_least", "at_most")
 
 
 @contextlib.contextmanager
@@ -39,51 +40,55 @@ def plain_messages(run_dir: Path | None = None) -> Iterator[None]:
 
 
 def print_summary(summary: dict[str, Any], run_dir: Path) -> None:
-    print_scores(summary["seeds"], summary["eval"], summary["failures"])
+    seeds, failures = summary["seeds"], summary["failures"]
+    print_scores(seeds, summary["eval"], failures, summary.get("constraints", {}))
+    if best := summary.get("best"):
+        steps = ", ".join(f"{step:,}" if step else "none" for step in best["step"])
+        typer.echo(f"at the best step ({steps}), on fresh episodes:")
+        print_scores(seeds, best, failures, best.get("constraints", {}))
     typer.echo(
         f"{summary['steps']:,} steps a seed at {summary['steps_per_second']:,.0f} steps/s, "
         f"after {summary['compile_seconds']:.1f} s of compiling\nrun folder: {run_dir}"
     )
 
 
-def print_scores(seeds: Sequence[int], scores: dict[str, list], failures: Sequence[Any]) -> None:
+def print_scores(
+    seeds: Sequence[int], scores: dict[str, Any], failures: Sequence[Any], limits: dict[str, Any]
+) -> None:
+    figures = {name.replace("_", " "): (scores[name], scores[f"{name}_se"]) for name in _SCORES}
+    figures |= {f"info.{key}": (x, scores["info_se"][key]) for key, x in scores["info"].items()}
     for index, (seed, failure) in enumerate(zip(seeds, failures, strict=True)):
-        if failure:
-            typer.echo(f"seed {seed} failed: {failure}")
-            continue
         ended, cut = scores["episodes"][index], scores["cut_episodes"][index]
+        if failure or ended is None:
+            typer.echo(f"seed {seed} " + (f"failed: {failure}" if failure else "was not evaluated"))
+            continue
         parts = _described(
-            {
-                name: (scores[name][index], half_width(scores[f"{name}_se"][index], ended + cut))
-                for name in _SCORES
-            }
+            {k: (x[index], half_width(se[index], ended + cut)) for k, (x, se) in figures.items()}
         )
         if ended and cut:
             parts.append(f"{cut} episodes cut at eval.max_steps")
         typer.echo(f"seed {seed}: {', '.join(parts)} (95% intervals over {ended + cut} episodes)")
-    if (count := len(seeds) - sum(map(bool, failures))) > 1:
-        parts = _described({name: mean_and_half_width(scores[name]) for name in _SCORES})
+        for key, own in limits.items():
+            bounds = [f"{side.replace('_', ' ')} {own[side]:g}" for side in _SIDES if side in own]
+            found = tables.interval(own["value"][index], own["half_width"][index])
+            verdict = "met" if own["met"][index] else "NOT met"
+            typer.echo(f"  {key} {' and '.join(bounds)} per {own['per']}: {verdict}, at {found}")
+    if (count := sum(ended is not None for ended in scores["episodes"])) > 1:
+        parts = _described({name: mean_and_half_width(x) for name, (x, _) in figures.items()})
         typer.echo(f"mean: {', '.join(parts)} (95% intervals over {count} seeds)")
 
 
 def print_ranking(ranked_by: str, table: list[dict[str, Any]]) -> None:
     lines = [["folder", *table[0]["settings"], ranked_by, ""]]
     for row in table:
-        score = "none" if row["mean"] is None else _interval(row["mean"], row["half_width"])
-        failed = f"{row['failed_seeds']} seed(s) failed" if row["failed_seeds"] else ""
-        lines.append([row["folder"], *map(str, row["settings"].values()), score, failed])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+        faults = {"failed": row["failed_seeds"], "missed a constraint": row["unmet_seeds"]}
+        note = ", ".join(f"{count} seed(s) {fault}" for fault, count in faults.items() if count)
+        score = tables.interval(row["mean"], row["half_width"])
+        lines.append([row["folder"], *map(str, row["settings"].values()), score, note])
+    typer.echo(tables.aligned(lines))
 
 
 def _described(intervals: dict[str, tuple[float | None, float | None]]) -> list[str]:
     return [
-        f"{name.replace('_', ' ')} {_interval(mean, spread)}"
-        for name, (mean, spread) in intervals.items()
-        if mean is not None
+        f"{name} {tables.interval(*own)}" for name, own in intervals.items() if own[0] is not None
     ]
-
-
-def _interval(mean: float, spread: float | None) -> str:
-    return f"{mean:.5g}" + ("" if spread is None else f" +- {float(f'{spread:.2g}'):g}")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life")
+DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life", "horizon_decisions")
 
 
 def _import_path(text: str) -> str:
@@ -31,6 +31,12 @@ Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 ImportPath = Annotated[str, AfterValidator(_import_path)]
+# An entry that is None is left out, so that an override can remove one.
+WithoutNone = BeforeValidator(
+    lambda table: (
+        {k: x for k, x in table.items() if x is not None} if isinstance(table, dict) else table
+    )
+)
 Schedule = Literal["constant", "linear", "cosine"]
 
 

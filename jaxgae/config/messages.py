@@ -43,6 +43,8 @@ def all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 def _explain(error: ErrorDetails, keys: list[str]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
+        if error["loc"][0] == "constraints":
+            return f"unknown key {key}: a constraint has at_most, at_least and per"
         name = _OTHER_NAMES.get(last := str(error["loc"][-1]), last)
         moved = [known for known in keys if known.split(".")[-1] == name]
         sections = {known.rpartition(".")[0] for known in keys}
@@ -50,6 +52,8 @@ def _explain(error: ErrorDetails, keys: list[str]) -> str:
         return f"unknown key {key}{hint}"
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     message = message.replace("a valid tuple", "a list in square brackets")
+    if error["type"] == "model_type" and error["loc"][0] == "constraints":
+        message = "should be a table such as { at_most = 0.05 }"
     if not isinstance(error["input"], dict):
         message += f", but is {error['input']!r}"
     return f"{key}: {message}" if key else message

@@ -13,13 +13,16 @@ from jaxgae.config.fields import (
     ImportPath,
     NonNegative,
     Positive,
+    Real,
     Schedule,
     Section,
     Whole,
+    WithoutNone,
 )
 from jaxgae.config.messages import explain
 from jaxgae.config.sources import ConfigSource, read_settings
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.types import MeasureKind
 
 Layout = Literal["channels_last", "channels_first", "flat"]
 
@@ -39,11 +42,13 @@ class EnvSection(Section):
     max_episode_steps: Annotated[Count, Field(lt=2**31)] | None = None
     reward_at: Literal["start", "end", "spread"] | None = None
     hold: Hold | None = None
+    duration: Positive | None = None
     duration_key: str | None = None
     clock_key: str | None = None
     group_reward_key: str | None = None
     deciding_key: str | None = None
     workers: Annotated[Whole, Field(ge=0)] = 0
+    report: Annotated[dict[str, MeasureKind], WithoutNone] = Field(default={})
 
     @field_validator("hold", mode="before")
     @classmethod
@@ -55,8 +60,9 @@ class EnvSection(Section):
 
     @model_validator(mode="after")
     def _one_source_of_time(self) -> Self:
-        if self.duration_key and self.clock_key:
-            raise ValueError("duration_key and clock_key both give the durations: keep one")
+        given = [key for key in ("duration", "duration_key", "clock_key") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both give the durations: keep one")
         return self
 
 
@@ -64,6 +70,7 @@ class Time(Section):
     gamma: Fraction | None = None
     discount_rate: NonNegative | None = None
     half_life: Positive | None = None
+    horizon_decisions: Positive | None = None
     lam: Fraction = 0.95
     lam_per: Literal["time", "decision"] = "time"
     objective: Literal["discounted", "average"] = "discounted"
@@ -82,7 +89,7 @@ class Time(Section):
 
     @property
     def beta(self) -> float:
-        """The discount rate that the learner uses, -ln(gamma), however it was given."""
+        """The discount rate that the learner uses, -ln(gamma). A horizon must be measured first."""
         if self.objective == "average":
             return 0.0
         if self.gamma is not None:
@@ -116,6 +123,7 @@ class Learner(Section):
     normalize_observations: StrictBool = True
     scale_rewards: StrictBool = True
     warmup_steps: Annotated[Whole, Field(ge=0)] = 0
+    imitation_steps: Count | None = None
 
 
 class Network(Section):
@@ -142,8 +150,29 @@ class Network(Section):
 
 
 class Eval(Section):
-    episodes: Count | None = None
+    episodes: Annotated[Whole, Field(ge=0)] | None = None
     max_steps: Count = 10_000
+    every: Count | None = None
+
+    @model_validator(mode="after")
+    def _something_to_repeat(self) -> Self:
+        if self.every and self.episodes == 0:
+            raise ValueError("episodes = 0 skips evaluation, so it cannot go with every")
+        return self
+
+
+class Limit(Section):
+    at_most: Real | None = None
+    at_least: Real | None = None
+    per: Literal["time", "episode", "decision"] | None = None
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.at_most is None and self.at_least is None:
+            raise ValueError("needs at_most or at_least")
+        if self.at_most is not None and self.at_least is not None and self.at_least > self.at_most:
+            raise ValueError("at_least is above at_most")
+        return self
 
 
 class Config(Section):
@@ -171,6 +200,7 @@ class Config(Section):
     learner: Learner = Learner()
     network: Network = Network()
     eval: Eval = Eval()
+    constraints: Annotated[dict[str, Limit], WithoutNone] = Field(default={})
 
     @classmethod
     def load(cls, source: ConfigSource, *overrides: str) -> "Config":

@@ -5,6 +5,9 @@ import dataclasses
 from jaxgae.core.records import Record
 from jaxgae.core.types import Flags, Info, Mask, Numbers, Observation
 
+# Under this key of `info`, a step that is made of several has their "info" and "duration".
+HELD = "held"
+
 
 class TimeStep(Record):
     """What one environment reports after `reset` or `step`.
@@ -24,8 +27,9 @@ class TimeStep(Record):
         group_reward: For a team, what the step paid to all members together.
         present: [A] which members are in the team now. None means all.
         deciding: [A] which of them must choose their next action now. None means all.
-        info: Further arrays by name, the same ones on every step. Transforms, losses and learners
-            get them; a policy does not. What `reset` gives here is ignored.
+        info: Further arrays by name, the same ones on every step. `env.report`, constraints,
+            transforms, losses and learners get them; a policy does not. What `reset` gives here is
+            ignored.
 
     A team of A members puts a leading member axis on observation, reward and action mask. Its
     duration and its two flags are the whole team's.

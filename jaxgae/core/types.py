@@ -4,7 +4,7 @@ T counts steps, B environments and A a team's members. An axis in brackets exist
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import jax
 
@@ -37,4 +37,5 @@ PyTree: TypeAlias = Annotated[Any, "any tree of arrays"]
 Sample: TypeAlias = Annotated[tuple[jax.Array, ...], "the raw draw [..., entries] of each leaf"]
 Info: TypeAlias = Mapping[str, Numbers]
 EnvParameters: TypeAlias = dict[str, Numbers]
+MeasureKind: TypeAlias = Literal["sum", "last", "mean", "rate", "time_mean"]
 Tree = TypeVar("Tree")

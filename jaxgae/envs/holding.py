@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from jaxgae.core import masks
-from jaxgae.core.timestep import TimeStep
+from jaxgae.core.timestep import HELD, TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Numbers
 from jaxgae.envs.conforming import info_arrays, with_checked_payments
 from jaxgae.envs.parameters import Parameterised, is_count, static
@@ -70,7 +70,9 @@ class _Hold(Parameterised):
             stepped = step(jax.random.clone(key), state)
             # Select, never multiply: a step past the end of an episode may be all NaN.
             carry = jax.tree.map(lambda new, old: jnp.where(live, new, old), stepped, carry)
-            return carry, jax.tree.map(lambda new: jnp.where(live, new, 0), _payments(stepped[1]))
+            paid = jax.tree.map(lambda new: jnp.where(live, new, 0), _payments(stepped[1]))
+            info = jax.tree.map(lambda new: jnp.where(live, new, jnp.nan), stepped[1].info)
+            return carry, paid.replace(info=info)
 
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, key, state)[1])
         (state, last), paid = jax.lax.scan(tick, (state, blank), (jnp.arange(len(keys)), keys))
@@ -85,6 +87,7 @@ class _Hold(Parameterised):
             reward_parts=after(-self.decision_cost, paid.reward_parts),
             reward_offsets=after(0, starts[:, None] + paid.reward_offsets),
             reward_spans=None if paid.reward_spans is None else after(0, paid.reward_spans),
+            info=last.info and {**last.info, HELD: {"info": paid.info, "duration": paid.duration}},
         )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 
@@ -12,8 +13,9 @@ from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.types import Numbers
 from jaxgae.learners.advice import settings_warnings
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.learners.collecting import Collector
+from jaxgae.learners.collecting import random_rollouts
 from jaxgae.learners.faults import first_fault, raise_fault
+from jaxgae.learners.measures import describe_unreported
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.strays import describe_stray, first_stray
 
@@ -52,6 +54,12 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
         findings.facts.append(f"team: {spec.members} members, {clocks}")
     rows, again = _random_rows(algorithm)
     _describe(rows, findings)
+    for measure in {own.key: own for own in algorithm.measures.values()}.values():
+        if np.isnan(values := np.asarray(measure.reported(rows))).all():
+            findings.warnings.append(describe_unreported(measure, "in these steps"))
+        else:
+            span = f"{np.nanmin(values):.4g} to {np.nanmax(values):.4g}"
+            findings.facts.append(f"info.{measure.key}: {span}, mean {np.nanmean(values):.4g}")
     if (stray := int(first_stray(spec.observation_space, rows))) >= 0:
         findings.problems.append(describe_stray(spec.observation_space, stray))
     findings.warnings += settings_warnings(
@@ -59,7 +67,11 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
         algorithm.starts[0].hyperparameters,
         _real(rows, rows.timestep.duration).mean(),
     )
-    if not jax.tree.all(jax.tree.map(np.array_equal, rows.timestep, again.timestep)):
+    if not jax.tree.all(
+        jax.tree.map(
+            functools.partial(np.array_equal, equal_nan=True), rows.timestep, again.timestep
+        )
+    ):
         findings.warnings.append(
             "the same seed gave different steps, so runs will not repeat: call "
             "super().reset(seed=seed) and draw all random numbers from self.np_random"
@@ -68,16 +80,8 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
 
 def _random_rows(algorithm: Algorithm) -> list[Rollout]:
     """Take the same random steps twice."""
-    agent, driver = algorithm.agent, algorithm.driver
-    collector = Collector(driver, agent, STEPS, "random")
-    weights_key, start_key, key = jax.random.split(jax.random.key(0), 3)
-    weights = jax.jit(agent.init)(weights_key)
-
-    def collect() -> Rollout:
-        start = collector.start(driver.parameters, start_key)
-        return collector(weights, driver.parameters, start, key)[1]
-
-    run = jax.jit(collect) if driver.compiled else collect
+    agent = algorithm.agent
+    run = random_rollouts(algorithm.driver, agent, STEPS)
     rows = run()
     fault = first_fault(agent, rows, may_terminate=not algorithm.settings.center_rewards)
     raise_fault(np.asarray(fault), 0, "acting at random")

@@ -7,11 +7,10 @@ import numpy as np
 from PIL import Image
 
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.types import Key
+from jaxgae.core.types import Key, PyTree
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.collecting import Collector
-from jaxgae.models.actions import Exploration
-from jaxgae.models.agent import Agent, Weights
+from jaxgae.learners.following import Chooser, collector_for
+from jaxgae.models.agent import Agent
 from jaxgae.storage.folder import replacing
 
 _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
@@ -20,14 +19,14 @@ _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 def film(
     driver: Driver,
     agent: Agent,
-    weights: Weights,
-    exploration: Exploration,
+    weights: PyTree,
+    chooser: Chooser,
     key: Key,
     path: Path,
 ) -> None:
     """Draw the state at each decision of the first environment's first episode."""
-    collector = Collector(driver, agent, 1, exploration)
-    step = jax.jit(collector.__call__) if driver.compiled else collector
+    collector = collector_for(driver, agent, 1, chooser)
+    step = jax.jit(collector.__call__) if collector.compiled else collector
     start_key, *keys = jax.random.split(key, 1 + _MOST_FRAMES)
     position, frames = collector.start(driver.parameters, start_key), []
     for step_key in keys:

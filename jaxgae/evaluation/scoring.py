@@ -1,7 +1,7 @@
-"""Scoring a policy on fresh episodes, through the same rollout as training."""
+"""Scoring a policy or a rule on fresh episodes, through the same rollout as training."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
+from types import MappingProxyType
 
 import jax
 import numpy as np
@@ -10,12 +10,13 @@ from jaxgae.core.backend import compiler_options
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import JaxDriver
-from jaxgae.evaluation.confidence import standard_error
-from jaxgae.learners.collecting import Collector, Position
+from jaxgae.evaluation.scores import Evaluation, Ratio
+from jaxgae.learners.collecting import Position
 from jaxgae.learners.faults import first_fault, raise_fault
+from jaxgae.learners.following import Chooser, collector_for
+from jaxgae.learners.measures import Measures, describe_unreported
 from jaxgae.learners.rollout import Rollout
-from jaxgae.learners.strays import first_stray
-from jaxgae.models.actions import Exploration
+from jaxgae.learners.strays import describe_stray, first_stray
 from jaxgae.models.agent import Agent, Weights
 
 # Steps between two looks at whether the episodes are over. A simulator's spare ones are dear.
@@ -23,64 +24,19 @@ _JAX_BLOCK, _SIMULATOR_BLOCK = 100, 10
 _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    """Plain totals [episodes]. Where `ended` is False, the episode was cut at `max_steps`."""
+def evaluation_key(seed: int, periodic: bool = False) -> Key:
+    """Return a key whose stream training never draws from: `init` splits its key in three.
 
-    returns: np.ndarray
-    steps: np.ndarray
-    times: np.ndarray
-    ended: np.ndarray
-
-    @property
-    def mean_return(self) -> float | None:
-        """None where no episode ends. Cut episodes count, or the mean would favour short ones."""
-        return float(self.returns.mean()) if self.ended.any() else None
-
-    @property
-    def return_se(self) -> float | None:
-        return standard_error(self.returns) if self.ended.any() else None
-
-    @property
-    def reward_rate(self) -> float | None:
-        """sum(r) / sum(dt), or None if no time passed."""
-        return float(self.returns.sum() / self.times.sum()) if self.times.any() else None
-
-    @property
-    def reward_rate_se(self) -> float | None:
-        """The standard error of that ratio, by the delta method over independent episodes."""
-        if (rate := self.reward_rate) is None:
-            return None
-        return standard_error((self.returns - rate * self.times) / self.times.mean())
-
-    def summary(self) -> dict[str, float | None]:
-        return {
-            "return": self.mean_return,
-            "return_se": self.return_se,
-            "reward_rate": self.reward_rate,
-            "reward_rate_se": self.reward_rate_se,
-            "episodes": int(self.ended.sum()),
-            "cut_episodes": int((~self.ended).sum()),
-            "decisions": int(self.steps.sum()),
-        }
-
-
-def summarize_scores(scores: Sequence[Evaluation | None]) -> dict[str, list[float | None]]:
-    """Return a list over seeds for each figure, with None for a seed that has no score."""
-    names = Evaluation(*[np.zeros(0, bool)] * 4).summary()
-    summaries = [score.summary() if score else {} for score in scores]
-    return {name: [summary.get(name) for summary in summaries] for name in names}
-
-
-def evaluation_key(seed: int) -> Key:
-    """Return a key whose stream training never draws from: `init` splits its key in three."""
-    return jax.random.fold_in(jax.random.key(seed), 2**31)
+    The `periodic` one chooses the best policy, so that the other can score it without flattery.
+    """
+    return jax.random.fold_in(jax.random.key(seed), 2**31 + periodic)
 
 
 class Evaluator:
     """Plays in rounds: all environments are reset with new seeds, and each gives one episode.
 
-    So the starts never depend on the policy, and short episodes get no extra say.
+    So the starts never depend on the policy, and short episodes get no extra say. `doubts` gathers
+    what a user should be warned of.
     """
 
     def __init__(
@@ -89,22 +45,27 @@ class Evaluator:
         agent: Agent,
         episodes: int | None,
         max_steps: int,
-        exploration: Exploration = "greedy",
+        chooser: Chooser = "greedy",
+        measures: Measures = MappingProxyType({}),
     ) -> None:
-        self.stray_parts: set[int] = set()
-        self._exactly = bool(episodes)
+        self.doubts: dict[str, None] = {}
+        self._exactly, self._measures = bool(episodes), measures
+        self._space = agent.observation_space
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
         if isinstance(driver, JaxDriver):
             driver = driver.resized(episodes)
         self._rounds = np.diff([*range(0, episodes, driver.num_envs), episodes]).tolist()
         self._max_steps = max(max_steps, driver.spec.max_episode_steps or 0)
         self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
-        collector = Collector(driver, agent, self._block_steps, exploration)
+        collector = collector_for(driver, agent, self._block_steps, chooser)
 
         @jax.jit
         def read(rows: Rollout) -> PyTree:
             amounts = rows.total_reward, rows.step_counts, rows.timestep.duration, rows.done
-            return amounts, first_fault(agent, rows), first_stray(agent.observation_space, rows)
+            figures = {
+                name: (*own.shares(rows), own.reported(rows)) for name, own in measures.items()
+            }
+            return amounts, figures, first_fault(agent, rows), first_stray(self._space, rows)
 
         def start(parameters: EnvParameters, key: Key) -> tuple[Position, Key]:
             start_key, key = jax.random.split(key)
@@ -118,6 +79,7 @@ class Evaluator:
         self._start, self._block = start, block
         if driver.compiled:
             self._start = jax.jit(start, compiler_options=compiler_options(0))
+        if collector.compiled:
             self._block = jax.jit(block, compiler_options=compiler_options(1))
 
     def rehearse(self, weights: Weights, parameters: EnvParameters, key: Key) -> None:
@@ -125,40 +87,81 @@ class Evaluator:
         position, key = jax.eval_shape(self._start, parameters, key)
         jax.eval_shape(self._block, weights, parameters, position, key)
 
-    def __call__(self, weights: Weights, parameters: EnvParameters, key: Key) -> Evaluation:
+    def __call__(
+        self,
+        weights: PyTree,
+        parameters: EnvParameters,
+        key: Key,
+        show: Callable[[float], None] = lambda share: None,
+    ) -> Evaluation:
+        """A rule has no weights. `show` is told now and then what share of the work is done."""
         keys = [key] if len(self._rounds) == 1 else jax.random.split(key, len(self._rounds))
-        totals, steps = [], 0
+        tallies: list[_Tally] = []
+        steps = 0
         for episodes, key in zip(self._rounds, keys, strict=True):
             position, key = self._start(parameters, key)
-            tally = _Tally(episodes, self._max_steps)
+            tally = _Tally(episodes, self._max_steps, self._measures)
             while not tally.finished:
                 position, key, block = self._block(weights, parameters, position, key)
-                amounts, fault, stray = jax.device_get(block)
-                self.stray_parts |= {int(stray)} - {-1}
+                amounts, figures, fault, stray = jax.device_get(block)
+                if stray >= 0:
+                    self.doubts[describe_stray(self._space, stray)] = None
                 raise_fault(fault, steps, "in evaluation")
-                tally.add(*amounts)
+                tally.add(amounts, figures)
                 steps += self._block_steps
-            totals.append(tally.totals)
+                show((len(tallies) + tally.share) / len(self._rounds))
+            tallies.append(tally)
             # Runs of a task that never ends are long, so unless more are asked for one round does.
-            if not (self._exactly or any(own[-1].any() for own in totals)):
+            if not (self._exactly or any(own.totals[-1].any() for own in tallies)):
                 break
-        returns, lengths, times, ended = np.hstack(totals)
-        return Evaluation(returns, lengths.astype(int), times, ended > 0)
+        returns, lengths, times, ended = np.hstack([own.totals for own in tallies])
+        figures = {name: self._figure(name, tallies, ended.any()) for name in self._measures}
+        return Evaluation(returns, lengths.astype(int), times, ended > 0, figures)
+
+    def _figure(self, name: str, tallies: list["_Tally"], any_ended: bool) -> Ratio:
+        measure = self._measures[name]
+        amounts, weights, reports = np.hstack([own.figures[name] for own in tallies])
+        if not reports.any():
+            self.doubts[describe_unreported(measure, "in evaluation")] = None
+        if not measure.per_episode:
+            return Ratio(amounts, weights)
+        if not any_ended:
+            self.doubts[f"{measure.key!r} is a figure per episode, but no episode ended"] = None
+        return Ratio(amounts, any_ended * ((reports > 0) | (measure.kind == "sum")).astype(float))
 
 
 class _Tally:
-    """Reward, steps, time and ending of one episode in each of the first few environments."""
+    """Reward, steps, time and ending of one episode in each of the first few environments.
 
-    def __init__(self, episodes: int, max_steps: int) -> None:
-        self._max_steps = max_steps
+    Each of `figures` is an amount, a weight and the number of reports.
+    """
+
+    def __init__(self, episodes: int, max_steps: int, measures: Measures) -> None:
+        self._max_steps, self._measures = max_steps, measures
         self.totals = np.zeros((4, episodes))
+        self.figures = {name: np.zeros((3, episodes)) for name in measures}
+
+    @property
+    def share(self) -> float:
+        _, steps, _, ended = self.totals
+        return float(np.where(ended > 0, 1, steps / self._max_steps).mean())
 
     @property
     def finished(self) -> bool:
         _, steps, _, ended = self.totals
         return bool(((ended > 0) | (steps >= self._max_steps)).all())
 
-    def add(self, *amounts: np.ndarray) -> None:
-        rows = np.array(amounts, float)[..., : self.totals.shape[1]]
+    def add(self, amounts: PyTree, figures: dict[str, PyTree]) -> None:
+        episodes = self.totals.shape[1]
+        rows = np.array(amounts, float)[..., :episodes]
         _, steps, _, ended = self.totals[:, None] + rows.cumsum(1) - rows
-        self.totals += np.where((ended == 0) & (steps < self._max_steps), rows, 0).sum(1)
+        counted = (ended == 0) & (steps < self._max_steps)
+        self.totals += np.where(counted, rows, 0).sum(1)
+        for name, (amount, weight, value) in figures.items():
+            own = np.where(
+                counted, np.array([amount, weight, ~np.isnan(value)], float)[..., :episodes], 0
+            )
+            if self._measures[name].kind == "last":
+                own[0] *= own[2].cumsum(0) == own[2].sum(0)
+                self.figures[name][0] *= ~own[2].any(0)
+            self.figures[name] += own.sum(1)

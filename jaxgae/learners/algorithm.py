@@ -12,6 +12,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.learners.collecting import Collector
 from jaxgae.learners.faults import first_fault
 from jaxgae.learners.learner import Learner
+from jaxgae.learners.measures import figure_metrics, initial_figures
 from jaxgae.learners.metrics import episode_metrics, initial_totals
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import Start, State
@@ -32,6 +33,7 @@ class Algorithm:
     ) -> None:
         self.driver, self.learner, self.starts, self.vmappable = driver, learner, starts, vmappable
         self.agent, self.settings = learner.setup.agent, learner.setup.settings
+        self.measures = learner.setup.measures
         # With simulators `step` runs in Python, around this one compiled piece.
         options = None if driver.compiled else backend.compiler_options(1)
         self._compiled_learn = jax.jit(self._learn, compiler_options=options)
@@ -71,7 +73,7 @@ class Algorithm:
             env_parameters=jax.tree.map(jnp.asarray, start.env_parameters),
             statistics=weights.statistics,
             position=position,
-            episode_totals=initial_totals(self.driver.num_envs),
+            episode_totals=self._no_totals(),
             iteration=jnp.int32(0),
             key=key,
         )
@@ -96,8 +98,7 @@ class Algorithm:
         """Reset every environment, and keep all that has been learned."""
         env_key, key = jax.random.split(state.key)
         position = self.learner.setup.collector.start(state.env_parameters, env_key)
-        totals = initial_totals(self.driver.num_envs)
-        state = state.replace(position=position, episode_totals=totals, key=key)
+        state = state.replace(position=position, episode_totals=self._no_totals(), key=key)
         return state.replace(per_environment=self.learner.init(state).per_environment)
 
     def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics]:
@@ -106,23 +107,29 @@ class Algorithm:
             state.replace(hyperparameters=hyper, key=key), rollout
         )
         totals, progress = episode_metrics(state.episode_totals, rollout)
+        carried, figures = figure_metrics(self.measures, state.episode_totals, rollout)
         state = learned.replace(
             # Only now may the statistics move: the update had to see what the rollout saw.
             statistics=self._observed(state.statistics, rollout),
             hyperparameters=state.hyperparameters,
-            episode_totals=totals,
+            episode_totals=totals | carried,
             iteration=state.iteration + 1,
             key=state.key,
         )
         fault = first_fault(self.agent, rollout, may_terminate=not self.settings.center_rewards)
         return state, {
             **progress,
+            **figures,
             **metrics,
             "parameter_norm": jnp.linalg.norm(ravel_pytree(state.params)[0]),
             "learning_rate": hyper.learning_rate,
             "stray_part": first_stray(self.agent.observation_space, rollout),
             "fault": jnp.where(fault[0] >= 0, fault, metrics.get("fault", fault)),
         }
+
+    def _no_totals(self) -> Metrics:
+        count = self.driver.num_envs
+        return initial_totals(count) | initial_figures(self.measures, count)
 
     def _warmed_up(self, weights: Weights, parameters: EnvParameters, key: Key) -> Weights:
         """Start the observation statistics from random actions, which never feed an update."""

@@ -1,6 +1,7 @@
 """The one rollout step, for training and evaluation alike."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +25,18 @@ class Position(Record):
 
 
 class Collector:
-    """Runs an agent in a batch of environments for `steps` steps at a time."""
+    """Runs an agent in a batch of environments for `steps` steps at a time.
+
+    Where it is `compiled`, its methods are pure JAX.
+    """
 
     def __init__(self, driver: Driver, agent: Agent, steps: int, exploration: Exploration) -> None:
         self._driver, self._agent, self._steps = driver, agent, steps
+        self.compiled = driver.compiled
         # A simulator's driver calls these from Python; under `lax.scan` the jit changes nothing.
-        self._decide = jax.jit(functools.partial(agent.decide, exploration=exploration))
+        self._decide: Callable[..., Choice] = jax.jit(
+            functools.partial(agent.decide, exploration=exploration)
+        )
         self._noise = jax.jit(self._draw_noise, static_argnums=2)
         # For one agent this moves arrays around and no more, which is quicker without a jit.
         plain = not (driver.spec.members or driver.spec.fillers)
@@ -108,6 +115,19 @@ class Collector:
             deciding=seen.deciding,
             real=real,
         ).blanked()
+
+
+def random_rollouts(driver: Driver, agent: Agent, steps: int) -> Callable[[], Rollout]:
+    """Return a function that takes the same random steps from the same reset at every call."""
+    collector = Collector(driver, agent, steps, "random")
+    weights_key, start_key, key = jax.random.split(jax.random.key(0), 3)
+    weights = jax.jit(agent.init)(weights_key)
+
+    def collect() -> Rollout:
+        start = collector.start(driver.parameters, start_key)
+        return collector(weights, driver.parameters, start, key)[1]
+
+    return jax.jit(collect) if driver.compiled else collect
 
 
 def next_contexts(rollout: Rollout, last: Context) -> Context:

@@ -13,6 +13,7 @@ from jaxgae.core.records import spread
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Heads, Metrics, Params, PerDecision, Scalar, Tree
 from jaxgae.learners.collecting import Collector, Position, next_contexts
+from jaxgae.learners.measures import Measures
 from jaxgae.learners.optimizer import Objective, Optimizer
 from jaxgae.learners.payments import present_value
 from jaxgae.learners.rollout import Rollout
@@ -31,6 +32,7 @@ class Setup:
     agent: Agent
     optimizer: Optimizer
     collector: Collector
+    measures: Measures
     warm: bool = False
 
 

@@ -17,6 +17,7 @@ _TAKEN = {
     *("episodes", "reward", "duration", "reward_rate", "elapsed", "fault", "stray_part"),
     *("learning_rate", "parameter_norm", "step", "seed", "time", "wall_time", "steps_per_second"),
 }
+_TAKEN_STARTS = "info.", "eval.", "constraint.", "multiplier.", "_"
 
 
 def initial_totals(num_envs: int) -> Metrics:
@@ -27,7 +28,7 @@ def episode_metrics(totals: Metrics, rollout: Rollout) -> tuple[Metrics, Metrics
     """Carry each episode's totals on, and average those that ended (NaN where none did)."""
     rewards, durations, done = rollout.total_reward, rollout.timestep.duration, rollout.done
     amounts = dict(zip(EPISODE_METRICS, (rewards, rollout.step_counts, durations), strict=True))
-    totals, so_far = running_totals(totals, amounts, done)
+    totals, so_far = running_totals({name: totals[name] for name in amounts}, amounts, done)
     sums = {name: values.sum(where=done) for name, values in so_far.items()}
     sums, episodes = across.total((sums, done.sum(dtype=jnp.int32)))
     reward, duration = (across.mean(x, rollout.context.real) for x in (rewards, durations))
@@ -60,7 +61,7 @@ def as_terms(part: str, terms: object) -> Metrics:
     if not isinstance(terms, Mapping):
         raise ConfigError(f"{part} must give its terms as a dict of scalars, not {terms!r}")
     for name, value in terms.items():
-        if not isinstance(name, str) or name in _TAKEN:
+        if not isinstance(name, str) or name in _TAKEN or name.startswith(_TAKEN_STARTS):
             raise ConfigError(f"{part} cannot log a term as {name!r}: choose another name")
         if not jnp.isscalar(value) or isinstance(value, str):
             found = getattr(value, "shape", value)

@@ -44,7 +44,7 @@ class State(Record):
         env_parameters: The environment's real-valued parameters, by name.
         statistics: The running moments of the observations.
         position: Where each environment and its agent stand.
-        episode_totals: [B] the return, steps and time of each episode so far.
+        episode_totals: [B] the return, steps, time and figures of each episode so far.
     """
 
     params: Params

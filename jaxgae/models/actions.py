@@ -105,6 +105,14 @@ class Actions:
 
         return spaces.map_leaves(shaped, self.space)
 
+    def to_sample(self, action: Action, batch: tuple[int, ...]) -> Sample:
+        """Return a sample that gives this action."""
+        parts = zip(self.heads, spaces.leaves(self.space, action), strict=True)
+        return tuple(head.to_sample(own.reshape(*batch, head.entries)) for head, (_, own) in parts)
+
+    def mismatch(self, policy: Heads, sample: Sample) -> jax.Array:
+        return _add(head.mismatch(*own) for head, *own in self._each(policy, sample))
+
     def _each(self, policy: Heads, *others: Iterable[PyTree]) -> Iterator[tuple]:
         outputs = [own for _, own in spaces.leaves(self.space, policy)]
         return zip(self.heads, outputs, *others, strict=True)

@@ -12,6 +12,7 @@ from gymnasium import Space
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import Record, select
+from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import (
     Features,
@@ -204,6 +205,19 @@ class Agent:
                 # Rewards and durations come in any unit, so compress them.
                 features.append((jnp.sign(value) * jnp.log1p(jnp.abs(value)))[..., None])
         return select(shown, features)
+
+
+def bare_agent(spec: Spec) -> Agent:
+    """Return the smallest agent for an environment, for a rollout in which no model decides."""
+    architecture = Architecture(
+        hidden=(1,),
+        channels=(),
+        normalize_observations=False,
+        masked=spec.masked,
+        members=spec.members,
+        own_clocks=spec.own_clocks,
+    )
+    return Agent(spec.observation_space, spec.action_space, architecture)
 
 
 def _joined(parts: list[Features], batch: tuple[int, ...]) -> Features:

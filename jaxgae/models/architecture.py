@@ -42,6 +42,8 @@ class Architecture:
     critic: Literal["own", "central", "counterfactual"] = "own"
     attention_size: int = 64
     attention_heads: int = 4
+    # Only its sampled actions keep the limits that it was trained under.
+    constrained: bool = False
     conventions: Conventions = Conventions()
 
     @property

@@ -16,6 +16,7 @@ from jaxgae.models.layers import dense
 
 # Finite, so that a forbidden choice adds 0 * FORBIDDEN = 0 to the entropy.
 FORBIDDEN = -1e30
+_IMITATED_CHANCE = 0.05
 
 
 class Categorical:
@@ -87,6 +88,16 @@ class Categorical:
 
     def to_action(self, sample: jax.Array) -> jax.Array:
         return sample + self._starts
+
+    def to_sample(self, action: jax.Array) -> jax.Array:
+        return action.astype(jnp.int32) - self._starts
+
+    def mismatch(self, logits: jax.Array, sample: jax.Array) -> jax.Array:
+        """The loss of imitating a sample, which is least with some chance left to explore."""
+        anything = _add(
+            _sum(each.mean(-1, where=each > FORBIDDEN / 2)) for each in self._log_probs(logits)
+        )
+        return -(1 - _IMITATED_CHANCE) * self.log_prob(logits, sample) - _IMITATED_CHANCE * anything
 
     def features(self, sample: jax.Array) -> Features:
         return one_hot(sample, self._spans)

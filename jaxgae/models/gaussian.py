@@ -18,6 +18,10 @@ from jaxgae.models.layers import dense
 # Gauss-Hermite quadrature: the entropy of a squashed Gaussian has no closed form.
 _NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.hermite_e.hermegauss(16))
 
+# No raw sample is squashed onto a bound.
+_NEAR_ONE = 0.999
+_IMITATED_SPREAD = 0.2
+
 MeanAndLogStd = tuple[jax.Array, jax.Array]
 
 
@@ -105,6 +109,16 @@ class Gaussian:
 
     def to_action(self, raw: jax.Array) -> jax.Array:
         return self._box(jnp.where(self._squashed, jnp.tanh(raw), raw))
+
+    def to_sample(self, action: jax.Array) -> jax.Array:
+        unit = self._box.unit_of(action)
+        return jnp.where(self._squashed, jnp.arctanh(unit.clip(-_NEAR_ONE, _NEAR_ONE)), unit)
+
+    def mismatch(self, outputs: MeanAndLogStd, raw: jax.Array) -> jax.Array:
+        """The loss of imitating a sample, which is least with some spread left to explore."""
+        mean, log_std = outputs
+        spread = _IMITATED_SPREAD * self._initial_std
+        return self._total(((mean - raw) / spread) ** 2 / 2 + (log_std - math.log(spread)) ** 2)
 
     def features(self, raw: jax.Array) -> Features:
         return jnp.tanh(raw)

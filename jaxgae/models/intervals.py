@@ -58,6 +58,12 @@ class Intervals:
             return action
         return action.astype(jnp.int32).astype(self._origin.dtype) + self._origin
 
+    def unit_of(self, action: jax.Array) -> jax.Array:
+        """Undo a call, for an action inside the box."""
+        if self._origin is not None:
+            action = (action.astype(self._origin.dtype) - self._origin).astype(jnp.int32)
+        return (action.astype(jnp.float32) - self.centre) / np.where(self.free, self.radius, 1)
+
     def _counted_from_middle(
         self, box: Box, low: np.ndarray, high: np.ndarray, centre: np.ndarray
     ) -> tuple[np.ndarray, ...]:

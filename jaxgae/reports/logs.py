@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxgae.learners.measures import COUNT, WEIGHT
 from jaxgae.learners.metrics import EPISODE_METRICS
 from jaxgae.storage.folder import Row
 
@@ -12,11 +13,12 @@ def summarize(metrics: dict[str, np.ndarray]) -> Row:
     """Average one seed's metrics [iterations]: totals by episode, and the rate by time."""
     row = {}
     for name, values in metrics.items():
-        if name in ("fault", "stray_part"):
+        if name in ("fault", "stray_part") or name.startswith((WEIGHT, COUNT)):
             continue
         weights = np.isfinite(values).astype(float)
         if name in EPISODE_METRICS:
             weights *= metrics["episodes"]
+        weights *= metrics.get(WEIGHT + name, 1)
         total = weights.sum()
         row[name] = float(np.where(weights > 0, values, 0) @ weights / total) if total else math.nan
     row["episodes"] = int(metrics["episodes"].sum())

@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -26,24 +26,36 @@ _PANELS = (
     "clip_fraction",
     "gradient_norm",
 )
+_FURTHER_PANELS = "info.", "multiplier.", "eval.return", "eval.reward_rate"
+_MOST_FURTHER_PANELS = 24
+# A user's name may hold $ signs.
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def plot_curves(rows: list[Row], path: Path) -> None:
-    """Draw six panels, with a line for each seed. Metrics that a task lacks make way for others."""
-    # Fixed margins: an automatic layout would draw the figure twice at the end of every run.
-    figure = _new_figure(11, 6, None)
-    figure.subplots_adjust(0.07, 0.08, 0.98, 0.95, wspace=0.3, hspace=0.4)
+    """Draw six panels and one for each reported or evaluated figure, with a line for each seed.
+
+    Metrics that a task lacks make way for others.
+    """
     by_seed = defaultdict(list)
     for row in rows:
         by_seed[row["seed"]].append(row)
-    panels = [name for name in _PANELS if any(row.get(name) is not None for row in rows)]
-    for axes, name in zip(figure.subplots(2, 3).flat, panels, strict=False):
+    having = {name: None for row in rows for name, value in row.items() if value is not None}
+    panels = [name for name in _PANELS if name in having][:6]
+    panels += [name for name in having if name.startswith(_FURTHER_PANELS)][:_MOST_FURTHER_PANELS]
+    lines = max(-(-len(panels) // 3), 2)
+    # Fixed margins: an automatic layout would draw the figure twice at the end of every run.
+    figure = _new_figure(11, 3 * lines, None)
+    figure.subplots_adjust(0.07, 0.16 / lines, 0.98, 1 - 0.1 / lines, wspace=0.3, hspace=0.4)
+    for index, name in enumerate(panels, 1):
+        axes = figure.add_subplot(lines, 3, index)
         for own in by_seed.values():
             points = [(row["step"], row.get(name)) for row in own]
             steps, values = np.array(points, float).T
             known = np.isfinite(values)
             axes.plot(steps[known], values[known], marker="." if known.sum() < 10 else None)
-        axes.set(title=name.replace("_", " "), xlabel="steps")
+        axes.set_title(_label(name), **_AS_TEXT)
+        axes.set_xlabel("steps")
         axes.ticklabel_format(axis="x", scilimits=(0, 4))
         axes.grid(alpha=0.3)
     save(figure, path)
@@ -79,21 +91,53 @@ def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
         lines += axes.plot(places, means, marker="." if len(places) < 10 else None)
         band = means - half_widths, means + half_widths
         axes.fill_between(places, *band, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
-    # Set afterwards and unparsed, a label may start with _ or hold $ signs.
+    # Set afterwards, a label may start with _.
     legend = axes.legend(lines, ["run"] * len(lines))
     for text, label in zip(legend.get_texts(), logs, strict=True):
-        text.set(text=label, parse_math=False, usetex=False)
-    axes.set(xlabel=_AXES[x], ylabel=metric.replace("_", " "))
+        text.set(text=label, **_AS_TEXT)
+    axes.set_xlabel(_AXES[x])
+    axes.set_ylabel(_label(metric), **_AS_TEXT)
     axes.grid(alpha=0.3)
     return _shown_in_notebooks(figure)
 
 
-def save(figure: "Figure", path: Path) -> None:
+def gains(table: list[dict[str, Any]], measure: str) -> "Figure":
+    """Draw each row's paired gain on the first, and then each reported figure, with 95% bars."""
+    gained = [(row["gain"], row["gain_half_width"]) for row in table]
+    panels = [(f"{_label(measure)}: gain on {table[0]['name']}", gained)]
+    for key in list(table[0]["info"])[:_MOST_FURTHER_PANELS]:
+        panels.append((key, [(row["info"][key], row["info_half_width"][key]) for row in table]))
+    lines, columns = -(-len(panels) // 4), min(len(panels), 4)
+    size = 2 + 3 * columns, lines * (1 + 0.35 * len(table))
+    figure, places = _new_figure(*size, "constrained"), range(len(table))
+    for index, (title, points) in enumerate(panels):
+        axes = figure.add_subplot(lines, columns, index + 1)
+        means, half_widths = np.array(points, float).T
+        axes.errorbar(means, places, xerr=half_widths, fmt="o", capsize=3)
+        names = [row["name"] * (index % columns == 0) for row in table]
+        axes.set_yticks(places, names, **_AS_TEXT)
+        axes.set_ylim(len(table) - 0.5, -0.5)
+        axes.set_title(title, fontsize="medium", **_AS_TEXT)
+        axes.grid(alpha=0.3)
+    figure.axes[0].axvline(0, color="black", linewidth=1)
+    return _shown_in_notebooks(figure)
+
+
+def check_kind(path: Path) -> str:
     kind = path.suffix.removeprefix(".").lower() or "png"
-    if kind not in figure.canvas.get_supported_filetypes():
+    if kind not in _new_figure(1, 1, None).canvas.get_supported_filetypes():
         raise ConfigError(f"cannot draw a .{kind} file: use .png, .svg or .pdf")
+    return kind
+
+
+def save(figure: "Figure", path: Path) -> None:
+    kind = check_kind(path)
     with replacing(path) as partial:
         figure.savefig(partial, format=kind, dpi=100)
+
+
+def _label(metric: str) -> str:
+    return metric if "." in metric else metric.replace("_", " ")
 
 
 def _over_seeds(rows: list[Row], metric: str, x: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Showing how a run is getting on."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
@@ -12,25 +13,48 @@ from jaxgae.storage.folder import Row
 
 Show = Callable[[int, str], None]
 
+_SECONDS_UNANNOUNCED, _STEPS_OF_A_WAIT = 5, 200
+
 
 @contextlib.contextmanager
 def progress_display(
     first_step: int, total_steps: int, wanted: bool | None
 ) -> Iterator[Callable[[list[Row]], None]]:
-    """Yield a function that shows the latest rows.
-
-    A terminal or notebook gets a bar. A log file gets ten lines, but only where `wanted` is True.
-    """
-    console = Console(stderr=True)
-    with contextlib.ExitStack() as stack:
-        if wanted is not False and console.is_jupyter:
-            show = _in_notebook(first_step, total_steps)
-        elif wanted is not False and console.is_terminal:
-            show = stack.enter_context(_in_terminal(console, first_step, total_steps))
-        else:
-            console.quiet = not wanted
-            show = _in_log(console, first_step, total_steps)
+    """Yield a function that shows the latest rows."""
+    with _bar(first_step, total_steps, wanted) as show:
         yield lambda rows: show(rows[0]["step"], _describe(rows)) if rows else None
+
+
+@contextlib.contextmanager
+def wait_display(text: str, wanted: bool | None) -> Iterator[Callable[[float], None]]:
+    """Yield a function that shows what share of some work is done, once that proves long."""
+    due, shown, bars = time.monotonic() + _SECONDS_UNANNOUNCED, -1, []
+    with contextlib.ExitStack() as stack:
+
+        def show(share: float) -> None:
+            nonlocal shown
+            if (step := int(share * _STEPS_OF_A_WAIT)) > shown and time.monotonic() > due:
+                if not bars:
+                    bars.append(stack.enter_context(_bar(0, _STEPS_OF_A_WAIT, wanted)))
+                bars[0](shown := step, text)
+
+        yield show
+        if bars:
+            show(1)
+
+
+@contextlib.contextmanager
+def _bar(first_step: int, total_steps: int, wanted: bool | None) -> Iterator[Show]:
+    """A terminal or notebook gets a bar. A log file gets ten lines, only where `wanted` is True."""
+    console = Console(stderr=True)
+    if wanted is not False and console.is_jupyter:
+        yield _in_notebook(first_step, total_steps)
+    elif wanted is not False and console.is_terminal:
+        with _in_terminal(console, first_step, total_steps) as show:
+            yield show
+    else:
+        console.quiet = not wanted
+        yield _in_log(console, first_step, total_steps)
 
 
 def _in_notebook(first_step: int, total_steps: int) -> Show:

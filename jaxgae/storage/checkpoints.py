@@ -95,7 +95,14 @@ def save(
 
 def last_good(folder: RunFolder) -> "Checkpoint":
     """Return the newest checkpoint that is whole, in today's format."""
-    description, arrays = store.last_good(folder)
+    return _upgraded(*store.last_good(folder))
+
+
+def at(folder: RunFolder, step: int) -> "Checkpoint":
+    return _upgraded(*store.at(folder, step))
+
+
+def _upgraded(description: store.Description, arrays: store.Arrays) -> "Checkpoint":
     if description["format_version"] == 1:
         return Checkpoint(*format_1.upgraded(description, arrays), format_1.joined)
     return Checkpoint(description, arrays, _joined)

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import json
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,9 +32,9 @@ def save(folder: RunFolder, step: int, description: Description, arrays: Arrays)
     _write(folder.checkpoints / str(step), description, arrays)
 
 
-def prune(folder: RunFolder, keep: int | None) -> None:
+def prune(folder: RunFolder, keep: int | None, spared: Container[int] = ()) -> None:
     if keep:
-        _orbax().keep_newest(folder.checkpoints, keep)
+        _orbax().keep_newest(folder.checkpoints, keep, spared)
 
 
 def prove(folder: RunFolder) -> None:
@@ -68,6 +69,16 @@ def last_good(folder: RunFolder) -> tuple[Description, Arrays]:
             f"again in a new folder"
         )
     raise ConfigError(f"{folder.path} is not a run folder with a checkpoint")
+
+
+def at(folder: RunFolder, step: int) -> tuple[Description, Arrays]:
+    if (path := folder.checkpoints / str(step)) not in (found := checkpoints(folder)):
+        steps = ", ".join(each.name for each in reversed(found)) or "none"
+        raise ConfigError(f"{folder.path} has no checkpoint of step {step}; its steps: {steps}")
+    try:
+        return _read(path)
+    except (Damaged, OSError) as error:
+        raise ConfigError(f"cannot read the checkpoint {path}: {error}") from error
 
 
 def _write(path: Path, description: Description, arrays: Arrays) -> None:

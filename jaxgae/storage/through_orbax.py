@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 
 import jax
@@ -31,7 +31,7 @@ def steps(checkpoints: Path) -> list[int]:
     return sorted((checkpoint.step for checkpoint in found), reverse=True)
 
 
-def keep_newest(checkpoints: Path, count: int) -> None:
+def keep_newest(checkpoints: Path, count: int, spared: Container[int]) -> None:
     options = ocp.CheckpointManagerOptions(
         create=False,
         enable_async_checkpointing=False,
@@ -40,7 +40,8 @@ def keep_newest(checkpoints: Path, count: int) -> None:
     )
     with ocp.CheckpointManager(checkpoints, options=options) as manager:
         for step in sorted(manager.all_steps())[:-count]:
-            manager.delete(step)
+            if step not in spared:
+                manager.delete(step)
 
 
 class _Handler(ocp.CheckpointHandler):

@@ -48,6 +48,10 @@ class Interrupts:
                 raise KeyboardInterrupt
             raise SystemExit(128 + self.pending)
 
+    def forget(self) -> None:
+        """Go on after a Ctrl-C that was raised and dealt with."""
+        self.pending, self._held = 0, False
+
     def _handle(self, kind: int, _: Any) -> None:
         self.pending = kind
         if not self._held:

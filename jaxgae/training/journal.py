@@ -13,6 +13,7 @@ from jaxgae.reports import plots
 from jaxgae.reports.trackers import Tracker
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import Row, RunFolder, flush_to_disk
+from jaxgae.training.results import Best
 
 
 @dataclasses.dataclass
@@ -27,6 +28,7 @@ class Journal:
     rows: list[Row] = dataclasses.field(default_factory=list)
     failures: dict[int, str] = dataclasses.field(default_factory=dict)
     saved_step: int = 0
+    best: dict[int, Best] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._times = {row["seed"]: row["time"] for row in self.rows}
@@ -41,6 +43,10 @@ class Journal:
         speeds = {row["wall_time"]: row["steps_per_second"] for row in self.rows}
         weights = np.diff([0, *speeds])
         return float(np.average([*speeds.values()], weights=weights)) if speeds else 0.0
+
+    @property
+    def has_unsaved_best(self) -> bool:
+        return any(own.step > self.saved_step for own in self.best.values())
 
     def log(self, step: int, chunks: dict[int, Row], seconds: float, speed: float) -> list[Row]:
         """Add a row for each seed that has a summarised chunk in `chunks`, by slot."""
@@ -68,7 +74,7 @@ class Journal:
                 failures = [self.failures.get(seed) for seed in self.seeds]
                 checkpoints.save(self.folder, step, agent, states, self.slots, failures)
                 self.saved_step = step
-                store.prune(self.folder, keep)
+                store.prune(self.folder, keep, {own.step for own in self.best.values()})
 
     def prove(self) -> None:
         """Try now what will otherwise be done first at the end."""

@@ -8,18 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
-from jaxgae.core.types import EnvParameters, Key
-from jaxgae.evaluation.scoring import Evaluation, Evaluator, evaluation_key, summarize_scores
-from jaxgae.learners.advice import settings_warnings
-from jaxgae.learners.strays import describe_stray
-from jaxgae.models.agent import Weights
+from jaxgae.learners.state import State
 from jaxgae.reports.logs import summarize
-from jaxgae.reports.progress import progress_display
+from jaxgae.reports.progress import progress_display, wait_display
 from jaxgae.storage.folder import Row, write_json
 from jaxgae.training import diagnostics, machines
+from jaxgae.training.advising import Adviser
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
-from jaxgae.training.results import Callback, Report, Result
+from jaxgae.training.judging import Judge
+from jaxgae.training.results import Best, Callback, Report, Result
 from jaxgae.training.runner import Log, Restore, Runner, seed_state
 from jaxgae.training.schedule import Schedule
 from jaxgae.training.watching import watched
@@ -37,11 +35,11 @@ class Run:
         runner: Runner,
         schedule: Schedule,
         journals: Sequence[Journal],
-        evaluator: Evaluator,
+        judge: Judge,
         restore: Restore | None = None,
         tolerant: bool = False,
     ) -> None:
-        self._runner, self._algorithm, self._evaluator = runner, runner.algorithm, evaluator
+        self._runner, self._algorithm, self._judge = runner, runner.algorithm, judge
         self._schedule, self._journals, self._tolerant = schedule, journals, tolerant
         self._owners = [(journal, seed) for journal in journals for seed in journal.seeds]
         self._starts = [start for journal in journals for start in journal.starts]
@@ -49,14 +47,16 @@ class Run:
         self._done, self._left_over = divmod(
             journals[0].saved_step, self._algorithm.steps_per_iteration
         )
-        self._told: set[str] = set()
+        self._adviser = Adviser(self._algorithm)
         journals[0].prove()
         started = time.perf_counter()
         self._states = runner.start(self._starts, restore)
         self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
         if self._algorithm.driver.compiled:
-            evaluator.rehearse(*self._to_evaluate(0))
+            judge.rehearse(journals[0], seed_state(self._readable.weights, 0))
+        if schedule.evaluate_every:
+            runner.step_aside()  # Simulators that cannot be copied once more are refused now.
 
     @property
     def _steps(self) -> int:
@@ -69,8 +69,11 @@ class Run:
 
     def train(
         self, callbacks: Sequence[Callback], progress: bool | None, interrupts: Interrupts
-    ) -> None:
-        """Run to the end or until a callback returns True. The last good state is always saved."""
+    ) -> list[Result]:
+        """Run to the end or until a callback returns True, evaluate, and write the summaries.
+
+        The last good state is always saved.
+        """
         total_steps = self._schedule.total * self._algorithm.steps_per_iteration + self._left_over
         progress = machines.is_writer() and progress
         callbacks = watched(callbacks, self._algorithm.driver)
@@ -83,34 +86,37 @@ class Run:
                 for journal in self._journals:
                     journal.plot()
         interrupts.raise_pending()
+        try:
+            self._evaluate_finally(progress)
+        except KeyboardInterrupt:
+            if self._tolerant:  # It is the whole sweep that is to stop.
+                raise
+            interrupts.forget()
+            warnings.warn("the rest of the final evaluation is skipped", stacklevel=2)
+        return list(map(self._result, self._journals))
 
-    def finish(self) -> list[Result]:
-        """Evaluate every seed that is left, and write the summaries."""
-        scores, errors = {}, {}
-        for slot in self._runner.turns(self._alive):
-            try:
-                scores[slot] = self._evaluator(*self._to_evaluate(slot))
-            except TrainingError as error:
-                errors[slot] = error
+    def _evaluate_finally(self, progress: bool | None) -> None:
+        alive, errors = self._alive, {}
+        with wait_display("evaluating; Ctrl-C skips this", progress) as show:
+            for done, slot in enumerate(self._runner.turns(alive)):
+                own = *self._owners[slot], seed_state(self._readable.weights, slot), self._steps
+                if error := self._judge.final(
+                    *own, lambda x, done=done: show((done + x) / len(alive))
+                ):
+                    errors[slot] = error
+        self._adviser.tell(self._judge.evaluator.doubts if self._judge.evaluator else ())
         self._fail(errors)
-        return [
-            self._result(journal, list(map(scores.get, journal.slots)))
-            for journal in self._journals
-        ]
-
-    def _to_evaluate(self, slot: int) -> tuple[Weights, EnvParameters, Key]:
-        weights, seed = seed_state(self._readable.weights, slot), self._owners[slot][1]
-        return weights, self._starts[slot].env_parameters, evaluation_key(seed)
 
     def _loop(self, callbacks: Sequence[Callback], show: Callable, interrupts: Interrupts) -> None:
         saved_at = time.monotonic()
         while self._done < self._schedule.total and self._alive:
             with machines.together():
                 show(self._advance(interrupts))
-                if self._schedule.wants_checkpoint(self._done, time.monotonic() - saved_at):
+                due = self._schedule.wants_checkpoint(self._done, time.monotonic() - saved_at)
+                if due or any(journal.has_unsaved_best for journal in self._journals):
                     with interrupts.held():
-                        self._save()
-                    saved_at = time.monotonic()
+                        self._save(only_bests=not due)
+                    saved_at = time.monotonic() if due else saved_at
                 answers = [
                     callback(Report(**self._report_fields(journal)))
                     for callback in callbacks
@@ -130,6 +136,8 @@ class Run:
         seconds = time.perf_counter() - started
 
         chunks, errors = self._checked(logs)
+        if self._schedule.wants_evaluation(self._done + iterations):
+            errors |= self._evaluate_periodically(self._runner.readable(states), chunks)
         if len(chunks) < len(self._owners):
             good = np.isin(range(len(self._owners)), list(chunks))
             states = self._runner.merge(good, states, self._states)
@@ -147,14 +155,33 @@ class Run:
             # The log comes first: a checkpoint must never be ahead of it.
             for journal in self._journals:
                 rows += journal.log(step, chunks, seconds, speed)
+            for slot, chunk in chunks.items():
+                if chunk.get("eval.best"):
+                    journal, seed = self._owners[slot]
+                    journal.best[seed] = Best(step, chunk, seed_state(readable.weights, slot))
             self._states, self._readable, self._done = states, readable, self._done + iterations
         return rows
+
+    def _evaluate_periodically(
+        self, states: State, chunks: dict[int, Row]
+    ) -> dict[int, TrainingError]:
+        """Add each slot's scores to its chunk, or take the chunk out and return the error."""
+        errors = {}
+        self._runner.step_aside()
+        for slot, chunk in list(chunks.items()):
+            try:
+                weights = seed_state(states.weights, slot)
+                chunk |= self._judge.periodic(*self._owners[slot], weights, chunk)
+            except TrainingError as error:
+                errors[slot] = error
+                del chunks[slot]
+        return errors
 
     def _checked(self, logs: dict[int, Log]) -> tuple[dict[int, Row], dict[int, TrainingError]]:
         """Sort each slot's metrics, or error, into summarised chunks and errors."""
         settings = self._algorithm.settings
         shape = settings.rollout_steps, settings.num_envs
-        chunks, errors, advice = {}, {}, []
+        chunks, errors = {}, {}
         for slot, log in logs.items():
             journal, seed = self._owners[slot]
             try:
@@ -167,15 +194,9 @@ class Run:
                 errors[slot] = error
                 continue
             chunks[slot] = summarize(log)
-            space = self._algorithm.agent.observation_space
-            advice += [describe_stray(space, part) for part in set(log["stray_part"]) - {-1}]
+            self._adviser.on_chunk(log)
             if not self._done and slot == journal.slots[0]:
-                duration = chunks[slot]["duration"]
-                advice += settings_warnings(settings, self._starts[slot].hyperparameters, duration)
-        for text in advice:
-            if text not in self._told:
-                self._told.add(text)
-                warnings.warn(text, stacklevel=2)
+                self._adviser.on_first_chunk(log, self._starts[slot])
         return chunks, errors
 
     def _fail(self, errors: dict[int, TrainingError]) -> None:
@@ -186,18 +207,19 @@ class Run:
             journal.failures[seed] = str(error)
             warnings.warn(f"seed {seed} stopped at its last good state: {error}", stacklevel=2)
 
-    def _save(self) -> None:
+    def _save(self, only_bests: bool = False) -> None:
         keep = self._schedule.keep_checkpoints
         for journal in self._journals:
-            journal.save(self._steps, self._algorithm.agent, self._readable, keep)
+            if journal.has_unsaved_best or not only_bests:
+                journal.save(self._steps, self._algorithm.agent, self._readable, keep)
 
-    def _result(self, journal: Journal, scores: list[Evaluation | None]) -> Result:
+    def _result(self, journal: Journal) -> Result:
         summary = {
             "steps": self._steps,
             "seeds": list(journal.seeds),
             "steps_per_second": journal.steps_per_second,
             "compile_seconds": self._compile_seconds,
-            "eval": summarize_scores(scores),
+            **self._judge.summary(journal),
             "failures": [journal.failures.get(seed) for seed in journal.seeds],
         }
         if journal.folder:
@@ -212,6 +234,7 @@ class Run:
             "_agent": self._algorithm.agent,
             "_states": self._readable,
             "_slots": journal.slots,
+            "_best": list(map(journal.best.get, journal.seeds)),
         }
 
 

@@ -3,14 +3,23 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from jaxgae.core.errors import require
+from jaxgae.core.errors import ConfigError, require
 from jaxgae.learners.state import State
-from jaxgae.models.agent import Agent
+from jaxgae.models.agent import Agent, Weights
 from jaxgae.policies.policy import Policy
+from jaxgae.storage.choosing import NO_BEST
 from jaxgae.storage.folder import Row
 from jaxgae.training.runner import seed_state
+
+
+class Best(NamedTuple):
+    """A seed at its best evaluation so far, which `row` of the log holds."""
+
+    step: int
+    row: Row
+    weights: Weights
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,14 +31,21 @@ class Report:
     _agent: Agent = dataclasses.field(repr=False)
     _states: State = dataclasses.field(repr=False)
     _slots: range = dataclasses.field(repr=False)
+    _best: list[Best | None] = dataclasses.field(repr=False)
 
-    def policy(self, seed_index: int = 0) -> Policy:
-        """Return the policy of one seed."""
+    def policy(self, seed_index: int = 0, *, step: Literal["best"] | None = None) -> Policy:
+        """Return the policy of one seed: as it is now, or at its "best" evaluation."""
         if not -len(self._slots) <= seed_index < len(self._slots):
             raise IndexError(
                 f"seed_index is {seed_index}, but the run has {len(self._slots)} seed(s)"
             )
-        return Policy(self._agent, seed_state(self._states.weights, self._slots[seed_index]))
+        if step is None:
+            return Policy(self._agent, seed_state(self._states.weights, self._slots[seed_index]))
+        if step != "best":
+            raise ConfigError(f'step must be "best", not {step!r}: load_policy takes a number too')
+        if (best := self._best[seed_index]) is None:
+            raise ConfigError(f"this run {NO_BEST}")
+        return Policy(self._agent, best.weights)
 
     def to_pandas(self) -> Any:
         """Return `metrics` as a DataFrame, with NaN where a value does not exist."""

@@ -52,6 +52,10 @@ class Runner(Protocol):
         """Yield each slot while the driver is that slot's."""
         ...
 
+    def step_aside(self) -> None:
+        """Until the next turn, point the driver at environments that no seed trains on."""
+        ...
+
 
 class CompiledRunner:
     """Runs up to `chunk` iterations of all seeds in one call."""
@@ -118,6 +122,9 @@ class CompiledRunner:
 
     def turns(self, slots: Sequence[int]) -> Iterator[int]:
         return iter(slots)
+
+    def step_aside(self) -> None:
+        """Pure environments have no state to disturb."""
 
     def _init(self, seeds: jax.Array, starts: Start) -> State:
         init = self.algorithm.init

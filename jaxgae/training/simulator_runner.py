@@ -62,6 +62,9 @@ class SimulatorRunner:
             self._driver.use(slot)
             yield slot
 
+    def step_aside(self) -> None:
+        self._driver.use(len(self._seeds))
+
     def _iterate(self, state: State, iterations: int) -> tuple[State, Log]:
         log = []
         for _ in range(iterations):

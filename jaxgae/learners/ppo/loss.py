@@ -116,6 +116,12 @@ def default_loss(minibatch: Minibatch) -> tuple[Scalar, Metrics]:
     return total, terms
 
 
+def critic_loss(minibatch: Minibatch) -> tuple[Scalar, Metrics]:
+    """The default loss without its terms for the actor."""
+    nothing = jnp.zeros_like(minibatch.log_ratio)
+    return default_loss(minibatch.replace(log_ratio=nothing, advantage=nothing, entropy=nothing))
+
+
 def clipped_surrogate(log_ratio: PerDecision, advantage: PerDecision, clip: Scalar) -> PerDecision:
     """PPO: min(ratio * A, clip(ratio, 1 - clip, 1 + clip) * A)."""
     ratio = jnp.exp(log_ratio)

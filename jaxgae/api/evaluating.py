@@ -1,0 +1,135 @@
+"""Scoring policies and rules on fresh episodes."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from jaxgae.api.environments import make_driver, make_rendering_driver
+from jaxgae.api.measures import watched_measures
+from jaxgae.api.sizes import check_evaluation_memory
+from jaxgae.api.stored import stored_config
+from jaxgae.config import Config, ConfigSource
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.core.types import EnvSource, PyTree
+from jaxgae.evaluation.filming import film
+from jaxgae.evaluation.scores import Evaluation
+from jaxgae.evaluation.scoring import Evaluator, evaluation_key
+from jaxgae.learners.following import Chooser
+from jaxgae.models.agent import Agent, bare_agent
+from jaxgae.policies.policy import Explore, Policy, exploration_of
+from jaxgae.policies.rules import Rule, RuleFunction
+from jaxgae.reports.progress import wait_display
+from jaxgae.storage.folder import RunFolder
+
+Contestant: TypeAlias = Policy | RuleFunction
+
+
+def evaluate(
+    policy: Contestant,
+    config: ConfigSource | None = None,
+    *,
+    env: EnvSource = None,
+    explore: Explore | None = None,
+    seed: int = 0,
+    gif: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Score a policy, or a `rule(observation, action_mask) -> action`, on fresh episodes.
+
+    `config` gives the `[env]` and `[eval]` sections, and may be a run folder. The same `seed` gives
+    every policy the same start states. `explore` is as in `Policy.act`; by default a policy is
+    greedy, unless it was trained under constraints. With `gif`, one more episode is rendered to
+    that file. `progress` is as in `train`.
+
+    >>> import jaxgae
+    >>> def short_jobs_only(offer, action_mask):
+    ...     return int(offer == 0)
+    >>> config = jaxgae.Config.load("job_selection", "eval.max_steps=300")
+    >>> round(jaxgae.evaluate(short_jobs_only, config).reward_rate, 1)
+    1.3
+    """
+    return evaluate_all([policy], config_of(config, env), env, explore, seed, gif, progress)[0]
+
+
+def config_of(source: ConfigSource | None, env: EnvSource, *overrides: str) -> Config:
+    if isinstance(source, str | os.PathLike) and (folder := RunFolder(source)).config.is_file():
+        return stored_config(folder.read_config(), *overrides, env=env)
+    return Config.load({} if source is None else source, *overrides)
+
+
+def evaluate_all(
+    contestants: Sequence[Contestant],
+    config: Config,
+    env: EnvSource,
+    explore: Explore | None,
+    seed: int,
+    gif: str | os.PathLike[str] | None,
+    progress: bool | None,
+) -> list[Evaluation]:
+    """Score each on the same episodes. The first is filmed."""
+    check_evaluation_memory(config)
+    if gif is not None:
+        with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
+            agent, weights, chooser = _player(contestants[0], driver.spec, explore)
+            film(driver, agent, weights, chooser, evaluation_key(seed), Path(gif))
+    # A run that skipped its own evaluation can still be scored.
+    limits = config.eval.episodes or None, config.eval.max_steps
+    evaluators: dict[tuple[Agent, Chooser], Evaluator] = {}
+    scores: list[Evaluation] = []
+    with (
+        contextlib.closing(make_driver(config.env, env)) as driver,
+        wait_display("evaluating", progress) as show,
+    ):
+        measures = watched_measures(config, driver)
+        # All are checked before the first is scored.
+        for agent, weights, chooser in [_player(own, driver.spec, explore) for own in contestants]:
+            if (agent, chooser) not in evaluators:
+                evaluators[agent, chooser] = Evaluator(driver, agent, *limits, chooser, measures)
+            own = weights, driver.parameters, evaluation_key(seed)
+            score = evaluators[agent, chooser]
+            scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
+    for doubt in {doubt: None for own in evaluators.values() for doubt in own.doubts}:
+        warnings.warn(doubt, stacklevel=3)
+    return scores
+
+
+def _player(
+    contestant: Contestant, spec: Spec, explore: Explore | None
+) -> tuple[Agent, PyTree, Chooser]:
+    if isinstance(contestant, Policy):
+        agent = _agent_for(contestant, spec)
+        way = exploration_of(agent.architecture.constrained if explore is None else explore)
+        return agent, contestant._weights, way
+    if not callable(contestant):
+        hint = ": use its policy()" * hasattr(contestant, "policy")
+        hint += ": use load_policy" * isinstance(contestant, str | os.PathLike)
+        raise ConfigError(
+            f"expected a policy or a rule(observation, action_mask), not a "
+            f"{type(contestant).__name__}{hint}"
+        )
+    return bare_agent(spec), None, Rule(contestant, spec.action_space)
+
+
+def _agent_for(policy: Policy, spec: Spec) -> Agent:
+    """Members act on their own views, so a policy also serves a team of another size."""
+    for name in ("observation_space", "action_space"):
+        own, given = getattr(policy, name), getattr(spec, name)
+        if not spaces.interchangeable(own, given):
+            raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
+    if difference := spaces.first_difference(policy.action_space, spec.action_space, "action"):
+        warnings.warn(f"{difference}, but the policy keeps to the first", stacklevel=4)
+    if policy._agent.architecture.masked and not spec.masked:
+        warnings.warn(
+            "the policy was trained with action masks, but this environment gives none",
+            stacklevel=4,
+        )
+    agent, team = policy._agent, spec.members
+    if (team is None) != (agent.architecture.members is None):
+        kinds = ("one agent", "a team") if team else ("a team", "one agent")
+        raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")
+    return agent.resized(team) if team and team != agent.architecture.members else agent

@@ -1,0 +1,170 @@
+"""PPO under constraints: each is one more reward stream, with a critic and a multiplier."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypedDict
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.core import across
+from jaxgae.core.types import Metrics, PerDecision, PerStep, PyTree, Scalar
+from jaxgae.estimators.decay import discounted_span, reward_weight
+from jaxgae.learners.constraints import Constraint
+from jaxgae.learners.ppo.advantages import Advantages, Targets
+from jaxgae.learners.ppo.learner import PPO
+from jaxgae.learners.ppo.loss import critic_loss
+from jaxgae.learners.ppo.rewards import RewardStream
+from jaxgae.learners.ppo.update import Update
+from jaxgae.learners.ppo.values import critic_values
+from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.state import State
+
+# The policy adds up its advantages, so a multiplier that only added up the excess would swing it
+# to and fro for ever. The part in proportion to the excess damps that.
+_INTEGRAL_GAIN, _PROPORTIONAL_GAIN = 0.1, 1.0
+_LARGEST_MULTIPLIER = 100.0
+_MEMORY = 0.8
+_CRITIC = "params", "optimizer", "units", "shared"
+
+
+class Price(TypedDict):
+    """Checkpoints store these by name. `recent` is [2]: the figure's amount and its weight."""
+
+    integral: Scalar
+    recent: jax.Array
+    mean_square: Scalar
+
+
+@dataclasses.dataclass
+class ConstrainedPPO(PPO):
+    """Climbs A - sum(multiplier * A_cost), with each advantage in units of its usual size.
+
+    A cost's critic is the model's own, with a copy of the parameters. So it suits any model and
+    any team, and the policy stays as it would be stored without constraints.
+    """
+
+    constraints: Sequence[Constraint]
+
+    def __post_init__(self) -> None:
+        # A critic that is a copy has no memory of its own, so each row brings the policy's.
+        settings = dataclasses.replace(self.setup.settings, scale_rewards=True, sequence_length=1)
+        stream = RewardStream(settings, "start")
+        self._costs = Advantages(self.setup.agent.actions, self.advantages.credit, stream)
+        setup = dataclasses.replace(self.setup, settings=settings)
+        self._fit = Update(setup, critic_loss, self.update.surrogate)
+
+    def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
+        own = state.replace(
+            shared=state.shared["reward"], per_environment=state.per_environment["reward"]
+        )
+        own, targets = self._estimated(self.advantages, own, rollout)
+        square = _mean_square(state.shared["mean_square"], targets.advantage, state, rollout)
+        advantage, weight = _in_units(targets.advantage, square), jnp.float32(1)
+        critics, prices, logged = [], [], dict[str, jax.Array]()
+        for index, constraint in enumerate(self.constraints):
+            critic, cost_advantage = self._criticised(state, rollout, index)
+            price, multiplier = _repriced(state.shared["prices"][index], constraint, state, rollout)
+            price["mean_square"] = _mean_square(
+                price["mean_square"], cost_advantage, state, rollout
+            )
+            advantage -= multiplier * _in_units(cost_advantage, price["mean_square"])
+            weight += multiplier
+            critics.append(critic)
+            prices.append(price)
+            name = f"multiplier.{constraint.measure.key}"
+            logged[name] = logged.get(name, 0) + multiplier
+        advantage *= jnp.sqrt(square) / weight
+        own, metrics = self.update(own, rollout, targets.replace(advantage=advantage))
+        return _joined(own, square, critics, prices), {**metrics, **logged}
+
+    def init(self, state: State) -> State:
+        zero, count = jnp.float32(0), len(self.constraints)
+        price = Price(integral=zero, recent=jnp.zeros(2, jnp.float32), mean_square=zero)
+        critic = self._costs.init(state, warm=False)
+        return _joined(super().init(state), zero, [critic] * count, [price] * count)
+
+    def _criticised(self, state: State, rollout: Rollout, index: int) -> tuple[State, PerDecision]:
+        """Return a constraint's critic after learning, and the advantages that it saw in cost."""
+        critic = state.replace(
+            **state.shared["critics"][index],
+            per_environment=state.per_environment["critics"][index],
+            hyperparameters=state.hyperparameters.replace(target_kl=None),
+            key=jax.random.fold_in(state.key, index),
+        )
+        rollout = _paid(rollout, self._cost(self.constraints[index], state, rollout))
+        critic, targets = self._estimated(self._costs, critic, rollout)
+        return self._fit(critic, rollout, targets)[0], targets.advantage
+
+    def _estimated(
+        self, advantages: Advantages, state: State, rollout: Rollout
+    ) -> tuple[State, Targets]:
+        values = critic_values(self.setup.agent, state, rollout, advantages.endings(rollout))
+        return advantages(state, rollout, *values)
+
+    def _cost(self, constraint: Constraint, state: State, rollout: Rollout) -> PerStep:
+        """Return what each step adds to the figure, less what the limit allows it."""
+        measure, duration = constraint.measure, rollout.timestep.duration
+        amount, weight = measure.shares(rollout)
+        if measure.kind == "last":
+            _, *values = measure.so_far(state.episode_totals[constraint.name], rollout)
+            amount = jnp.nan_to_num(values[1]) - jnp.nan_to_num(values[0])
+        if measure.per_episode:
+            return constraint.sign * amount
+        rate = state.hyperparameters.discount_rate if self.setup.settings.use_durations else 0.0
+        if measure.kind == "rate":
+            weight = discounted_span(rate, weight)
+        cost = constraint.sign * (amount - constraint.limit * weight)
+        # A level lasts for all of its step.
+        return cost * reward_weight(
+            rate, duration, "spread" if measure.kind == "time_mean" else "start"
+        )
+
+
+def _repriced(
+    price: Price, constraint: Constraint, state: State, rollout: Rollout
+) -> tuple[Price, Scalar]:
+    """Return the new price and the multiplier, from the excess as a share of the figure's size."""
+    _, totals = constraint.measure.totals(state.episode_totals.get(constraint.name), rollout)
+    is_news = totals[1] > 0
+    recent = jnp.where(is_news, _MEMORY * price["recent"] + totals, price["recent"])
+    size = jnp.maximum(jnp.abs(recent[0] / recent[1]), abs(constraint.limit))
+    latest = jnp.where(is_news, totals, recent)
+    excess = jnp.nan_to_num(constraint.excess(latest[0] / latest[1]) / size).clip(-1, 1)
+    # Steps grow with the multiplier, so that one that must be large gets there soon.
+    stride = 1 + price["integral"]
+    integral = price["integral"] + _INTEGRAL_GAIN * stride * excess * is_news
+    integral = integral.clip(0, _LARGEST_MULTIPLIER)
+    multiplier = (integral + _PROPORTIONAL_GAIN * stride * excess).clip(0, _LARGEST_MULTIPLIER)
+    return {**price, "integral": integral, "recent": recent}, multiplier
+
+
+def _paid(rollout: Rollout, cost: PerStep) -> Rollout:
+    """Return the rollout with a cost in place of all its rewards. A team shares it."""
+    steps = rollout.timestep.replace(reward_parts=None, reward_offsets=None, reward_spans=None)
+    if steps.group_reward is None:
+        return rollout.replace(timestep=steps.replace(reward=cost))
+    nothing = jnp.zeros_like(steps.reward)
+    return rollout.replace(timestep=steps.replace(reward=nothing, group_reward=cost))
+
+
+def _mean_square(before: Scalar, advantage: PerDecision, state: State, rollout: Rollout) -> Scalar:
+    _, variance = across.flat_moments(advantage, rollout.context.decided)
+    return before + (variance - before) / (state.iteration + 1)
+
+
+def _in_units(advantage: PerDecision, mean_square: Scalar) -> PerDecision:
+    return advantage / (jnp.sqrt(mean_square) + 1e-8)
+
+
+def _joined(own: State, square: Scalar, critics: list[State], prices: list[Price]) -> State:
+    shared: PyTree = {
+        "reward": own.shared,
+        "mean_square": square,
+        "critics": [{name: getattr(critic, name) for name in _CRITIC} for critic in critics],
+        "prices": prices,
+    }
+    running = [critic.per_environment for critic in critics]
+    return own.replace(
+        shared=shared, per_environment={"reward": own.per_environment, "critics": running}
+    )

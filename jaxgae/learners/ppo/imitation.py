@@ -1,0 +1,60 @@
+"""A head start: the actor learns to act as a rule does, and the critic what that is worth."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.core.types import Metrics, Scalar
+from jaxgae.learners.collecting import Position
+from jaxgae.learners.following import RuleCollector
+from jaxgae.learners.ppo.learner import PPO
+from jaxgae.learners.ppo.loss import Minibatch, critic_loss
+from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.state import State
+from jaxgae.models.actions import Actions
+from jaxgae.policies.rules import Rule
+
+_LESSON = "the rule's sample"
+_LED_SHARE = 0.25
+
+
+@dataclasses.dataclass
+class Imitation(PPO):
+    """The rule acts at first. Then the policy does, and the rule says what it would have done.
+
+    So the policy also learns the way back from its own mistakes, and the critic values the policy
+    that training will start from. `collect` runs in Python.
+    """
+
+    rule: Rule
+    leader: RuleCollector
+
+    def __post_init__(self) -> None:
+        collector = self.setup.collector
+        self._alone = jax.jit(collector.__call__) if collector.compiled else collector
+        self._to_sample = jax.jit(self.setup.agent.actions.to_sample, static_argnums=1)
+
+    def collect(self, state: State) -> tuple[Position, Rollout]:
+        arguments = state.weights, state.env_parameters, state.position, state.key
+        if state.progress < _LED_SHARE:
+            position, rollout = self.leader(*arguments)
+            lesson = rollout.sample
+        else:
+            position, rollout = self._alone(*arguments)
+            lesson = self._to_sample(self.rule(rollout.context), rollout.log_prob.shape)
+        info = {**rollout.timestep.info, _LESSON: lesson}
+        return position, rollout.replace(timestep=rollout.timestep.replace(info=info))
+
+
+def imitation_loss(actions: Actions, minibatch: Minibatch) -> tuple[Scalar, Metrics]:
+    lesson = minibatch.info[_LESSON]
+    total, terms = critic_loss(minibatch)
+    greedy, _ = actions.select(minibatch.policy, None, "greedy", None)
+    agrees = jnp.ones(minibatch.log_ratio.shape, bool)
+    for head, own, due in zip(actions.heads, greedy, lesson, strict=True):
+        agrees &= (own == due).all(-1) | (not head.discrete)
+    terms |= minibatch.mean(
+        {"policy_loss": actions.mismatch(minibatch.policy, lesson), "agreement": agrees}
+    )
+    return total + terms["policy_loss"], terms

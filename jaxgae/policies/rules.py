@@ -1,0 +1,128 @@
+"""A user's plain function for one decision, applied to batches of them and checked."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from jaxgae.core import masks, spaces
+from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.types import Action, FlatMask, Numbers, Observation
+from jaxgae.models.context import Context
+
+RuleFunction: TypeAlias = Callable[[Observation, FlatMask], Action]
+
+_FORM = "rule(observation, action_mask) -> action, for one environment"
+# The rule saw float32, so what it works out may pass a bound by that much.
+_ROUNDING = 1e-6
+
+
+class Rule:
+    """A jitted function runs on all rows at once. Any other is never traced: it may have state."""
+
+    def __init__(self, function: RuleFunction, action_space: Space) -> None:
+        self._function, self._space = function, action_space
+        self._name = f"the rule {getattr(function, '__name__', type(function).__name__)}"
+        self._sizes = masks.branch_sizes(action_space)
+        is_jitted = isinstance(function, jax.stages.Wrapped)
+        self._batched = jax.jit(jax.vmap(function)) if is_jitted else None
+
+    def __call__(self, context: Context) -> Action:
+        """Return an action for each context. Where none is decided, it is any that is valid."""
+        batch = context.first.shape
+        count = math.prod(batch)
+        observation, mask, decided = jax.tree.map(
+            lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]),
+            (context.observation, context.action_mask, context.decided),
+        )
+        if mask is None and self._sizes:
+            mask = np.ones((count, sum(self._sizes)), bool)
+        if decided is None:
+            action = self._checked(observation, mask)
+        else:
+            action = masks.first_allowed(self._space, mask, (count,))
+            # A jitted rule gets every row, or it would compile for each number of them.
+            rows = np.where(decided, np.arange(count), decided.argmax())
+            rows = rows if self._batched else np.flatnonzero(decided)
+            if decided.any():
+                chosen = self._checked(*jax.tree.map(lambda x: x[rows], (observation, mask)))
+                for _, every, own in spaces.leaves(self._space, action, chosen):
+                    every[rows] = own
+
+        def shaped(leaf: spaces.Leaf, rows: np.ndarray) -> np.ndarray:
+            return rows.reshape(batch + leaf.shape).astype(
+                jax.dtypes.canonicalize_dtype(leaf.dtype)
+            )
+
+        return spaces.map_leaves(shaped, self._space, action)
+
+    def _checked(self, observation: Observation, mask: FlatMask) -> Action:
+        columns, tree = jax.tree.flatten(observation)
+        with blamed(self._name, _FORM):
+            if self._batched:
+                answers = self._batched(observation, mask)
+            else:
+                # Copies, since a rule may well write into what it is given.
+                rows = map(tree.unflatten, zip(*map(np.copy, columns), strict=True))
+                each = [None] * len(columns[0]) if mask is None else mask.copy()
+                answers = list(map(self._function, rows, each))
+        try:
+            return self._valid(answers, mask, len(columns[0]))
+        except _Invalid:
+            for index, row in enumerate(zip(*columns, strict=True)):
+                own = slice(index, index + 1)
+                one = (
+                    jax.tree.map(lambda x, own=own: x[own], answers)
+                    if self._batched
+                    else answers[own]
+                )
+                try:
+                    self._valid(one, None if mask is None else mask[own], 1)
+                except _Invalid as fault:
+                    chosen = (
+                        jax.tree.map(lambda x: np.asarray(x[0]), one) if self._batched else one[0]
+                    )
+                    raise ConfigError(
+                        f"{self._name} chose {chosen}, which {fault}, for the observation "
+                        f"{tree.unflatten(row)}"
+                    ) from None
+            raise ConfigError(f"{self._name} gives actions of different shapes") from None
+
+    def _valid(self, answers: Action, mask: FlatMask, count: int) -> Action:
+        def inside(leaf: spaces.Leaf, *given: Numbers) -> np.ndarray:
+            values = np.array(given, float).reshape(count, *leaf.shape)
+            if isinstance(leaf, Box):
+                nearest = values.clip(leaf.low, leaf.high)
+            else:
+                sizes, starts = (x.reshape(leaf.shape) for x in spaces.categories(leaf))
+                nearest = values.clip(starts, starts + sizes - 1)
+            slack = _ROUNDING * np.abs(nearest) if leaf.dtype.kind == "f" else 0
+            nearest = nearest if leaf.dtype.kind == "f" else nearest.round()
+            if not (np.isfinite(values).all() and (np.abs(values - nearest) <= slack).all()):
+                raise ValueError
+            return nearest
+
+        try:
+            action = spaces.map_leaves(
+                inside, self._space, *[answers] if self._batched else answers
+            )
+        except (TypeError, ValueError):
+            raise _Invalid(f"is not in {self._space}") from None
+        if mask is not None:
+            chosen = [
+                rows.reshape(count, -1).astype(int) - spaces.categories(leaf)[1]
+                for leaf, rows in spaces.leaves(self._space, action)
+                if not isinstance(leaf, Box)
+            ]
+            places = np.cumsum([0, *self._sizes[:-1]]) + np.hstack(chosen) if chosen else None
+            if places is not None and not np.take_along_axis(mask, places, 1).all():
+                raise _Invalid(f"the mask {mask[0].astype(int)} forbids")
+        return action
+
+
+class _Invalid(Exception):
+    pass

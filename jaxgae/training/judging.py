@@ -1,0 +1,94 @@
+"""Evaluating a run's seeds: now and then to find each one's best, and at the end."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxgae.core.errors import TrainingError
+from jaxgae.evaluation.scores import Evaluation, summarize_scores
+from jaxgae.evaluation.scoring import Evaluator, evaluation_key
+from jaxgae.evaluation.verdicts import (
+    as_row,
+    describe_miss,
+    is_better,
+    keeps,
+    summarize_constraints,
+)
+from jaxgae.learners.constraints import Constraint
+from jaxgae.models.agent import Weights
+from jaxgae.storage.folder import Row
+from jaxgae.training.journal import Journal
+
+
+@dataclasses.dataclass
+class Judge:
+    """Without an evaluator, nothing is scored. `by_rate` is for a task that never terminates."""
+
+    evaluator: Evaluator | None
+    constraints: Sequence[Constraint]
+    by_rate: bool
+
+    def __post_init__(self) -> None:
+        self._last: dict[tuple[int, int], Evaluation] = {}
+        self._best: dict[tuple[int, int], Evaluation] = {}
+
+    def rehearse(self, journal: Journal, weights: Weights) -> None:
+        if self.evaluator:
+            self.evaluator.rehearse(weights, journal.starts[0].env_parameters, evaluation_key(0))
+
+    def periodic(self, journal: Journal, seed: int, weights: Weights, chunk: Row) -> Row:
+        """Return what the log's row gains. Always the same episodes, so that luck cancels."""
+        score = self._score(journal, seed, weights, True, lambda share: None)
+        row = as_row(score, any(own["episodes"] for own in (chunk, *journal.rows)))
+        best = journal.best.get(seed)
+        improved = not best or is_better(row, best.row, self.constraints, self.by_rate)
+        return {**row, "eval.best": int(improved)}
+
+    def final(
+        self, journal: Journal, seed: int, weights: Weights, step: int, show: Callable
+    ) -> TrainingError | None:
+        """Score a seed's last policy, and its best, on episodes that neither was chosen on."""
+        if not self.evaluator:
+            return None
+        place, best = (journal.slots[0], seed), journal.best.get(seed)
+        earlier = best is not None and best.step != step
+        try:
+            last = self._score(journal, seed, weights, False, lambda x: show(x / (1 + earlier)))
+            self._last[place] = last
+            if best and earlier:
+                last = self._score(journal, seed, best.weights, False, lambda x: show((1 + x) / 2))
+        except TrainingError as error:
+            self._last.pop(place, None)
+            return error
+        if best:
+            self._best[place] = last
+        for constraint in self.constraints:
+            if not keeps(constraint, self._last[place]):
+                warnings.warn(
+                    f"with seed {seed}, {describe_miss(constraint, self._last[place])}. It may be "
+                    "out of reach, or need more steps",
+                    stacklevel=2,
+                )
+        return None
+
+    def summary(self, journal: Journal) -> dict[str, Any]:
+        def scored(scores: dict[tuple[int, int], Evaluation]) -> tuple[dict[str, Any], ...]:
+            own = [scores.get((journal.slots[0], seed)) for seed in journal.seeds]
+            limits = summarize_constraints(self.constraints, own)
+            return summarize_scores(own), {"constraints": limits} if limits else {}
+
+        scores, limits = scored(self._last)
+        summary = {"eval": scores, **limits}
+        if journal.best:
+            steps = [best and best.step for best in map(journal.best.get, journal.seeds)]
+            scores, limits = scored(self._best)
+            summary["best"] = {"step": steps, **scores, **limits}
+        return summary
+
+    def _score(
+        self, journal: Journal, seed: int, weights: Weights, periodic: bool, show: Callable
+    ) -> Evaluation:
+        assert self.evaluator
+        parameters = journal.starts[0].env_parameters
+        return self.evaluator(weights, parameters, evaluation_key(seed, periodic), show)
