@@ -27,6 +27,7 @@ from jaxgae.core.types import (
     Observation,
     PyTree,
 )
+from jaxgae.envs.looping import python_scan
 from jaxgae.envs.simulators import infos
 from jaxgae.envs.simulators.groups import Group
 from jaxgae.envs.simulators.precision import PrecisionCheck
@@ -64,6 +65,7 @@ class SimulatorDriver:
         self._group, self._rehearsing = self._groups[0], False
         self._step_counts: Counter[Group] = Counter()
         self._info_shapes: infos.Shapes = {}
+        self._kept = infos.Kept()
         try:
             spec = self._watchdog.call(self._group.awaited, self._group.describe)
             # Only resets show whether there are masks, and whether the seed has an effect.
@@ -79,19 +81,19 @@ class SimulatorDriver:
             self.close()
             raise
 
-    def expose_info(self) -> None:
-        """Fill `TimeStep.info` from now on, with the keys of one trial step.
+    def expose_info(self, keys: Sequence[str] = ()) -> None:
+        """Fill `TimeStep.info` from now on, which is not the rule as it slows down every step.
 
-        That is not the rule, as it slows down every step.
+        Each of `keys` is one number, or one for each member, and NaN on a step that lacks it.
+        Without keys, those of one trial step are taken. Several calls add up.
         """
-        self._group.keep_info(())
-        start = self._batched(self._starts)[1]
-        shape = self.num_envs, *self.spec.member_shape
-        action = masks.first_allowed(self.spec.action_space, start.action_mask, shape)
-        steps = self._steps(action)
-        self._info_shapes = {k: x.shape for step in steps for k, x in (step.info or {}).items()}
+        self._kept = self._kept.including(keys)
+        found = {} if keys else self._trial_shapes()
+        named = dict.fromkeys(self._kept.named, self.spec.member_shape)
+        self._info_shapes = self._info_shapes | found | named
         self.spec = dataclasses.replace(self.spec, info=tuple(self._info_shapes))
-        self._group.keep_info(self.spec.info)
+        for group in self._groups:
+            group.keep_info(self._kept, self.spec.info)
 
     def using(self, parameters: EnvParameters) -> Self:
         return self
@@ -101,7 +103,7 @@ class SimulatorDriver:
         while len(self._groups) <= index:
             self._groups.append(self._make_group())
             if self.spec.info:
-                self._groups[-1].keep_info(self.spec.info)
+                self._groups[-1].keep_info(self._kept, self.spec.info)
         self._group = self._groups[index]
 
     @contextlib.contextmanager
@@ -137,12 +139,7 @@ class SimulatorDriver:
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         _refuse_tracers(inputs)
-        leaves, structure = jax.tree.flatten(jax.device_get(inputs))
-        rows = []
-        for row in zip(*leaves, strict=True):
-            carry, output = step(carry, jax.tree.unflatten(structure, row))
-            rows.append(output)
-        return carry, jax.tree.map(_stack_rows, *rows)
+        return python_scan(step, carry, inputs)
 
     def _reset(self, entropy: list[int]) -> None:
         group, seeds = self._group, _seeds(entropy, self.num_envs)
@@ -151,6 +148,15 @@ class SimulatorDriver:
     def _trial(self, entropy: list[int]) -> Trial:
         self._reset(entropy)
         return Trial.of(self._starts, self._group.sources())
+
+    def _trial_shapes(self) -> infos.Shapes:
+        self._group.keep_info(self._kept, self.spec.info)
+        if self._step_counts[self._group]:
+            self._reset([0])  # The masks of the last reset no longer hold.
+        start = self._batched(self._starts)[1]
+        shape = self.num_envs, *self.spec.member_shape
+        steps = self._steps(masks.first_allowed(self.spec.action_space, start.action_mask, shape))
+        return {key: np.shape(x) for step in steps for key, x in (step.info or {}).items()}
 
     def _steps(self, action: Action) -> list[Step]:
         _poll(jax.tree.leaves(action)[0])
@@ -269,13 +275,10 @@ def _stack_leaf(shape: tuple[int, ...], leaf: spaces.Leaf, *values: Numbers) -> 
     raise ConfigError(f"{values[0]!r} is not in {leaf}")
 
 
-def _stack_rows(*rows: Numbers) -> np.ndarray:
-    return np.array(list(map(np.asarray, rows)))
-
-
 def _warn_about(keys: list[str]) -> None:
     if keys:
         warn(
             f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
-            "env.duration_key if that is a step's duration, or env.clock_key if it is a clock"
+            "env.duration_key if that is a step's duration, env.clock_key if it is a clock, "
+            "or env.duration if all steps are equally long"
         )

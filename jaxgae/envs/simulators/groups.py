@@ -9,6 +9,7 @@ import gymnasium
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, EnvSource, Mask, Numbers
+from jaxgae.envs.simulators.infos import Kept
 from jaxgae.envs.simulators.reading import Misreport, Reader, Step, TimeKeys
 from jaxgae.envs.simulators.seeding import Sources, sources_of
 from jaxgae.envs.simulators.wrappers import Stack, attribute
@@ -23,8 +24,8 @@ class Group(Protocol):
 
     def step(self, actions: Sequence[Action]) -> list[Step]: ...
 
-    def keep_info(self, keys: Sequence[str]) -> None:
-        """From now on, pass on the numbers in each step's `info`. `keys` are those known so far."""
+    def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
+        """From now on, pass on this much of each step's `info`. `keys` are those known so far."""
         ...
 
     def unused_time_keys(self) -> list[str]:
@@ -97,9 +98,9 @@ class LocalGroup:
                 raise reader.failure(error) from error
         return steps
 
-    def keep_info(self, keys: Sequence[str]) -> None:
+    def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
         for reader in self._readers:
-            reader.keeps_info = True
+            reader.kept = kept
 
     def unused_time_keys(self) -> list[str]:
         return self._readers[0].unused_time_keys

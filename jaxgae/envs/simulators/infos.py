@@ -1,5 +1,6 @@
 """From the `info` dicts of simulators to arrays with fixed names and shapes."""
 
+import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +12,42 @@ from jaxgae.core.types import Info
 _MOST_ENTRIES = 1000
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+# Not None, which an `info` may hold.
+MISSING = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """What to pass on of each `info`: the `named` keys, and perhaps all its other numbers."""
+
+    named: tuple[str, ...] = ()
+    everything: bool = False
+
+    def including(self, keys: Sequence[str]) -> "Kept":
+        """No keys stand for all."""
+        return Kept(tuple(dict.fromkeys((*self.named, *keys))), self.everything or not keys)
+
+
+def look_up(info: object, key: str) -> object:
+    """Return an entry, or MISSING. A dotted key that is not there reaches into nested dicts."""
+    if type(info) is not dict and not isinstance(info, Mapping):
+        return MISSING
+    if key in info:
+        return info[key]
+    outer, dot, inner = key.partition(".")
+    return look_up(info.get(outer), inner) if dot else MISSING
+
+
+def one_number(value: object) -> float | None:
+    """Return a number, a flag or an array of one entry as a float, and anything else as None."""
+    if isinstance(value, float | int | numbers.Real):
+        return float(value)
+    if not hasattr(value, "dtype"):
+        return None
+    array = np.asarray(value)
+    return float(array.item()) if array.size == 1 and np.can_cast(array.dtype, float) else None
 
 
 def numeric(info: Mapping[str, object]) -> dict[str, np.ndarray]:
@@ -35,6 +72,6 @@ def stacked(infos: Sequence[Info | None], shapes: Shapes) -> dict[str, np.ndarra
     }
     for index, info in enumerate(infos):
         for key, value in (info or {}).items():
-            if value.shape == shapes.get(key):
+            if getattr(value, "shape", ()) == shapes.get(key):
                 arrays[key][index] = value
     return arrays

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from gymnasium import Space
 from jaxgae.core import masks
 from jaxgae.core.errors import TrainingError
 from jaxgae.core.types import Flags, FlatMask, Info, Mask, Numbers, Observation
-from jaxgae.envs.simulators.infos import numeric
+from jaxgae.envs.simulators.infos import MISSING, Kept, look_up, numeric, one_number
 
 # The key that RLlib uses.
 DEFAULT_DURATION_KEY = "d_ts"
@@ -28,10 +28,14 @@ _SOUNDS_LIKE_TIME = re.compile(f"{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}")
 
 @dataclasses.dataclass(frozen=True)
 class TimeKeys:
-    """Where `info` holds a step's duration, or a cumulative clock."""
+    """Where `info` holds a step's duration, or a cumulative clock.
+
+    `fixed` is the duration of every step where the simulator reports none.
+    """
 
     duration: str | None = None
     clock: str | None = None
+    fixed: float | None = None
 
 
 class Step(NamedTuple):
@@ -74,12 +78,13 @@ class Reader:
     def __init__(self, index: int, keys: TimeKeys, action_space: Space) -> None:
         self.index, self.steps = index, 0
         self.unused_time_keys: list[str] = []
-        self.keeps_info = False
+        self.kept: Kept | None = None
         self._keys, self._action_space = keys, action_space
         edges = np.cumsum([0, *masks.branch_sizes(action_space)])
         self._branch_starts, self._choices = edges[:-1], int(edges[-1])
         self._duration_key = keys.duration
         self._clock, self._untimed = 0.0, False
+        self._fixed = 1.0 if keys.fixed is None else float(keys.fixed)
         self._masked: bool | None = None
 
     @property
@@ -118,13 +123,16 @@ class Reader:
         brings_nothing = not info and type(observation) is np.ndarray
         if expects_nothing and brings_nothing and type(reward) is float and math.isfinite(reward):
             # A shortcut, because beside a cheap environment every Python call shows.
-            return Step(observation, reward, 1.0, False, False, observation, None)
+            return Step(observation, reward, self._fixed, False, False, observation, None)
         reward, duration = self.reward(reward), self.duration(info)
         mask = self.mask(observation, info, method)
         return Step(observation, reward, duration, False, False, observation, mask, self.info(info))
 
     def info(self, info: Mapping[str, Any]) -> Info | None:
-        return numeric(info) if self.keeps_info else None
+        if self.kept is None:
+            return None
+        named = named_numbers(info, self.kept.named)
+        return {**numeric(info), **named} if self.kept.everything else named
 
     def reward(self, reward: object) -> float:
         value = reward if type(reward) is float else _scalar(reward, "a reward")
@@ -134,7 +142,7 @@ class Reader:
 
     def duration(self, info: Mapping[str, Any]) -> float:
         if self._untimed and DEFAULT_DURATION_KEY not in info:
-            return 1.0
+            return self._fixed
         if self._keys.clock:
             # In float64: two Unix times half a minute apart are equal in float32.
             before, self._clock = self._clock, _number(info, self._keys.clock, "info")
@@ -143,7 +151,7 @@ class Reader:
             duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
         else:
             self._untimed = True
-            return 1.0
+            return self._fixed
         if not 0 <= duration < math.inf:
             raise Misreport(f"gave a duration that is negative or not finite: {duration}")
         return duration
@@ -177,12 +185,27 @@ class Reader:
 
     def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
         if DEFAULT_DURATION_KEY not in info:
-            self.unused_time_keys = [key for key in info if _SOUNDS_LIKE_TIME.search(str(key))]
+            if self._keys.fixed is None:
+                self.unused_time_keys = [k for k in info if _SOUNDS_LIKE_TIME.search(str(k))]
             return False
         if self._untimed:
             raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
+        if self._keys.fixed is not None and self.index == 0:
+            warn(f"env.duration is not used, because steps report info[{DEFAULT_DURATION_KEY!r}]")
         self._duration_key = DEFAULT_DURATION_KEY
         return True
+
+
+def named_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
+    """Return those of `keys` that `info` has."""
+    found = {}
+    for key in keys:
+        if (value := look_up(info, key)) is MISSING:
+            continue
+        if (number := one_number(value)) is None:
+            raise Misreport(f"gave info[{key!r}] that is not one number: {value!r}")
+        found[key] = number
+    return found
 
 
 def _number(info: Mapping[str, Any], key: str, place: str) -> float:

@@ -93,11 +93,13 @@ def _with_floats(result: Any, keys: set[str | None]) -> Any:
     def converted(key: str, value: Any) -> Any:
         if key == "final_info" and isinstance(value, dict):
             return {name: converted(name, part) for name, part in value.items()}
+        if isinstance(value, dict):
+            return {name: converted(f"{key}.{name}", part) for name, part in value.items()}
         if key not in keys:
             return value
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return value.astype(float)
-        return float(value) if isinstance(value, numbers.Real) else value
+        return float(value) if isinstance(value, numbers.Real | np.bool_) else value
 
     if not (isinstance(result, tuple) and result and isinstance(result[-1], dict)):
         return result

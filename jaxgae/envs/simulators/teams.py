@@ -19,8 +19,10 @@ from jaxgae.envs.simulators.groups import LocalGroup
 from jaxgae.envs.simulators.reading import (
     DEFAULT_DURATION_KEY,
     Misreport,
+    Reader,
     Step,
     TimeKeys,
+    named_numbers,
     warn,
 )
 from jaxgae.envs.simulators.wrappers import attribute
@@ -44,6 +46,8 @@ class Roll:
     rewards: list[Any]
     infos: list[Mapping[str, Any]]
     present: np.ndarray
+    # The entries of `infos` that are no member's.
+    common: Mapping[str, Any]
 
 
 class ParallelTeam(gymnasium.Env):
@@ -118,6 +122,7 @@ class ParallelTeam(gymnasium.Env):
             rewards=[rewards.get(name, 0.0) for name in self.names],
             infos=[infos.get(name, {}) for name in self.names],
             present=np.array([name in present for name in self.names]),
+            common={key: value for key, value in infos.items() if key not in self.names},
         )
 
     def _team_info(self, infos: dict) -> dict:
@@ -182,7 +187,7 @@ class TeamGroup(LocalGroup):
         shared = reader.reward(info.get(key or "group_reward", 0.0))
         rewards = _for_each(roll, reader.reward, roll.rewards)
         outcome = rewards, reader.duration(info), terminated, truncated
-        reported = _by_member(roll) if reader.keeps_info else None, shared
+        reported = _by_member(roll, reader) if reader.kept else None, shared
         now = roll.present, self._deciding(roll, over=terminated or truncated)
         if not (terminated or truncated):
             following = roll.observations, self._mask(slot, roll, now[1])
@@ -244,7 +249,14 @@ def _for_each(roll: Roll, read: Callable[[Any], Any], values: list[Any]) -> list
     return results
 
 
-def _by_member(roll: Roll) -> dict[str, np.ndarray]:
-    """Return [A, ...] for each number that a member reports, with NaN for those that do not."""
-    each = list(map(info_arrays.numeric, roll.infos))
-    return info_arrays.stacked(each, {key: x.shape for own in each for key, x in own.items()})
+def _by_member(roll: Roll, reader: Reader) -> dict[str, np.ndarray]:
+    """Return [A, ...] for each number that a member reports, with NaN for those that do not.
+
+    A named key at the top of `infos` is the whole team's. It takes the first slot, to count once.
+    """
+    assert reader.kept is not None
+    each = _for_each(roll, reader.info, roll.infos)
+    arrays = info_arrays.stacked(each, {k: np.shape(x) for own in each for k, x in own.items()})
+    for key, value in named_numbers(roll.common, reader.kept.named).items():
+        arrays[key] = np.array([value] + [np.nan] * (len(each) - 1), np.float32)
+    return arrays

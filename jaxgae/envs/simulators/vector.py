@@ -20,6 +20,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, EnvSource, FlatMask, Mask, Numbers, Observation
+from jaxgae.envs.simulators.infos import Kept
 from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys, warn
 from jaxgae.envs.simulators.seeding import Sources, sources_of
 from jaxgae.envs.simulators.tapping import OwnOptions, tapped
@@ -110,8 +111,8 @@ class VectorGroup:
             final, info = finals[index], _info_of(infos, index)
             if done[index] and self._resets_itself:
                 final, info = info["final_obs"], info.get("final_info", {})
-            kept.append(reader.info(info))
             with reader.blamed():
+                kept.append(reader.info(info))
                 flags = bool(terminated[index]), bool(truncated[index])
                 outcomes.append(
                     (final, reader.reward(rewards[index]), reader.duration(info), *flags)
@@ -125,10 +126,10 @@ class VectorGroup:
             for outcome, start, info in zip(outcomes, starts, kept, strict=True)
         ]
 
-    def keep_info(self, keys: Sequence[str]) -> None:
+    def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
         self._float_keys.update(keys)
         for reader in self._readers:
-            reader.keeps_info = True
+            reader.kept = kept
 
     def unused_time_keys(self) -> list[str]:
         skippers = [name for name in self._remote_wrappers if name in SKIPPERS]

@@ -24,6 +24,7 @@ from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, Numbers
 from jaxgae.envs.simulators.groups import Group
+from jaxgae.envs.simulators.infos import Kept
 from jaxgae.envs.simulators.reading import SimulatorWarning, Step, warn
 from jaxgae.envs.simulators.seeding import Sources
 
@@ -74,8 +75,8 @@ class WorkerGroup:
         self._steps += 1
         return self._scatter("step", actions)
 
-    def keep_info(self, keys: Sequence[str]) -> None:
-        self._call("keep_info", [(keys,)] * len(self._workers))
+    def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
+        self._call("keep_info", [(kept, keys)] * len(self._workers))
 
     def warn_of_hidden_mask(self) -> None:
         self._call("warn_of_hidden_mask", [()])
