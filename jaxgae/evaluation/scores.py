@@ -75,8 +75,8 @@ class Evaluation:
 
     @property
     def reported(self) -> dict[str, Ratio]:
-        parts = ((*name.split(".", 1), ratio) for name, ratio in self.figures.items())
-        return {key: ratio for source, key, ratio in parts if source == "info"}
+        own = (name for name in self.figures if name.startswith("info."))
+        return {name.removeprefix("info."): self.figures[name] for name in own}
 
     def ratio(self, measure: str) -> Ratio:
         """Return the "return" or the "reward_rate"."""

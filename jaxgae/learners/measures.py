@@ -59,8 +59,8 @@ class Measure:
             after = jnp.where(jnp.isnan(value), before, after)
             return jnp.where(done, self.at_start, after), (before, after)
 
-        carry, values = jax.lax.scan(add, start, (self.reported(rollout), rollout.done))
-        return carry, *values
+        carry, (before, after) = jax.lax.scan(add, start, (self.reported(rollout), rollout.done))
+        return carry, before, after
 
     def totals(self, start: PerEnv | None, rollout: Rollout) -> tuple[PerEnv | None, jax.Array]:
         """Return any carry, and [2] the amount and the weight of a rollout on all devices."""
@@ -125,7 +125,8 @@ def figure_metrics(
     measures: Measures, carried: Metrics, rollout: Rollout
 ) -> tuple[Metrics, Metrics]:
     """Carry the figures per episode on, and return each figure of this rollout under its name."""
-    carries, metrics = {}, {}
+    carries: Metrics = {}
+    metrics: Metrics = {}
     for name, measure in measures.items():
         carry, (amount, weight) = measure.totals(carried.get(name), rollout)
         carries |= {} if carry is None else {name: carry}

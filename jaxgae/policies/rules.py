@@ -67,9 +67,12 @@ class Rule:
                 answers = self._batched(observation, mask)
             else:
                 # Copies, since a rule may well write into what it is given.
-                rows = map(tree.unflatten, zip(*map(np.copy, columns), strict=True))
+                rows = zip(*map(np.copy, columns), strict=True)
                 each = [None] * len(columns[0]) if mask is None else mask.copy()
-                answers = list(map(self._function, rows, each))
+                answers = [
+                    self._function(jax.tree.unflatten(tree, row), own)
+                    for row, own in zip(rows, each, strict=True)
+                ]
         try:
             return self._valid(answers, mask, len(columns[0]))
         except _Invalid:
@@ -88,7 +91,7 @@ class Rule:
                     )
                     raise ConfigError(
                         f"{self._name} chose {chosen}, which {fault}, for the observation "
-                        f"{tree.unflatten(row)}"
+                        f"{jax.tree.unflatten(tree, row)}"
                     ) from None
             raise ConfigError(f"{self._name} gives actions of different shapes") from None
 

@@ -28,7 +28,8 @@ def progress_display(
 @contextlib.contextmanager
 def wait_display(text: str, wanted: bool | None) -> Iterator[Callable[[float], None]]:
     """Yield a function that shows what share of some work is done, once that proves long."""
-    due, shown, bars = time.monotonic() + _SECONDS_UNANNOUNCED, -1, []
+    due, shown = time.monotonic() + _SECONDS_UNANNOUNCED, -1
+    bars: list[Show] = []
     with contextlib.ExitStack() as stack:
 
         def show(share: float) -> None:

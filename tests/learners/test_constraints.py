@@ -1,0 +1,121 @@
+"""Constrained training, against optima that are known."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import jaxgae
+from jaxgae import ConfigError, TimeStep, exact
+from tests.toys import settings
+
+KINDS = {
+    # Action 1 pays 2 rather than 1 and reports 1. Each limit allows it on 30% of the steps.
+    "rate": "{at_most = 0.15}",
+    "time_mean": "{at_most = 0.3}",
+    "mean": "{at_most = 0.3}",
+    "sum": '{at_most = 1.2, per = "episode"}',
+}
+
+
+class Tempting:
+    """Episodes of four steps, which last 2 each."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+    max_episode_steps = 4
+
+    def reset(self, key):
+        return 0, TimeStep(observation=0)
+
+    def step(self, key, taken, action):
+        info = {"x": action, "so_far": taken + action}
+        return taken + action, TimeStep(observation=0, reward=1 + action, duration=2, info=info)
+
+
+class TemptedTeam(Tempting):
+    num_members = 2
+
+    def reset(self, key):
+        return (), TimeStep(observation=jnp.zeros(2, int))
+
+    def step(self, key, state, action):
+        return (), self.reset(key)[1].replace(group_reward=action.sum(), info={"x": action})
+
+
+def trained(*overrides, env=Tempting, **keywords):
+    sizes = "env.num_envs=32", "learner.rollout_steps=32", "learner.epochs=2", "total_steps=131072"
+    return jaxgae.train(settings(*sizes, "eval.episodes=512", *overrides), env=env, **keywords)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tuned")
+def test_constrained_job_selection_reaches_the_optimum_on_five_seeds():
+    tables = jaxgae.envs.JobSelection().tables()
+    config = jaxgae.Config.load("constrained_jobs", "num_seeds=5", "eval.max_steps=2000")
+    result = jaxgae.train(config)
+    for index in range(5):
+        chances = result.policy(index).probabilities([0, 1, 2])
+        score = exact.evaluate(tables, chances, objective="average")
+        assert score.reward_rate == pytest.approx(2.225 / 1.875, rel=0.02)
+        assert score.info["accepted_2"] == pytest.approx(0.02, rel=0.05)
+        sampled = result.summary["eval"]["info"]["accepted_2"][index]
+        assert sampled == pytest.approx(score.info["accepted_2"], rel=0.05)
+    assert result.summary["constraints"]["accepted_2"]["met"] == [True] * 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("key", "kind", "limit"),
+    [
+        *(("x", *pair) for pair in KINDS.items()),
+        ("so_far", "last", "{at_least = 0.4, at_most = 1.2}"),
+    ],
+)
+def test_every_kind_of_figure_is_held_at_its_limit(key, kind, limit):
+    result = trained(f"env.report.{key}={kind}", f"constraints.{key}={limit}")
+    assert result.policy().probabilities(0)[1] == pytest.approx(0.3, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_team_with_memory_on_two_devices_resumes_as_if_it_had_not_stopped(tmp_path):
+    own = "constraints.x.at_most=0.6", "algorithm=poca", "network.memory=gru", "max_devices=2"
+    own += "network.memory_size=4", "network.attention_size=8", "learner.sequence_length=4"
+    own += "env.num_envs=64", "total_steps=196608", "eval.every=98304"
+    whole = trained(*own, env=TemptedTeam)
+    assert whole.summary["constraints"]["x"]["value"] == pytest.approx([0.6], rel=0.05)
+    trained(*own, env=TemptedTeam, out=tmp_path, callbacks=[lambda report: report.steps > 9999])
+    resumed = jaxgae.resume(tmp_path, env=TemptedTeam)
+    assert resumed.metrics[-1]["multiplier.x"] == whole.metrics[-1]["multiplier.x"] > 0
+
+
+@pytest.mark.slow
+def test_a_slack_limit_costs_nothing_and_one_out_of_reach_is_reported():
+    with pytest.warns(UserWarning, match="not met: x at least 0.9 per unit of time came to 0.5"):
+        result = trained("constraints.x.at_least=0.9", "constraints.so_far.at_most=99")
+    limits, last = result.summary["constraints"], result.metrics[-1]
+    assert (limits["x"]["met"], limits["so_far"]["met"]) == ([False], [True])
+    assert last["multiplier.so_far"] == 0 and np.isfinite(last["multiplier.x"])
+    with pytest.warns(UserWarning, match="trained under constraints"):
+        result.policy().act(0)
+    config = settings("constraints.x.at_least=0.9")
+    comparison = jaxgae.compare({"ppo": result.policy()}, config, env=Tempting)
+    assert "breaks the limit on x" in str(comparison)
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        (0.05, r"should be a table such as \{ at_most = 0.05 \}"),
+        ({"max": 1}, "a constraint has at_most, at_least and per"),
+        ({"per": "episode"}, "needs at_most or at_least"),
+        ({"at_most": 1, "at_least": 2}, "at_least is above at_most"),
+    ],
+)
+def test_a_limit_that_makes_no_sense(limit, message):
+    with pytest.raises(ConfigError, match=message):
+        jaxgae.Config.load({"constraints": {"x": limit}})
+
+
+def test_an_own_learner_would_ignore_constraints():
+    with pytest.raises(ConfigError, match="constraints cannot go with learner"):
+        trained("constraints.x.at_most=1", learner=jaxgae.Learner)
