@@ -80,7 +80,8 @@ def test_pairing_finds_a_gain_that_luck_hides_and_names_stay_text(tmp_path):
     assert (row["gain"], row["gain_half_width"]) == pytest.approx(
         ((low + high) / 2, (high - low) / 2)
     )
-    assert row["half_width"] > 10 * row["gain"] and not row["within_noise"]
+    assert row["half_width"] > 10 * row["gain"]
+    assert not row["within_noise"]
     assert row["info_gain"] == pytest.approx({"$cost": 1})
     assert len(str(comparison).splitlines()) == 4
     assert comparison.to_pandas()["info.$cost"][1] == row["info"]["$cost"]
@@ -121,7 +122,8 @@ def test_a_rule_sees_one_observation_and_its_mask(env):
 
 def test_a_rule_over_nested_spaces():
     def rule(observation, action_mask):
-        assert observation["image"].shape == (9, 9, 1) and action_mask.shape == (5,)
+        assert observation["image"].shape == (9, 9, 1)
+        assert action_mask.shape == (5,)
         return {"branches": [0, 1], "force": [4, -2.0]}
 
     assert jaxgae.evaluate(rule, settings(), env=Everything()).ended.all()
@@ -175,7 +177,8 @@ def test_the_command(tmp_path, monkeypatch):
     (tmp_path / "job_rules.py").write_text("def every(offer, action_mask):\n    return 1\n")
     sizes = "total_steps=65536", "eval.every=32768", "eval.max_steps=200", "num_seeds=2"
     trained = run("train", "job_selection", *sizes, "env.report.accepted_1=rate", "--out", "a=b")
-    assert "at the best step" in trained.output and "info.accepted_1" in trained.output
+    assert "at the best step" in trained.output
+    assert "info.accepted_1" in trained.output
     jaxgae.load_policy("a=b").save("one.policy")
     compared = run(
         "compare",
@@ -189,7 +192,8 @@ def test_the_command(tmp_path, monkeypatch):
         "gains.png",
     )
     _, rule, *policies, note, _ = compared.stdout.splitlines()
-    assert rule.startswith("job_rules:every") and "over 9 episodes" in note
+    assert rule.startswith("job_rules:every")
+    assert "over 9 episodes" in note
     assert [line.split("  ")[0] for line in policies] == ["a=b seed 0", "a=b seed 1", "one.policy"]
     assert all("better" in line for line in policies)
     assert (tmp_path / "gains.png").stat().st_size

@@ -94,7 +94,8 @@ def test_a_slack_limit_costs_nothing_and_one_out_of_reach_is_reported():
         result = trained("constraints.x.at_least=0.9", "constraints.so_far.at_most=99")
     limits, last = result.summary["constraints"], result.metrics[-1]
     assert (limits["x"]["met"], limits["so_far"]["met"]) == ([False], [True])
-    assert last["multiplier.so_far"] == 0 and np.isfinite(last["multiplier.x"])
+    assert last["multiplier.so_far"] == 0
+    assert np.isfinite(last["multiplier.x"])
     with pytest.warns(UserWarning, match="trained under constraints"):
         result.policy().act(0)
     config = settings("constraints.x.at_least=0.9")

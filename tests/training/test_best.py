@@ -1,5 +1,6 @@
 """Periodic evaluation, the best policy, and skipping the final evaluation."""
 
+import itertools
 import os
 import signal
 
@@ -75,10 +76,9 @@ def test_keeping_a_constraint_comes_before_earning():
 
     limits = [Constraint(Measure("late", "rate"), "at_most", 1)]
     ascending = row(9, 3), row(8, 2), row(1, 0.5), row(2, 1.01)
-    for worse, better in zip(ascending, ascending[1:], strict=False):
-        assert is_better(better, worse, limits, False) and not is_better(
-            worse, better, limits, False
-        )
+    for worse, better in itertools.pairwise(ascending):
+        assert is_better(better, worse, limits, False)
+        assert not is_better(worse, better, limits, False)
     assert is_better(row(1, 0, rate=2), row(5, 0, rate=1), limits, by_rate=True)
 
 
