@@ -1,4 +1,4 @@
-"""A policy as a StableHLO program that needs only JAX to run."""
+"""A policy as a function of plain arrays, and as a StableHLO program that needs only JAX to run."""
 
 import math
 from collections.abc import Callable
@@ -6,54 +6,60 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import export
-from jax.typing import DTypeLike
 
 from jaxgae.core import spaces
 from jaxgae.core.records import select
 from jaxgae.core.types import Action, Memory, Numbers, Observation, PyTree
 from jaxgae.models.agent import Agent
 
+Act = Callable[..., tuple[Action, Memory]]
+Shapes = dict[str, jax.ShapeDtypeStruct]
 
-def export_policy(
-    act: Callable[..., tuple[Action, Memory]], agent: Agent, explore: bool | str, masked: bool
-) -> export.Exported:
-    (batch,) = export.symbolic_shape("batch")
-    architecture = agent.architecture
 
-    def rows(shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, *shape), dtype)
+def one_row(
+    act: Act, agent: Agent, masked: bool, **randomness: PyTree
+) -> tuple[Callable[..., PyTree], Observation, Shapes]:
+    """Return `act` for one row, with its memory as one vector, and the shapes that it takes.
 
+    The function returns the action, or the action and the memory if it takes one. It also takes
+    what `randomness` gives the shapes of, and hands that on to `act`.
+    """
+    architecture, shaped = agent.architecture, jax.ShapeDtypeStruct
     observation = spaces.map_leaves(
-        lambda leaf: rows(leaf.shape, spaces.observed_dtype(leaf)), agent.observation_space
+        lambda leaf: shaped(leaf.shape, spaces.observed_dtype(leaf)), agent.observation_space
     )
-    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), observation)
-    mask = jnp.ones(agent.actions.num_choices, bool) if masked else None
-    layout = jax.eval_shape(act, one, action_mask=mask)[1]
-    inputs = {}
-    if masked:
-        inputs["action_mask"] = rows((agent.actions.num_choices,), bool)
-    if explore:
-        inputs["key"] = rows((2,), jnp.uint32)
+    inputs = {"action_mask": shaped((agent.actions.num_choices,), bool)} if masked else {}
     if architecture.own_clocks:
-        inputs["deciding"] = rows((), bool)
-    for name in {"reward", "duration"} & {*architecture.previous}:
-        inputs[f"previous_{name}"] = rows((), jnp.float32)
+        inputs["deciding"] = shaped((), bool)
+    for name in sorted({"reward", "duration"} & {*architecture.previous}):
+        inputs[f"previous_{name}"] = shaped((), jnp.float32)
+    layout = jax.eval_shape(act, observation, **inputs, **randomness)[1]
     if layout is not None:
         size = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(layout))
-        inputs["memory"] = rows((1 + size,), jnp.float32)
+        inputs["memory"] = shaped((1 + size,), jnp.float32)
 
-    def act_once(
-        observation: Observation, memory: Numbers = None, key: Numbers = None, **given: Numbers
-    ) -> PyTree:
-        key = None if key is None else jax.random.wrap_key_data(key, impl="threefry2x32")
-        fresh = act(observation, explore=explore, key=key, **given)
+    def act_once(observation: Observation, memory: Numbers = None, **given: PyTree) -> PyTree:
+        fresh = act(observation, **given)
         if layout is None:
             return fresh[0]
-        key = None if key is None else jax.random.clone(key)
-        later = act(observation, _unpack(memory, layout), explore=explore, key=key, **given)
+        later = act(observation, _unpack(memory, layout), **given)
         action, memory = select(memory[0] == 0, fresh, later)
         return action, _pack(memory)
 
+    return act_once, observation, inputs
+
+
+def export_policy(act: Act, agent: Agent, explore: bool | str, masked: bool) -> export.Exported:
+    def act_with_bits(*arguments: PyTree, key: Numbers = None, **given: Numbers) -> PyTree:
+        key = None if key is None else jax.random.wrap_key_data(key, impl="threefry2x32")
+        return act(*arguments, explore=explore, key=key, **given)
+
+    key = {"key": jax.ShapeDtypeStruct((2,), jnp.uint32)} if explore else {}
+    act_once, observation, inputs = one_row(act_with_bits, agent, masked, **key)
+    (batch,) = export.symbolic_shape("batch")
+    observation, inputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch, *x.shape), x.dtype), (observation, inputs | key)
+    )
     return export.export(jax.jit(jax.vmap(act_once)), platforms=("cpu", "cuda", "tpu"))(
         observation, **inputs
     )

@@ -1,144 +1,224 @@
-"""From the raw arguments of a policy's methods to an agent's context, or to a clear error."""
+"""From the raw arguments of a policy's methods to an agent's context, or to a clear error.
+
+A deployed policy pays for the Python here at every decision. So `Reader` only makes arrays and
+checks their values, and all that depends on shapes alone waits for `context_of`, which is compiled.
+"""
 
 import math
 import warnings
 from collections.abc import Mapping
-from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnasium import Space
 from gymnasium.spaces import Box
+from jax.typing import DTypeLike
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.records import is_traced
-from jaxgae.core.types import Flags, Mask, Memory, Numbers, Observation
+from jaxgae.core.types import Flags, FlatMask, Mask, Memory, Numbers, Observation
 from jaxgae.models.agent import Agent
 from jaxgae.models.context import Context
 
+Batch = tuple[int, ...]
 
-def read_context(
-    agent: Agent,
-    observation: Observation,
-    memory: Memory,
-    reward: Numbers,
-    duration: Numbers,
-    present: Flags,
-    deciding: Flags,
-) -> tuple[tuple[int, ...], Context]:
-    """Return the batch shape, and the context with it merged into [N], or a team's [N, A]."""
-    space, architecture = agent.observation_space, agent.architecture
-    batch, observation = _as_batch(space, observation)
+
+class Given(NamedTuple):
+    """The arguments as arrays, with the observation's parts in a list, or None if not given."""
+
+    parts: list[Numbers]
+    memory: Memory
+    reward: Numbers
+    duration: Numbers
+    present: Flags
+    deciding: Flags
+    action_mask: FlatMask
+
+
+class Reader:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._parts = [_Part(*named) for named in spaces.named_leaves(agent.observation_space)]
+        sizes = agent.actions.branches.sizes
+        self._first_choices = sizes.cumsum() - sizes
+
+    def __call__(
+        self,
+        observation: Observation,
+        memory: Memory = None,
+        previous_reward: Numbers = None,
+        previous_duration: Numbers = None,
+        present: Flags = None,
+        deciding: Flags = None,
+        action_mask: Mask = None,
+        chooses: bool = True,
+    ) -> tuple[Batch, Given]:
+        """Return the batch shape too. Only what `chooses` needs a mask."""
+        batch, arrays = self._arrays(observation)
+        if self._agent.architecture.members:
+            present = _per_row("present", True if present is None else present, bool, batch)
+            deciding = (
+                present
+                if deciding is None
+                else present & _per_row("deciding", deciding, bool, batch)
+            )
+        elif present is not None or deciding is not None:
+            raise ValueError("present and deciding are for a team's policy")
+        for index, part in enumerate(self._parts):
+            array = arrays[index]
+            if isinstance(array, np.ndarray) and not isinstance(present, jax.core.Tracer):
+                part.check(array if present is None else array[present])
+            arrays[index] = array.astype(part.dtype)
+        return batch, Given(
+            arrays,
+            memory,
+            None if previous_reward is None else _array(previous_reward, np.float32),
+            None if previous_duration is None else _array(previous_duration, np.float32),
+            present,
+            deciding,
+            self._mask(action_mask, observation, batch, deciding) if chooses else None,
+        )
+
+    def _arrays(self, observation: Observation) -> tuple[Batch, list[Numbers]]:
+        """Return the batch shape that all parts share, and the parts."""
+        batches, arrays = set(), []
+        for leaf, value in spaces.leaves(self._agent.observation_space, observation):
+            if type(value) is not np.ndarray:
+                if isinstance(value, Mapping):
+                    raise ValueError(
+                        f"observation is a dict, but its space is {leaf}: stack its values"
+                    )
+                value = _array(value)
+            split = value.ndim - len(leaf.shape)
+            if split < 0 or value.shape[split:] != leaf.shape:
+                raise ValueError(f"observation has shape {value.shape}, but its space is {leaf}")
+            batches.add(value.shape[:split])
+            arrays.append(value)
+        if len(batches) != 1:
+            raise ValueError(f"the parts of observation have different batch shapes: {batches}")
+        return batches.pop(), arrays
+
+    def _mask(
+        self, mask: Mask, observation: Observation, batch: Batch, deciding: Flags
+    ) -> FlatMask:
+        actions, mask = self._agent.actions, masks.given_or_observed(mask, observation)
+        if mask is None and self._agent.architecture.masked:
+            warnings.warn(
+                "this policy was trained with action masks, so without action_mask= it may choose "
+                "what is forbidden. Export it with masked=True",
+                stacklevel=4,
+            )
+        if mask is None or not actions.num_choices:
+            return None
+        if type(mask) is list and all(type(entry) in (bool, int) for entry in mask):
+            flat = np.array(mask)
+        else:
+            flat = mask
+        is_flat = type(flat) is np.ndarray and flat.shape == (*batch, actions.num_choices)
+        if is_flat and flat.dtype.kind in "biuf":
+            flat = flat > 0
+        else:
+            flat = masks.flatten(actions.space, mask, batch, jnp if is_traced(mask) else np)
+        if deciding is not None:
+            flat = flat | ~deciding[..., None]
+        if isinstance(flat, np.ndarray) and not _all(
+            np.logical_or.reduceat(flat, self._first_choices, -1)
+        ):
+            raise ValueError("action_mask allows nothing: True marks an allowed action")
+        return flat
+
+
+class _Part:
+    """One leaf of the observation's space."""
+
+    def __init__(self, name: str, leaf: spaces.Leaf) -> None:
+        self._name, self._leaf, self.dtype = spaces.part(name), leaf, spaces.observed_dtype(leaf)
+        self._is_box = isinstance(leaf, Box)
+        if not self._is_box:
+            sizes, starts = (x.reshape(leaf.shape) for x in spaces.categories(leaf))
+            self._range = (
+                (starts, starts + sizes) if leaf.shape else (int(starts), int(starts + sizes))
+            )
+
+    def check(self, rows: np.ndarray) -> None:
+        if not self._is_box:
+            if not self._are_choices(rows):
+                raise ValueError(f"{self._name} holds a value outside its space, {self._leaf}")
+        elif not _all(np.isfinite(rows)):
+            raise ValueError(f"{self._name} holds a value that is not finite")
+        elif self.dtype.itemsize == 1 and not (
+            rows.dtype == self.dtype or _all(rows == rows.astype(self.dtype))
+        ):
+            warnings.warn(
+                f"{self._name} is changed by the cast to its space's {self.dtype}: "
+                f"give it as the environment does, inside {self._leaf}",
+                stacklevel=4,
+            )
+
+    def _are_choices(self, rows: np.ndarray) -> bool:
+        start, stop = self._range
+        if not rows.ndim:
+            return start <= (value := rows.item()) < stop and value % 1 == 0
+        inside = _all((rows >= start) & (rows < stop))
+        return inside and (rows.dtype.kind in "biu" or _all(rows % 1 == 0))
+
+
+def context_of(agent: Agent, batch: Batch, given: Given) -> Context:
+    """Return the context with the batch merged into [N], or a team's [N, A]."""
+    architecture, memory = agent.architecture, given.memory
     members = (batch[-1] if batch else 1,) if architecture.members else ()
     shape = (math.prod(batch) // max(math.prod(members), 1), *members)
 
     def merged(array: Numbers) -> Numbers:
         return array.reshape(*shape, *array.shape[len(batch) :])
 
-    def per_row(name: str, value: Numbers, default: Numbers) -> Numbers:
-        xp: ModuleType = jnp if is_traced(value) else np
-        value = xp.asarray(default if value is None else value, default.dtype)
-        try:
-            return merged(xp.broadcast_to(value, batch))
-        except ValueError:
-            raise ValueError(f"{name} has shape {value.shape}, but the batch {batch}") from None
-
-    for name, value in (("reward", reward), ("duration", duration)):
+    def previous(name: str, value: Numbers) -> Numbers:
         if value is None and memory is not None and name in architecture.previous:
             raise ValueError(f"this policy was trained on previous_{name}: pass it")
-    if architecture.members:
-        present = per_row("present", present, np.True_)
-        deciding = present & per_row("deciding", deciding, np.True_)
-    elif present is not None or deciding is not None:
-        raise ValueError("present and deciding are for a team's policy")
-    observation = jax.tree.map(merged, observation)
-    _check_values(space, observation, present)
+        return merged(
+            _per_row(f"previous_{name}", 0 if value is None else value, np.float32, batch)
+        )
 
+    reward, duration = previous("reward", given.reward), previous("duration", given.duration)
+    arrays, present, deciding, mask = jax.tree.map(
+        merged, (given.parts, given.present, given.deciding, given.action_mask)
+    )
     if memory is None:
-        first = np.ones(shape, bool)
+        first = jnp.ones(shape, bool)
         recalled, sample = agent.model.initial_memory(shape), agent.actions.zeros(shape)
     else:
         if any(leaf.shape[: len(batch)] != batch for leaf in jax.tree.leaves(memory)):
             raise ValueError(f"memory comes from a batch of another shape than {batch}")
         recalled, sample, *undecided = jax.tree.map(merged, memory)
-        first = undecided[0] | ~present if members else np.zeros(shape, bool)
-    return batch, Context(
-        observation=spaces.map_leaves(
-            lambda leaf, x: x.astype(spaces.observed_dtype(leaf)), space, observation
-        ),
-        action_mask=None,
+        first = undecided[0] | ~present if members else jnp.zeros(shape, bool)
+    parts = iter(arrays)
+    return Context(
+        observation=spaces.map_leaves(lambda _: next(parts), agent.observation_space),
+        action_mask=mask,
         first=first,
         memory=recalled,
-        previous=agent.previous(
-            sample,
-            per_row("previous_reward", reward, np.float32(0)),
-            per_row("previous_duration", duration, np.float32(0)),
-        ),
+        previous=agent.previous(sample, reward, duration),
         present=present,
         deciding=deciding,
-    )
+    ).blanked()
 
 
-def with_mask(
-    agent: Agent, context: Context, batch: tuple[int, ...], mask: Mask, observation: Observation
-) -> Context:
-    mask = masks.given_or_observed(mask, observation)
-    if mask is None and agent.architecture.masked:
-        warnings.warn(
-            "this policy was trained with action masks, so without action_mask= it may choose "
-            "what is forbidden. Export it with masked=True",
-            stacklevel=4,
-        )
-    if mask is None or not agent.actions.num_choices:
-        return context
-    flat = masks.flatten(agent.actions.space, mask, batch, jnp)
-    flat = flat.reshape(*context.first.shape, flat.shape[-1])
-    if context.deciding is not None:
-        flat |= ~context.deciding[..., None]
-    if not is_traced(flat) and not np.all(agent.actions.branches.allow_something(flat)):
-        raise ValueError("action_mask allows nothing: True marks an allowed action")
-    return context.replace(action_mask=flat)
+def _array(value: Numbers, dtype: DTypeLike | None = None) -> Numbers:
+    plain = isinstance(value, int | float | np.generic | np.ndarray) or not is_traced(value)
+    return np.asarray(value, dtype) if plain else jnp.asarray(value, dtype)
 
 
-def _as_batch(space: Space, observation: Observation) -> tuple[tuple[int, ...], Observation]:
-    """Return the batch shape that all parts share, and the parts as arrays."""
-    batches: set[tuple[int, ...]] = set()
-
-    def as_array(leaf: spaces.Leaf, value: Numbers) -> Numbers:
-        if isinstance(value, Mapping):
-            raise ValueError(f"observation is a dict, but its space is {leaf}: stack its values")
-        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-        split = value.ndim - len(leaf.shape)
-        if split < 0 or value.shape[split:] != leaf.shape:
-            raise ValueError(f"observation has shape {value.shape}, but its space is {leaf}")
-        batches.add(value.shape[:split])
-        return value
-
-    observation = spaces.map_leaves(as_array, space, observation)
-    if len(batches) != 1:
-        raise ValueError(f"the parts of observation have different batch shapes: {batches}")
-    return batches.pop(), observation
+def _per_row(name: str, value: Numbers, dtype: DTypeLike, batch: Batch) -> Numbers:
+    array = _array(value, dtype)
+    if array.shape == batch:
+        return array
+    try:
+        return (np if isinstance(array, np.ndarray) else jnp).broadcast_to(array, batch)
+    except ValueError:
+        raise ValueError(f"{name} has shape {array.shape}, but the batch {batch}") from None
 
 
-def _check_values(space: Space, observation: Observation, present: Flags) -> None:
-    for (name, leaf), (_, rows) in zip(
-        spaces.named_leaves(space), spaces.leaves(space, observation), strict=True
-    ):
-        if is_traced((rows, present)):
-            continue
-        rows = rows if present is None else rows[present]
-        if isinstance(leaf, Box):
-            if not np.isfinite(rows).all():
-                raise ValueError(f"{spaces.part(name)} holds a value that is not finite")
-            if leaf.low.itemsize == 1 and not np.array_equal(rows, rows.astype(leaf.dtype)):
-                warnings.warn(
-                    f"{spaces.part(name)} is changed by the cast to its space's {leaf.dtype}: "
-                    f"give it as the environment does, inside {leaf}",
-                    stacklevel=5,
-                )
-            continue
-        sizes, starts = spaces.categories(leaf)
-        choices = rows.reshape(len(rows), len(sizes)) - starts
-        if not ((choices >= 0) & (choices < sizes) & (choices % 1 == 0)).all():
-            raise ValueError(f"{spaces.part(name)} holds a value outside its space, {leaf}")
+def _all(flags: np.ndarray) -> bool:
+    """For a few flags, this is several times as quick as `flags.all()`."""
+    return b"\0" not in flags.tobytes()

@@ -1,20 +1,35 @@
 """A trained policy, for use outside training."""
 
 import functools
+import os
 from typing import Literal
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
-from jaxgae.core import spaces
-from jaxgae.core.records import is_traced, misfit, select
-from jaxgae.core.types import Action, Flags, Key, Mask, Memory, Numbers, Observation, Params, PyTree
+from jaxgae.core import files, spaces
+from jaxgae.core.records import misfit
+from jaxgae.core.types import (
+    Action,
+    Flags,
+    Key,
+    Mask,
+    Memory,
+    Noise,
+    Numbers,
+    Observation,
+    Params,
+    PyTree,
+)
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Weights
-from jaxgae.models.context import Choice, Context
+from jaxgae.models.context import Choice
+from jaxgae.policies import compiled, saving
 from jaxgae.policies.exporting import export_policy
-from jaxgae.policies.inputs import read_context, with_mask
+from jaxgae.policies.inputs import Batch, Given, Reader
+from jaxgae.policies.onnx.policy import as_onnx
 
 Explore = bool | Literal["random"]
 
@@ -83,18 +98,11 @@ class Policy:
         deciding: Flags = None,
     ) -> tuple[Action, Memory]:
         """Return `(action, memory)`: greedy, or with a key sampled (True) or uniform ("random")."""
-        choice = self.choose(
-            observation,
-            memory,
-            action_mask=action_mask,
-            explore=explore,
-            key=key,
-            previous_reward=previous_reward,
-            previous_duration=previous_duration,
-            present=present,
-            deciding=deciding,
+        read = self._read(
+            observation, memory, previous_reward, previous_duration, present, deciding, action_mask
         )
-        return choice.action, choice.memory
+        action, _, memory = self._choose(exploration_of(explore), read, key)
+        return action, memory
 
     def choose(
         self,
@@ -110,19 +118,11 @@ class Policy:
         deciding: Flags = None,
     ) -> Choice:
         """Like `act`, but return a record that also holds the log-probability."""
-        exploration = exploration_of(explore)
-        if exploration != "greedy" and key is None:
-            raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
-        batch, context = read_context(
-            self._agent, observation, memory, previous_reward, previous_duration, present, deciding
+        read = self._read(
+            observation, memory, previous_reward, previous_duration, present, deciding, action_mask
         )
-        context = with_mask(self._agent, context, batch, action_mask, observation)
-        choice = _choose(self._agent, exploration, batch, self._weights, context, key)
-        return (
-            choice
-            if is_traced(choice)
-            else choice.replace(action=_on_host(self.action_space, choice.action))
-        )
+        action, log_prob, memory = self._choose(exploration_of(explore), read, key, scored=True)
+        return Choice(action=action, log_prob=log_prob, memory=memory)
 
     def probabilities(
         self,
@@ -142,11 +142,10 @@ class Policy:
         """
         if not self._agent.actions.num_choices:
             raise ValueError(f"the action space, {self.action_space}, has no discrete choices")
-        batch, context = read_context(
-            self._agent, observation, memory, previous_reward, previous_duration, present, deciding
+        batch, given = self._read(
+            observation, memory, previous_reward, previous_duration, present, deciding, action_mask
         )
-        context = with_mask(self._agent, context, batch, action_mask, observation)
-        return _probabilities(self._agent, batch, self._weights, context)
+        return compiled.probabilities(self._agent, batch, self._placed, given)
 
     def value(
         self,
@@ -159,8 +158,14 @@ class Policy:
         deciding: Flags = None,
     ) -> jax.Array:
         """Return V(observation) in reward units; under the average objective, a relative value."""
-        batch, context = read_context(
-            self._agent, observation, memory, previous_reward, previous_duration, present, deciding
+        batch, given = self._read(
+            observation,
+            memory,
+            previous_reward,
+            previous_duration,
+            present,
+            deciding,
+            chooses=False,
         )
         architecture = self._agent.architecture
         if architecture.critic != "own" and not batch:
@@ -172,7 +177,7 @@ class Policy:
             and memory is not None
         ):
             raise ValueError("pass previous_duration: the time since each member last decided")
-        return _value(self._agent, batch, self._weights, context)
+        return compiled.value(self._agent, batch, self._placed, given)
 
     def export(self, *, explore: Explore = False, masked: bool = False) -> jax.export.Exported:
         """Return `act` for a batch of any size, as a program that runs without this package.
@@ -183,45 +188,62 @@ class Policy:
         exploration_of(explore)
         return export_policy(self.act, self._agent, explore, masked)
 
+    def to_onnx(
+        self, path: str | os.PathLike[str], *, masked: bool | None = None, explore: Explore = False
+    ) -> None:
+        """Write `act` for a batch of any size as an ONNX file. It needs the extra `onnx`.
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _choose(
-    agent: Agent,
-    exploration: Exploration,
-    batch: tuple[int, ...],
-    weights: Weights,
-    context: Context,
-    key: Key | None,
-) -> Choice:
-    noise = None if key is None else agent.actions.noise(key, context.first.shape)
-    choice = agent.decide(weights, context.blanked(), noise, exploration)
-    architecture, memory = agent.architecture, None
-    if agent.has_memory or architecture.previous or architecture.own_clocks:
-        undecided = (context.first & ~context.deciding,) if architecture.members else ()
-        memory = (choice.memory, choice.sample, *undecided)
-    return _in_batch_shape(choice.replace(memory=memory, sample=()), batch, context)
+        The file takes "observation" and gives "action". It takes "action_mask" if `masked`, which
+        by default is as the policy was trained. With `explore` it draws its own random numbers.
+        docs/policies.md lists the other inputs.
+        """
+        act = functools.partial(self._act_on_noise, exploration_of(explore))
+        files.write_bytes(path, as_onnx(act, self._agent, bool(explore), masked))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one small file, which `jaxgae.load_policy` reads. It holds no code."""
+        saving.write(path, self._agent, self._weights)
+
+    @functools.cached_property
+    def _read(self) -> Reader:
+        return Reader(self._agent)
+
+    @functools.cached_property
+    def _placed(self) -> compiled.Placed:
+        return compiled.Placed.of(self._weights)
+
+    def _act_on_noise(
+        self, exploration: Exploration, *arguments: PyTree, noise: Noise, **given: Numbers
+    ) -> tuple[Action, Memory]:
+        action, _, memory = self._choose(exploration, self._read(*arguments, **given), None, noise)
+        return action, memory
+
+    def _choose(
+        self,
+        exploration: Exploration,
+        read: tuple[Batch, Given],
+        key: Key | None,
+        noise: Noise = None,
+        scored: bool = False,
+    ) -> tuple[Action, Numbers, Memory]:
+        if exploration != "greedy" and key is None and noise is None:
+            raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
+        agent, (batch, given) = self._agent, read
+        parts, log_prob, memory = compiled.choose(
+            agent, exploration, scored, batch, self._placed, given, key, noise
+        )
+        action = spaces.map_leaves(functools.partial(_take, parts), agent.actions.space)
+        return action, log_prob, memory
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _probabilities(
-    agent: Agent, batch: tuple[int, ...], weights: Weights, context: Context
-) -> PyTree:
-    policy = agent.outputs(weights, context.blanked(), with_critic=False).policy
-    return _in_batch_shape(agent.actions.probabilities(policy), batch, context)
+def read_policy(
+    path: str | os.PathLike[str], network: nn.Module | None = None, model: nn.Module | None = None
+) -> Policy:
+    """Read the file that `Policy.save` wrote."""
+    return Policy(*saving.read(path, network, model))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _value(agent: Agent, batch: tuple[int, ...], weights: Weights, context: Context) -> jax.Array:
-    value = weights.units.restore(agent.outputs(weights, context.blanked()).value)
-    if agent.architecture.critic != "own":
-        return value.reshape(batch[:-1])
-    return select(context.present, value).reshape(batch)
-
-
-def _in_batch_shape(tree: PyTree, batch: tuple[int, ...], context: Context) -> PyTree:
-    return jax.tree.map(lambda x: x.reshape((*batch, *x.shape[context.first.ndim :])), tree)
-
-
-def _on_host(space: Space, action: Action) -> Action:
+def _take(parts: list[jax.Array], leaf: spaces.Leaf) -> Numbers:
     # Gymnasium environments expect NumPy values, and some use a discrete action as a dict key.
-    return spaces.map_leaves(lambda leaf, part: spaces.to_host(leaf, part)[()], space, action)
+    part = parts.pop(0)
+    return part if isinstance(part, jax.core.Tracer) else spaces.to_host(leaf, part)[()]

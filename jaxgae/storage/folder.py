@@ -4,8 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +12,13 @@ from typing import Any
 import filelock
 
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.files import PARTIAL, as_json, local, remove, replacing
+from jaxgae.core.files import flush_to_disk as flush_to_disk
 
 Row = dict[str, Any]
 
 _IN_EVERY_ROW = {"step", "seed", "time", "wall_time", "steps_per_second"}
-_LOCK, _PARTIAL, _UNFINISHED = ".lock", ".partial-", ".orbax-checkpoint-tmp"
+_LOCK, _UNFINISHED = ".lock", ".orbax-checkpoint-tmp"
 
 
 class RunFolder:
@@ -65,7 +65,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=self.path) as path:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=self.path) as path:
             yield Path(path)
 
     def create(self, config: dict[str, Any]) -> None:
@@ -76,7 +76,7 @@ class RunFolder:
     def abandon(self) -> None:
         """Undo `create` for a run that failed before it learned. Others' files stay."""
         for name in ("checkpoints", "metrics.jsonl", "tensorboard", "wandb", "config.json"):
-            _remove(self.path / name)
+            remove(self.path / name)
 
     def read_config(self) -> dict[str, Any]:
         try:
@@ -127,7 +127,7 @@ class RunFolder:
                     next(x for x in itertools.chain([name], copies) if not x.exists())
                 )
             elif checkpoint.suffix == _UNFINISHED:
-                _remove(checkpoint)
+                remove(checkpoint)
         with replacing(self.metrics) as partial:
             partial.write_text(_lines(rows), encoding="utf-8", newline="")
 
@@ -136,55 +136,11 @@ class RunFolder:
         return {number: line for number, line in enumerate(lines, 1) if line.strip()}
 
     def _contents(self) -> Iterator[Path]:
-        return (path for path in self.path.iterdir() if not path.name.startswith((_LOCK, _PARTIAL)))
-
-
-def local(path: str | os.PathLike[str]) -> Path:
-    """Refuse a URL, which would become a folder named after its scheme. A Path has lost a slash."""
-    if url := re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", os.fspath(path)):
-        raise ConfigError(
-            f"{url[0][:-1]}// is a URL, but files must be on a local or mounted file system: "
-            "mount the bucket, or copy the folder to it afterwards"
-        )
-    return Path(path)
+        return (path for path in self.path.iterdir() if not path.name.startswith((_LOCK, PARTIAL)))
 
 
 def _lines(rows: list[Row]) -> str:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary file that becomes `path` only once it has been written whole."""
-    if local(path).is_dir():
-        raise ConfigError(f"{path} is a folder, not a file to write")
-    partial = path.with_name(_PARTIAL + path.name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _remove(partial)
-    try:
-        yield partial
-        flush_to_disk(partial)
-        partial.replace(path)
-    finally:
-        _remove(partial)
-
-
-def flush_to_disk(path: Path) -> None:
-    """Make a file, or all in a folder, outlast a power cut."""
-    for file in filter(Path.is_file, [path, *path.rglob("*")]):
-        with file.open("r+b") as opened:
-            os.fsync(opened)
-
-
-def _remove(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-
-
-def as_json(data: Any) -> str:
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else repr(value)
-
-    return json.dumps(data, indent=2, default=plain, skipkeys=True) + "\n"
 
 
 def write_json(path: Path, data: Any) -> None:

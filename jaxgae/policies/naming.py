@@ -1,0 +1,132 @@
+"""How a policy is described and its arrays are named, in checkpoints and in saved policies alike.
+
+Changing a name needs a new version of both formats, and readers for the old ones.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import as_keys, is_key
+from jaxgae.core.types import Numbers, PyTree, Tree
+from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.architecture import Architecture, Conventions
+
+Arrays = dict[str, np.ndarray]
+Contents = dict[str, PyTree]
+Description = dict[str, Any]
+Join = Callable[[Sequence[str]], str]
+
+
+def policy_contents(weights: Weights) -> Contents:
+    own = weights.statistics
+    return {
+        "params": weights.params,
+        "statistics": own and {"mean": own.mean, "variance": own.variance, "batches": own.batches},
+        "value_units": {"scale": weights.units.scale, "offset": weights.units.offset},
+    }
+
+
+def describe(agent: Agent) -> Description:
+    return {
+        "observation_space": spaces.to_json(agent.observation_space),
+        "action_space": spaces.to_json(agent.actions.space),
+        "architecture": dataclasses.asdict(agent.architecture),
+        "own_network": agent.has_own_network,
+        "own_model": agent.has_own_model,
+    }
+
+
+def architecture_of(description: Description) -> Architecture:
+    """A field that was added since the description was written takes its default."""
+    fields = dict(description["architecture"])
+    conventions = _record(Conventions, fields.pop("conventions", {}))
+    return _record(Architecture, {**fields, "conventions": conventions})
+
+
+def check_parts(
+    description: Description, network: nn.Module | None, model: nn.Module | None, owner: str
+) -> None:
+    for name, given in (("network", network), ("model", model)):
+        if description[f"own_{name}"] != (given is not None):
+            raise ConfigError(
+                f"this {owner} was trained with its own {name}: pass it as {name}="
+                if given is None
+                else f"this {owner} was trained with the built-in {name}: leave {name}= out"
+            )
+
+
+def agent_of(description: Description, network: nn.Module | None, model: nn.Module | None) -> Agent:
+    return Agent(
+        spaces.from_json(description["observation_space"]),
+        spaces.from_json(description["action_space"]),
+        architecture_of(description),
+        network,
+        model,
+    )
+
+
+def joined(parts: Sequence[str]) -> str:
+    # The names become paths inside a store, and users choose the keys of Dict spaces.
+    return ".".join(quote(part, safe="").replace(".", "%2E") for part in parts)
+
+
+def named(contents: Contents) -> Arrays:
+    return {
+        _name(path, joined): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        for path, leaf in jax.tree.leaves_with_path(contents)
+        if leaf.size  # Orbax refuses empty arrays.
+    }
+
+
+def weights_of(agent: Agent, arrays: Arrays, misfit: str, join: Join = joined) -> Weights:
+    template = jax.eval_shape(agent.init, jax.random.key(0))
+    return filled(template, policy_contents, arrays, misfit, join)
+
+
+def filled(
+    template: Tree, contents: Callable[[Tree], Contents], arrays: Arrays, misfit: str, join: Join
+) -> Tree:
+    """Replace the leaves that `contents` names. `misfit` opens the error for arrays that differ."""
+    leaves, structure = jax.tree.flatten(template)
+    places = contents(jax.tree.unflatten(structure, range(len(leaves))))
+    unused = {name for name in arrays if name.partition(".")[0] in places}
+    for path, index in jax.tree.leaves_with_path(places):
+        unused.discard(name := _name(path, join))
+        leaves[index] = _like(leaves[index], name, arrays.get(name), misfit)
+    if unused:
+        raise ConfigError(f"{misfit}, which lacks {min(unused)}")
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _like(leaf: jax.Array, name: str, array: Numbers, misfit: str) -> jax.Array:
+    if not leaf.size:
+        return jnp.zeros(leaf.shape, leaf.dtype)
+    if array is None:
+        raise ConfigError(f"{misfit}: it lacks {name}")
+    array = as_keys(array, leaf) if is_key(leaf) else array
+    if array.shape != leaf.shape:
+        raise ConfigError(f"{misfit}: {name} has shape {array.shape} instead of {leaf.shape}")
+    return array if is_key(leaf) else jax.device_put(array.astype(leaf.dtype))
+
+
+def _name(path: jax.tree_util.KeyPath, join: Join) -> str:
+    return join([jax.tree_util.keystr((key,), simple=True) for key in path])
+
+
+def _record(kind: type, fields: Mapping[str, Any]) -> Any:
+    if unknown := fields.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise ConfigError(f"the stored architecture has {min(unknown)!r}, and needs a newer jaxgae")
+    return kind(**{name: _hashable(value) for name, value in fields.items()})
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value

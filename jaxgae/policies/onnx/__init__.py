@@ -1,0 +1,1 @@
+"""Translating a traced function of one row into an ONNX graph for a batch of any size."""

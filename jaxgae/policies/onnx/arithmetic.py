@@ -1,0 +1,219 @@
+"""Rules for the primitives that compute: entry by entry, as products, and along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgae.policies.onnx.graph import Like, Shape, Unsupported, Value, rows
+from jaxgae.policies.onnx.tracing import Rule, Translator, in_jax
+
+_SAME_NAME = (
+    *("add", "sub", "mul", "div", "pow", "max", "min", "neg", "abs", "sign", "floor", "ceil"),
+    *("exp", "log", "sqrt", "erf", "sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+_COMPARISONS = {
+    **dict.fromkeys(("eq", "eq_to"), "Equal"),
+    **dict.fromkeys(("lt", "lt_to"), "Less"),
+    **dict.fromkeys(("le", "le_to"), "LessOrEqual"),
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+_REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "or": "Max", "and": "Min"}
+_SCANS = {"max": lax.max, "min": lax.min, "prod": lax.mul, "logsumexp": jnp.logaddexp}
+
+
+def entrywise(graph: Translator, operator: str, out: Like, *operands: Value, **own: Any) -> Value:
+    # JAX broadcasts a scalar, which here has a batch axis that must stay first.
+    aligned = (graph.reshape(x, x.shape or [1] * len(out.shape)) for x in operands)
+    return graph.apply(operator, out, *aligned, **own)
+
+
+def _numeric(operator: str, **own: Any) -> Rule:
+    def rule(graph: Translator, out: Like, *operands: Value, **_: Any) -> Value:
+        like = graph.as_number(np.zeros((), out.dtype)).dtype
+        numbers = (graph.cast(x, like) for x in operands)
+        result = entrywise(graph, operator, jax.ShapeDtypeStruct(out.shape, like), *numbers, **own)
+        return graph.cast(result, out.dtype)
+
+    return rule
+
+
+def _comparison(operator: str) -> Rule:
+    return lambda graph, out, *x: entrywise(graph, operator, out, *map(graph.as_number, x))
+
+
+def _logical(operator: str) -> Rule:
+    def rule(graph: Translator, out: Like, *operands: Value) -> Value:
+        return entrywise(graph, "Bitwise" * (out.dtype != bool) + operator, out, *operands)
+
+    return rule
+
+
+def _convert(graph: Translator, out: Like, x: Value, **_: Any) -> Value:
+    if jnp.issubdtype(x.dtype, jnp.floating) and out.dtype.kind in "iu" and out.dtype.itemsize < 8:
+        # XLA saturates, where ONNX promises nothing. In float32 the upper limit may round up.
+        low, high = np.iinfo(out.dtype).min, np.iinfo(out.dtype).max
+        x = graph.cast(graph.call(lambda x: jnp.clip(x, low * 1.0, high * 1.0), x), np.int64)
+        x = entrywise(graph, "Min", x, x, np.array(high, np.int64))
+    return graph.cast(x, out.dtype)
+
+
+def _round(graph: Translator, out: Like, x: Value, *, rounding_method: int) -> Value:
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return graph.apply("Round", out, x)
+    return graph.call(lambda x: jnp.trunc(x) + jnp.trunc(2 * (x - jnp.trunc(x))), x)
+
+
+def _power(x: jax.Array, *, y: int) -> jax.Array:
+    product = functools.reduce(lax.mul, [x] * abs(y)) if y else jnp.ones_like(x)
+    return 1 / product if y < 0 else product
+
+
+def _log1p(x: jax.Array, **_: Any) -> jax.Array:
+    # The quotient undoes the rounding of 1 + x.
+    rounded = 1 + x
+    corrected = jnp.log(rounded) * jnp.where(x < 1, x / (rounded - 1), 1)
+    return jnp.where(rounded == 1, x, corrected)
+
+
+def _expm1(x: jax.Array, **_: Any) -> jax.Array:
+    return jnp.where(jnp.abs(x) < 1, 2 * jnp.sinh(x / 2) * jnp.exp(x / 2), jnp.exp(x) - 1)
+
+
+def _erfc(x: jax.Array) -> jax.Array:
+    """1 - erf loses the tail, so there this takes Laplace's continued fraction."""
+    far = jnp.maximum(x, 1.5)
+    fraction = functools.reduce(lambda rest, k: far + k / 2 / rest, range(24, 0, -1), far)
+    return jnp.where(x > 1.5, jnp.exp(-far * far) / math.sqrt(math.pi) / fraction, 1 - lax.erf(x))
+
+
+def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
+    angle = jnp.arctan(jnp.where(y == 0, 0, y / jnp.abs(x)))
+    return jnp.where(x < 0, jnp.where(y < 0, -math.pi, math.pi) - angle, angle)
+
+
+def _dot(graph: Translator, out: Like, left: Value, right: Value, **params: Any) -> Value:
+    summed, paired = params["dimension_numbers"]
+    if any(0 in x.shape for x in (left, right)):
+        return np.zeros(out.shape, out.dtype)
+    dtype = graph.as_number(np.zeros((), out.dtype)).dtype
+
+    def as_matrices(x: Value, side: int) -> Value:
+        free = [axis for axis in range(len(x.shape)) if axis not in (*summed[side], *paired[side])]
+        groups = (paired[side], *((summed[side], free) if side else (free, summed[side])))
+        ordered = graph.transpose(graph.cast(x, dtype), [axis for own in groups for axis in own])
+        sizes = [math.prod(x.shape[axis] for axis in own) for own in groups]
+        return graph.reshape(ordered, sizes if paired[side] else sizes[1:])
+
+    left, right = as_matrices(left, 0), as_matrices(right, 1)
+    if isinstance(right, np.ndarray) and right.ndim == 2:
+        # Runtimes make one product of a whole batch and a plain matrix.
+        left = graph.reshape(left, left.shape[left.shape[0] == 1 :])
+        name = graph.node("MatMul", graph.name(left), graph.constant(right))
+    else:
+        name = graph.node("MatMul", graph.name(left), graph.name(right))
+    product = rows(name, (*left.shape[:-1], right.shape[-1]), dtype)
+    return graph.cast(graph.reshape(product, out.shape), out.dtype)
+
+
+def _convolve(graph: Translator, out: Like, x: Value, kernel: Value, **params: Any) -> Value:
+    if not isinstance(kernel, np.ndarray) or params["batch_group_count"] != 1:
+        raise Unsupported("conv_general_dilated with a computed kernel")
+    given, kernel_order, wanted = params["dimension_numbers"]
+    x, padding = graph.transpose(graph.cast(x, np.float32), given), np.array(params["padding"])
+    if padding.min() < 0 or max(params["lhs_dilation"]) > 1:
+        sides = zip(params["padding"], params["lhs_dilation"], strict=True)
+        widths = [(0, 0, 0)] * 2 + [(*own, dilation - 1) for own, dilation in sides]
+        x, padding = graph.call(lambda x: lax.pad(x, np.float32(0), widths), x), 0 * padding
+    name = graph.node(
+        "Conv",
+        graph.node("Reshape", x.name, graph.integers(-1, *x.shape[1:])),
+        graph.constant(kernel.transpose(kernel_order).astype(np.float32)),
+        strides=tuple(map(int, params["window_strides"])),
+        dilations=tuple(map(int, params["rhs_dilation"])),
+        pads=tuple(padding.T.ravel().tolist()),
+        group=params["feature_group_count"],
+    )
+    shape = [out.shape[axis] for axis in wanted]
+    result = rows(graph.node("Reshape", name, graph.integers(-1, *shape)), shape, np.float32)
+    return graph.cast(graph.transpose(result, np.argsort(wanted).tolist()), out.dtype)
+
+
+def _reduction(operator: str, is_logical: bool) -> Rule:
+    def rule(graph: Translator, out: Like, x: Value, *, axes: Shape, **_: Any) -> Value:
+        if is_logical and x.dtype != bool:
+            raise Unsupported("reduce_and or reduce_or of whole numbers")
+        if all(x.shape[axis] == 1 for axis in axes):
+            return graph.reshape(x, out.shape)
+        x, shifted = graph.as_number(x), graph.integers(*(axis + 1 for axis in axes))
+        name = graph.node(f"Reduce{operator}", graph.name(x), shifted, keepdims=0)
+        return graph.cast(rows(name, out.shape, x.dtype), out.dtype)
+
+    return rule
+
+
+def _place_of(operator: str) -> Rule:
+    def rule(graph: Translator, out: Like, x: Value, *, axes: Shape, **_: Any) -> Value:
+        name = graph.node(operator, graph.name(graph.as_number(x)), axis=axes[0] + 1, keepdims=0)
+        return graph.cast(rows(name, out.shape, np.int64), out.dtype)
+
+    return rule
+
+
+def _cumsum(graph: Translator, out: Like, x: Value, *, axis: int, reverse: bool) -> Value:
+    return graph.apply("CumSum", out, x, graph.constant(np.int64(axis + 1)), reverse=int(reverse))
+
+
+def _pool(combine: Callable, neutral: float, x: jax.Array, **params: Any) -> jax.Array:
+    """Reduce windows one axis at a time, from a strided slice for each place in the window."""
+    if not jnp.issubdtype(x.dtype, jnp.floating) and neutral:
+        neutral = jnp.iinfo(x.dtype).max if neutral > 0 else jnp.iinfo(x.dtype).min
+    sides = zip(params["padding"], params["base_dilation"], strict=True)
+    x = lax.pad(x, np.array(neutral, x.dtype), [(*own, dilation - 1) for own, dilation in sides])
+    names = "window_dimensions", "window_strides", "window_dilation"
+    for axis, (size, stride, gap) in enumerate(zip(*map(params.get, names), strict=True)):  # type: ignore[arg-type]
+        room = x.shape[axis] - (size - 1) * gap
+        shifted = [lax.slice_in_dim(x, i * gap, i * gap + room, stride, axis) for i in range(size)]
+        x = functools.reduce(combine, shifted)
+    return x
+
+
+RULES: dict[str, Rule] = {
+    **{name: _numeric(name.capitalize()) for name in _SAME_NAME},
+    **{name: _comparison(operator) for name, operator in _COMPARISONS.items()},
+    **{name: _logical(name.capitalize()) for name in ("and", "or", "xor", "not")},
+    **{f"reduce_{x}": _reduction(own, x in ("and", "or")) for x, own in _REDUCTIONS.items()},
+    **{f"cum{x}": in_jax(functools.partial(lax.associative_scan, f)) for x, f in _SCANS.items()},
+    "add_any": _numeric("Add"),
+    "argmax": _place_of("ArgMax"),
+    "argmin": _place_of("ArgMin"),
+    "atan2": in_jax(_atan2),
+    "cbrt": in_jax(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
+    "clamp": in_jax(lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
+    "conv_general_dilated": _convolve,
+    "convert_element_type": _convert,
+    "cumsum": _cumsum,
+    "dot_general": _dot,
+    "erfc": in_jax(_erfc),
+    "exp2": in_jax(lambda x, **_: 2**x),
+    "expm1": in_jax(_expm1),
+    "integer_pow": in_jax(_power),
+    "is_finite": in_jax(lambda x: jnp.abs(x) < np.inf),
+    "log1p": in_jax(_log1p),
+    "logistic": _numeric("Sigmoid"),
+    "ne": in_jax(lambda x, y: ~(x == y)),
+    "reduce_window_max": in_jax(functools.partial(_pool, lax.max, -np.inf)),
+    "reduce_window_min": in_jax(functools.partial(_pool, lax.min, np.inf)),
+    "reduce_window_sum": in_jax(functools.partial(_pool, lax.add, 0)),
+    "rem": _numeric("Mod", fmod=1),
+    "round": _round,
+    "rsqrt": in_jax(lambda x, **_: 1 / jnp.sqrt(x)),
+    "square": in_jax(lambda x: x * x),
+}

@@ -1,0 +1,68 @@
+"""A policy's inputs and outputs in an ONNX file, by name. docs/policies.md lists them."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict
+from jax.scipy.special import ndtri
+
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.types import Noise, Numbers, PyTree
+from jaxgae.models.agent import Agent
+from jaxgae.policies.exporting import Act, one_row
+from jaxgae.policies.onnx.writing import Named, serialized
+
+# A uniform number of exactly 0 or 1 would make infinite noise.
+_MARGIN = 2.0**-24
+
+
+def as_onnx(act: Act, agent: Agent, explores: bool, masked: bool | None) -> bytes:
+    """`act` takes the keyword `noise` in place of a key."""
+    space, actions = agent.observation_space, agent.actions
+    if masked is None:
+        observed = isinstance(space, Dict) and "action_mask" in space.spaces
+        masked = agent.architecture.masked and actions.num_choices > 0 and not observed
+    draws = sum(head.columns for head in actions.heads) if explores else 0
+
+    def act_with(*arguments: PyTree, uniform: Numbers, **given: Numbers) -> PyTree:
+        return act(*arguments, noise=_noise(agent, uniform) if explores else None, **given)
+
+    uniform = jax.ShapeDtypeStruct((draws,), jnp.float32)
+    act_once, shapes, others = one_row(act_with, agent, masked, uniform=uniform)
+    observed_parts = _named("observation", space, shapes)
+
+    def function(inputs: Named, uniform: Numbers) -> Named:
+        parts = map(inputs.get, observed_parts)
+        observation = spaces.map_leaves(lambda _: next(parts), space)
+        found = act_once(observation, uniform=uniform, **{name: inputs[name] for name in others})
+        if "memory" not in others:
+            return collections.OrderedDict(_named("action", actions.space, found))
+        action, memory = found
+        return collections.OrderedDict(_named("action", actions.space, action), next_memory=memory)
+
+    return serialized(function, observed_parts | others, draws)
+
+
+def _named(whole: str, space: Space, tree: PyTree) -> Named:
+    found = {}
+    pairs = zip(spaces.named_leaves(space, whole), spaces.leaves(space, tree), strict=True)
+    for (name, _), (_, part) in pairs:
+        if name in found:
+            raise ConfigError(f"two parts of the {whole} would be named {name!r}: rename a key")
+        found[name] = part
+    return found
+
+
+def _noise(agent: Agent, uniform: jax.Array) -> Noise:
+    """Make what `Actions.noise` draws for one row: Gumbel for choices, and normal for a Box."""
+    heads, batch = agent.actions.heads, (1, 1) if agent.architecture.members else (1,)
+    uniform = jnp.clip(uniform, _MARGIN, 1 - _MARGIN).reshape(*batch, -1)
+    parts = jnp.split(uniform, np.cumsum([head.columns for head in heads])[:-1], axis=-1)
+    return tuple(
+        -jnp.log(-jnp.log(part)) if head.discrete else ndtri(part)
+        for head, part in zip(heads, parts, strict=True)
+    )
