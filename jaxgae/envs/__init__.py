@@ -1,4 +1,4 @@
-"""The environment protocol, the built-in environments and the wrappers that add durations."""
+"""The environment protocol, the built-in environments, held actions and SimPy models."""
 
 from jaxgae.envs.holding import ChosenHold, RandomHold
 from jaxgae.envs.problems.acrobot import Acrobot
@@ -14,6 +14,7 @@ from jaxgae.envs.problems.replacement import Replacement
 from jaxgae.envs.problems.sacrifice import Sacrifice
 from jaxgae.envs.problems.two_state import TwoState
 from jaxgae.envs.protocol import Env
+from jaxgae.envs.simulators.simpy_env import from_simpy
 
 __all__ = [
     "Acrobot",
@@ -31,4 +32,5 @@ __all__ = [
     "Replacement",
     "Sacrifice",
     "TwoState",
+    "from_simpy",
 ]

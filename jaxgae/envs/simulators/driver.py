@@ -190,6 +190,11 @@ class SimulatorDriver:
             truncated=np.array(columns.truncated, bool),
             info=infos.stacked(columns.info, self._info_shapes) if self._info_shapes else {},
         )
+        if steps[0].payments is not None:
+            parts, offsets, spans = np.array(columns.payments, np.float32).swapaxes(0, 1)
+            timestep = timestep.replace(
+                reward_parts=parts, reward_offsets=offsets, reward_spans=spans
+            )
         was_reset = any(columns.terminated) or any(columns.truncated)
         observation = self._stack(columns.next_observation) if was_reset else timestep.observation
         mask = None if steps[0].next_mask is None else np.array(columns.next_mask)

@@ -136,7 +136,7 @@ class LocalGroup:
         self._readers[slot].start_episode(info)
         self._mask_methods[slot] = self._stacks[slot].mask_method()
         mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
-        return Step.first(observation, mask)
+        return Step.first(observation, mask, self._readers[slot].no_payments)
 
     def _step(self, slot: int, action: Action) -> Step:
         reader = self._readers[slot]
@@ -148,7 +148,8 @@ class LocalGroup:
         if not (terminated or truncated):
             return reader.ongoing(observation, reward, info, self._mask_methods[slot])
         reward, duration, kept = reader.reward(reward), reader.duration(info), reader.info(info)
+        rest = kept, None, None, reader.payments(reward, info)
         # Some environments write the next observation into the same buffer.
         final = copy.deepcopy(observation)
         start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
-        return Step(final, reward, duration, *flags, start.observation, start.next_mask, kept)
+        return Step(final, reward, duration, *flags, start.observation, start.next_mask, *rest)

@@ -18,6 +18,8 @@ from jaxgae.envs.simulators.infos import MISSING, Kept, look_up, numeric, one_nu
 
 # The key that RLlib uses.
 DEFAULT_DURATION_KEY = "d_ts"
+# A SimPy model's amounts, offsets and spans [3, K], from reset and from every step.
+PAYMENTS_KEY = "timed_payments"
 _WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
 _TIME_WORDS = (
     "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
@@ -52,11 +54,12 @@ class Step(NamedTuple):
     group_reward: float | None = None
     # Of a team: who is present and deciding as the step left it, and then at the next decision.
     attendance: tuple[Flags, Flags, Flags, Flags] | None = None
+    payments: np.ndarray | None = None
 
     @classmethod
-    def first(cls, observation: Observation, mask: Mask) -> "Step":
+    def first(cls, observation: Observation, mask: Mask, payments: Numbers = None) -> "Step":
         """Describe a reset."""
-        return cls(observation, 0.0, 0.0, False, False, observation, mask)
+        return cls(observation, 0.0, 0.0, False, False, observation, mask, payments=payments)
 
 
 class Misreport(Exception):
@@ -85,6 +88,7 @@ class Reader:
         self._duration_key = keys.duration
         self._clock, self._untimed = 0.0, False
         self._fixed = 1.0 if keys.fixed is None else float(keys.fixed)
+        self.no_payments: np.ndarray | None = None
         self._masked: bool | None = None
 
     @property
@@ -110,6 +114,7 @@ class Reader:
     def start_episode(self, info: Mapping[str, Any]) -> None:
         if self._keys.clock:
             self._clock = _number(info, self._keys.clock, "reset's info")
+        self.no_payments = info.get(PAYMENTS_KEY)
 
     def ongoing(
         self,
@@ -126,13 +131,28 @@ class Reader:
             return Step(observation, reward, self._fixed, False, False, observation, None)
         reward, duration = self.reward(reward), self.duration(info)
         mask = self.mask(observation, info, method)
-        return Step(observation, reward, duration, False, False, observation, mask, self.info(info))
+        rest = self.info(info), None, None, self.payments(reward, info)
+        return Step(observation, reward, duration, False, False, observation, mask, *rest)
+
+    def payments(self, reward: float, info: Mapping[str, Any]) -> np.ndarray | None:
+        if self.no_payments is None:
+            return None
+        payments = info.get(PAYMENTS_KEY)
+        amounts = [math.nan] if payments is None else payments[0].tolist()
+        if not abs(sum(amounts) - reward) <= 1e-5 * sum(map(abs, amounts)):
+            raise Misreport(
+                "gave a reward that is not what its SimPy model paid: remove the wrapper that "
+                "changes rewards or info, or skips steps, and do that in the model"
+            )
+        return payments
 
     def info(self, info: Mapping[str, Any]) -> Info | None:
         if self.kept is None:
             return None
         named = named_numbers(info, self.kept.named)
-        return {**numeric(info), **named} if self.kept.everything else named
+        if not self.kept.everything:
+            return named
+        return {key: x for key, x in numeric(info).items() if key != PAYMENTS_KEY} | named
 
     def reward(self, reward: object) -> float:
         value = reward if type(reward) is float else _scalar(reward, "a reward")

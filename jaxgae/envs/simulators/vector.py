@@ -82,7 +82,8 @@ class VectorGroup:
             observations, infos = self._env.reset(seed=seed)
             self._mask_method = self._find_mask_method()
         starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
-        self._last = [Step.first(*start) for start in starts]
+        pairs = zip(starts, self._readers, strict=True)
+        self._last = [Step.first(*start, reader.no_payments) for start, reader in pairs]
         return self._last
 
     def step(self, actions: Sequence[Action]) -> list[Step]:
@@ -112,18 +113,17 @@ class VectorGroup:
             if done[index] and self._resets_itself:
                 final, info = info["final_obs"], info.get("final_info", {})
             with reader.blamed():
-                kept.append(reader.info(info))
+                reward = reader.reward(rewards[index])
+                kept.append((reader.info(info), None, None, reader.payments(reward, info)))
                 flags = bool(terminated[index]), bool(truncated[index])
-                outcomes.append(
-                    (final, reader.reward(rewards[index]), reader.duration(info), *flags)
-                )
+                outcomes.append((final, reward, reader.duration(info), *flags))
         observations = [
             new if ended else old for new, old, ended in zip(following, finals, done, strict=True)
         ]
         starts = self._starts(observations, next_infos, done, infos)
         return [
-            Step(*outcome, *start, info)
-            for outcome, start, info in zip(outcomes, starts, kept, strict=True)
+            Step(*outcome, *start, *rest)
+            for outcome, start, rest in zip(outcomes, starts, kept, strict=True)
         ]
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
@@ -195,11 +195,13 @@ class VectorGroup:
         with reader.blamed():
             if last.terminated or last.truncated:
                 reader.start_episode(info)
-                return Step.first(observation, reader.mask(observation, info, method))
+                mask = reader.mask(observation, info, method)
+                return Step.first(observation, mask, reader.no_payments)
             goes_on = not (terminated or truncated)
             mask = reader.mask(observation, info, method) if goes_on else last.next_mask
             outcome = reader.reward(reward), reader.duration(info), terminated, truncated
-            return Step(observation, *outcome, observation, mask, reader.info(info))
+            rest = reader.info(info), None, None, reader.payments(outcome[0], info)
+            return Step(observation, *outcome, observation, mask, *rest)
 
     def _starts(
         self,
