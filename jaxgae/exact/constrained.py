@@ -1,0 +1,145 @@
+"""From the frequencies that the linear program finds to a policy that attains them."""
+
+import math
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from jaxgae.exact.chains import worth_of
+from jaxgae.exact.program import Limit, Optimum, maximise, usual, why_infeasible
+from jaxgae.exact.search import best_policy, head_for
+from jaxgae.exact.steps import Steps
+
+# Shares of all decisions, and relative differences of rates, below which the program is unsure.
+_UNUSED = 1e-9
+_NEGLIGIBLE = 1e-7
+_SAME_RATE = 1e-6
+
+
+def constrained_policy(steps: Steps, allowed: np.ndarray, limits: list[Limit]) -> np.ndarray:
+    """Return [S, A] probabilities with the best reward rate within `limits`, from every state."""
+    rows = allowed.ravel()
+    if not steps.durations.any():
+        raise ValueError("no time passes in any step: give one a positive entry in durations")
+    best = maximise(steps.rewards, steps, rows, limits)
+    if best.value == -math.inf:
+        raise ValueError(why_infeasible(steps, rows, limits))
+    if best.value == math.inf:
+        raise ValueError(
+            "it pays to step for ever while no time passes: give one of those steps a positive "
+            "entry in durations"
+        )
+    frequencies = _attaining(best, best.value, steps, rows, limits)
+    if not frequencies.any():
+        raise ValueError(_needs_a_mixture(best, steps))
+    # States that cannot reach those need an optimum of their own, and a value as high.
+    while (cut_off := ~_can_reach(_visited(frequencies, steps), steps.moves(rows))).any():
+        theirs = rows & np.tile(cut_off, len(allowed))
+        found = maximise(steps.rewards, steps, theirs, limits)
+        more = _attaining(found, best.value, steps, theirs, limits)
+        if not more.any():
+            raise ValueError(
+                "the result depends on the starting state: no stationary policy earns the best "
+                f"rate within the constraints, {best.value:.6g}, from state {cut_off.argmax()}. "
+                "The problem is multichain: connect its closed classes"
+            )
+        frequencies += more
+    priced = steps.rewards - best.prices @ [limit.amounts for limit in limits]
+    policy = _completed(frequencies, steps._replace(rewards=priced), allowed)
+    _confirm(policy, frequencies, steps, [Limit(-steps.rewards, -best.value), *limits])
+    return policy
+
+
+def _attaining(
+    found: Optimum, value: float, steps: Steps, rows: np.ndarray, limits: list[Limit]
+) -> np.ndarray:
+    """Return frequencies of which each closed class earns `value` within the limits, or zeros.
+
+    The program may divide time between classes, which a stationary policy cannot. Among ties there
+    may still be one class that is as good: mixing optima either joins the classes, or shows that
+    any such class lies inside one of them.
+    """
+    frequencies = found.frequencies
+    if found.value < value - _slack(steps.rewards, frequencies, steps):
+        return np.zeros_like(frequencies)
+    as_good = [*limits, Limit(-steps.rewards, -found.value)]
+    mixed = 1
+    while len(classes := _classes(frequencies, steps)) > 1:
+        unused = 1.0 * (rows & ~_used(frequencies))
+        # The cap stops a loop of instant steps from being taken without end.
+        other = maximise(unused, steps, rows, [*as_good, Limit(unused, frequencies.sum())])
+        if other.value <= _NEGLIGIBLE * frequencies.sum():
+            inside = [(maximise(steps.rewards, steps, part, limits), part) for part in classes]
+            return np.sum([_attaining(best, value, steps, part, limits) for best, part in inside], 0)
+        frequencies = (mixed * frequencies + other.frequencies) / (mixed + 1)
+        mixed += 1
+    return frequencies * classes[0]
+
+
+def _classes(frequencies: np.ndarray, steps: Steps) -> list[np.ndarray]:
+    """Mark the rows in use in each group of states that never meets another."""
+    used = _used(frequencies)
+    _, labels = csgraph.connected_components(steps.moves(used), connection="weak")
+    labels = np.tile(labels, len(used) // len(labels))
+    shares = np.bincount(labels, frequencies) / frequencies.sum()
+    return [used & (labels == label) for label in np.flatnonzero(shares > _NEGLIGIBLE)]
+
+
+def _completed(frequencies: np.ndarray, priced: Steps, allowed: np.ndarray) -> np.ndarray:
+    """Where the optimum never goes, do what is best at the limits' prices, if that leads to it."""
+    visited = _visited(frequencies, priced)
+    choices = np.eye(len(allowed))
+    weights = frequencies.reshape(allowed.shape).T.copy()
+    if not visited.all():
+        weights[~visited] = choices[best_policy(priced, allowed, discounted=False)[0][~visited]]
+        arrives = _can_reach(visited, priced.moves(weights.T.ravel() > 0))
+        towards, _ = head_for(arrives, priced, priced.moves(allowed.ravel()))
+        weights[~arrives] = choices[towards[~arrives]]
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _confirm(
+    policy: np.ndarray, frequencies: np.ndarray, steps: Steps, limits: list[Limit]
+) -> None:
+    """Score the policy without the program, which cannot see very rare moves."""
+    for limit in limits:
+        rates = worth_of(steps._replace(rewards=limit.amounts).under(policy), False).rates
+        if not rates.max() <= limit.most + _slack(limit.amounts, frequencies, steps):
+            name = repr(limit.key) if limit.key else "the reward"
+            raise ValueError(
+                f"the linear program's policy misses its rate of {name} by "
+                f"{rates.max() - limit.most:.3g}: some states matter that are visited too seldom "
+                f"for its precision, which is about {_UNUSED:g} of all decisions"
+            )
+
+
+def _needs_a_mixture(best: Optimum, steps: Steps) -> str:
+    states = steps.probabilities.shape[1]
+    shares = " and ".join(
+        f"{steps.durations[part] @ best.frequencies[part]:.3g} of the time around state "
+        f"{part.argmax() % states}"
+        for part in _classes(best.frequencies, steps)
+    )
+    return (
+        f"no stationary policy attains the best rate within the constraints, {best.value:.6g}. "
+        f"That optimum is multichain: it spends {shares}, and never moves between them"
+    )
+
+
+def _used(frequencies: np.ndarray) -> np.ndarray:
+    return frequencies > _UNUSED * frequencies.sum()
+
+
+def _visited(frequencies: np.ndarray, steps: Steps) -> np.ndarray:
+    return (frequencies > 0).reshape(-1, steps.probabilities.shape[1]).sum(0) > 0
+
+
+def _can_reach(goals: np.ndarray, moves: sparse.csr_array) -> np.ndarray:
+    return np.isfinite(csgraph.dijkstra(moves.T, indices=np.flatnonzero(goals), min_only=True))
+
+
+def _slack(amounts: np.ndarray, frequencies: np.ndarray, steps: Steps) -> float:
+    """Return how far the program's rate of `amounts` may be from the true one."""
+    size = np.abs(amounts) @ frequencies
+    return _SAME_RATE * size + _NEGLIGIBLE * usual(amounts) / usual(steps.durations)
