@@ -71,7 +71,9 @@ def _attaining(
         other = maximise(unused, steps, rows, [*as_good, Limit(unused, frequencies.sum())])
         if other.value <= _NEGLIGIBLE * frequencies.sum():
             inside = [(maximise(steps.rewards, steps, part, limits), part) for part in classes]
-            return np.sum([_attaining(best, value, steps, part, limits) for best, part in inside], 0)
+            return np.sum(
+                [_attaining(best, value, steps, part, limits) for best, part in inside], 0
+            )
         frequencies = (mixed * frequencies + other.frequencies) / (mixed + 1)
         mixed += 1
     return frequencies * classes[0]

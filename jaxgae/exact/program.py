@@ -80,7 +80,9 @@ def maximise(gains: np.ndarray, steps: Steps, rows: np.ndarray, limits: list[Lim
     if not result.success:
         raise ValueError(f"the linear program of the constraints was not solved: {result.message}")
     frequencies[columns] = result.x.clip(0) / time
-    return Optimum(float(gains @ frequencies), frequencies, -result.ineqlin.marginals * unit / units)
+    return Optimum(
+        float(gains @ frequencies), frequencies, -result.ineqlin.marginals * unit / units
+    )
 
 
 def why_infeasible(steps: Steps, rows: np.ndarray, limits: list[Limit]) -> str:

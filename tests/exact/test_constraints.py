@@ -141,7 +141,9 @@ def two_rooms(toll, **options):
 
 
 def test_an_optimum_that_needs_two_closed_classes_is_refused():
-    with pytest.raises(ValueError, match=r"no stationary.*0\.25\..*0\.75 of the time around state 0"):
+    with pytest.raises(
+        ValueError, match=r"no stationary.*0\.25\..*0\.75 of the time around state 0"
+    ):
         within(two_rooms(toll=1), inside={"at_most": 0.25})
 
 
@@ -223,9 +225,16 @@ def test_steps_report_the_figures_of_the_tables(env):
 
 
 def test_a_crew_counts_only_its_deciding_members():
-    env, key = JobCrew(num_members=3, server=JobSelection(probabilities=[0, 1, 0])), jax.random.key(0)
+    env, key = (
+        JobCrew(num_members=3, server=JobSelection(probabilities=[0, 1, 0])),
+        jax.random.key(0),
+    )
     state, _ = jax.jit(env.reset)(key)
     step = jax.jit(env.step)
     state, first = step(key, state, np.array([1, 1, 0]))
     _, second = step(key, state, np.array([1, 1, 1]))
-    assert (first.info["accepted_2"], second.info["accepted_2"], first.info["accepted_1"]) == (2, 1, 0)
+    assert (first.info["accepted_2"], second.info["accepted_2"], first.info["accepted_1"]) == (
+        2,
+        1,
+        0,
+    )

@@ -140,7 +140,9 @@ class Episode:
     def _check_yielded(self, known: int) -> None:
         for index in range(known, len(self._requests)):
             if not self._requests[index].callbacks:
-                raise Misreport("called agent.decide(...) without yielding it at once from a process")
+                raise Misreport(
+                    "called agent.decide(...) without yielding it at once from a process"
+                )
 
     def _take_turn(self, request: Request) -> None:
         if not request.callbacks:  # Its process was interrupted, and waits no longer.
