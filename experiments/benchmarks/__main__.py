@@ -31,6 +31,7 @@ commands = [
     ["estimator"],
     ["costs", f"--envs={sizes[0][0]}"],
     ["teams"],
+    ["acting"],
 ]
 failed = []
 for name, *arguments in commands:

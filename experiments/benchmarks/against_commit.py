@@ -1,32 +1,62 @@
-"""This checkout's speed and compile time beside another commit's, in alternating runs.
+"""This checkout's speed and compile time beside another commit's, on CartPole with the defaults.
 
-Each run is a new process that trains CartPole as `against_rejax` does, without a compilation cache.
+A machine's speed drifts within seconds. So in each round the two stay alive, as new processes with
+no compilation cache, and take turns at chunks of a fraction of a second.
 """
 
 import argparse
-import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from experiments.benchmarks.alternating import Figures, last_line, median_and_range, ratios
+from experiments.benchmarks.alternating import median_and_range
 
+CHUNKS = 20
+# It prints the seconds of each chunk and waits for its next turn, and at last those of compiling.
 RUN = """
-import json, sys
-from experiments.benchmarks.alternating import train_timed
-envs, as_command = int(sys.argv[1]), sys.argv[2] == "command"
-config = {"total_steps": max(2**18, 2**13 * envs), "env": {"id": "CartPole", "num_envs": envs}}
-print(json.dumps(train_timed(config, as_command)[1]))
+import sys, time, jaxgae
+envs, chunks, started = int(sys.argv[1]), int(sys.argv[2]), 0.0
+def take_turns(report):
+    global started
+    print(time.perf_counter() - started, flush=True)
+    input()
+    started = time.perf_counter()
+steps = max(2**15, 2**11 * envs)
+config = {"total_steps": chunks * steps, "log_every": steps, "eval": {"episodes": 1}}
+config["env"] = {"id": "CartPole", "num_envs": envs}
+result = jaxgae.train(config, callbacks=[take_turns], progress=False)
+print(result.summary["compile_seconds"], flush=True)
 """
 
 
-def measure(checkout: Path, envs: int, way: str) -> Figures:
-    variables = {**os.environ, "PYTHONPATH": str(checkout)}
-    command = sys.executable, "-c", RUN, str(envs), way
-    return json.loads(last_line(*command, cwd=checkout, env=variables))
+def started(checkout: Path, envs: int) -> subprocess.Popen:
+    """Return a process that has compiled, and waits for its turn."""
+    process = subprocess.Popen(
+        [sys.executable, "-c", RUN, str(envs), str(1 + CHUNKS)],
+        cwd=checkout,
+        env={**os.environ, "PYTHONPATH": str(checkout)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    process.stdout.readline()
+    return process
+
+
+def turn(process: subprocess.Popen) -> float:
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def one_round(first: Path, second: Path, envs: int) -> tuple[float, float]:
+    """Return the first's speed and its compile time, each as a multiple of the second's."""
+    with started(first, envs) as one, started(second, envs) as other:
+        slowness = statistics.median(turn(one) / turn(other) for _ in range(CHUNKS))
+        return 1 / slowness, turn(one) / turn(other)
 
 
 if __name__ == "__main__":
@@ -34,17 +64,15 @@ if __name__ == "__main__":
     parser.add_argument("commit")
     parser.add_argument("--envs", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--as", dest="way", choices=["library", "command"], default="library")
-    options = parser.parse_args()
+    options, rounds = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         other, archive = Path(folder, "other"), Path(folder, "other.zip")
         subprocess.run(["git", "archive", "--output", archive, options.commit], check=True)
         shutil.unpack_archive(archive, other)
-        runs: dict[Path, list[Figures]] = {Path.cwd(): [], other: []}
         for index in range(options.rounds):
-            for checkout in list(runs)[:: (-1) ** index]:
-                runs[checkout].append(measure(checkout, options.envs, options.way))
-                print(checkout.name, runs[checkout][-1], file=sys.stderr)
-    for figure in ("speed", "compile"):
-        here, there = ([run[figure] for run in own] for own in runs.values())
-        print(f"{figure}, times {options.commit}'s:", median_and_range(ratios(here, there)))
+            order = (-1) ** index
+            found = one_round(*[Path.cwd(), other][::order], options.envs)
+            rounds.append([ratio**order for ratio in found])
+            print(rounds[-1], file=sys.stderr)
+    for figure, own in zip(("speed", "compile time"), zip(*rounds, strict=True), strict=True):
+        print(f"{figure}, times {options.commit}'s:", median_and_range(own))

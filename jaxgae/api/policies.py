@@ -10,7 +10,7 @@ import flax.linen as nn
 
 from jaxgae.api.parts import as_module
 from jaxgae.core.errors import ConfigError
-from jaxgae.policies.policy import Policy
+from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.reports import plots
 from jaxgae.storage.choosing import Step, chosen
 from jaxgae.storage.folder import RunFolder
@@ -42,8 +42,13 @@ def load_policy(
     >>> jaxgae.load_policy(run_dir).act([0, 1, 2])[0]
     array([1, 0, 0])
     """
-    checkpoint = chosen(RunFolder(run_dir), step, seed_index)
-    policy = checkpoint.policy(seed_index, as_module("network", network), as_module("model", model))
+    modules = as_module("network", network), as_module("model", model)
+    if (folder := RunFolder(run_dir)).path.is_file():
+        if step is not None or seed_index:
+            raise ConfigError(f"{run_dir} holds one policy, so it has no other step or seed_index")
+        return read_policy(folder.path, *modules)
+    checkpoint = chosen(folder, step, seed_index)
+    policy = checkpoint.policy(seed_index, *modules)
     if failure := checkpoint.failures[seed_index]:
         warnings.warn(f"this is the last good state of a seed that failed: {failure}", stacklevel=2)
     return policy

@@ -10,7 +10,7 @@ from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import misfit
 from jaxgae.models.agent import Agent, Weights
-from jaxgae.policies.policy import Policy
+from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.storage import checkpoints
 from jaxgae.storage.folder import RunFolder
 
@@ -28,10 +28,13 @@ def starting_policies(parts: Parts) -> list[Policy]:
         return [origin]
     if not isinstance(origin, str | os.PathLike):
         raise ConfigError(
-            f"start_from must be a policy, a run folder or a rule, not a {type(origin).__name__}"
+            "start_from must be a policy, its file, a run folder or a rule, not a "
+            + type(origin).__name__
         )
     try:
-        checkpoint = checkpoints.last_good(RunFolder(origin))
+        if (folder := RunFolder(origin)).path.is_file():
+            return [read_policy(folder.path, parts.network, parts.model)]
+        checkpoint = checkpoints.last_good(folder)
         good = [index for index, failure in enumerate(checkpoint.failures) if not failure]
         return [checkpoint.policy(index, parts.network, parts.model) for index in good or [0]]
     except ConfigError as error:

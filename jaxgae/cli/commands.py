@@ -163,6 +163,26 @@ def compare(
 
 
 @app.command()
+def export(
+    source: Annotated[Path, typer.Argument(help="A run folder or a saved policy.")],
+    out: Annotated[Path, typer.Option(help="The ONNX file to write.")] = Path("policy.onnx"),
+    step: StepName = None,
+    seed_index: Annotated[int, typer.Option(min=0, help="Which of the run's seeds.")] = 0,
+    explore: Exploring = None,
+) -> None:
+    """Write a policy as an ONNX file, which runs without JAX."""
+    from jaxgae.cli import naming
+
+    with plain_messages():
+        if out.suffix.lower() != ".onnx":
+            raise jaxgae.ConfigError(f"--out must end in .onnx, and {out} does not")
+        policy = naming.policy_at(source, step, seed_index)
+        way = _WAYS[explore] if explore else policy._agent.architecture.constrained
+        policy.to_onnx(out, explore=way)
+    typer.echo(f"{'a sampling' if way else 'a greedy'} policy: {out}")
+
+
+@app.command()
 def plot(
     run_dirs: Annotated[list[Path], typer.Argument(help="Run folders.")],
     metric: Annotated[

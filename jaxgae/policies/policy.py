@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from typing import Literal
 
 import flax.linen as nn
@@ -101,7 +102,7 @@ class Policy:
         read = self._read(
             observation, memory, previous_reward, previous_duration, present, deciding, action_mask
         )
-        action, _, memory = self._choose(exploration_of(explore), read, key)
+        action, _, memory = self._choose(self._exploration(explore), read, key)
         return action, memory
 
     def choose(
@@ -121,7 +122,7 @@ class Policy:
         read = self._read(
             observation, memory, previous_reward, previous_duration, present, deciding, action_mask
         )
-        action, log_prob, memory = self._choose(exploration_of(explore), read, key, scored=True)
+        action, log_prob, memory = self._choose(self._exploration(explore), read, key, scored=True)
         return Choice(action=action, log_prob=log_prob, memory=memory)
 
     def probabilities(
@@ -197,7 +198,7 @@ class Policy:
         by default is as the policy was trained. With `explore` it draws its own random numbers.
         docs/policies.md lists the other inputs.
         """
-        act = functools.partial(self._act_on_noise, exploration_of(explore))
+        act = functools.partial(self._act_on_noise, self._exploration(explore))
         files.write_bytes(path, as_onnx(act, self._agent, bool(explore), masked))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -211,6 +212,15 @@ class Policy:
     @functools.cached_property
     def _placed(self) -> compiled.Placed:
         return compiled.Placed.of(self._weights)
+
+    def _exploration(self, explore: Explore) -> Exploration:
+        if not explore and self._agent.architecture.constrained:
+            warnings.warn(
+                "this policy was trained under constraints, which its greedy actions may break: "
+                "pass explore=True to sample, as it was scored",
+                stacklevel=3,
+            )
+        return exploration_of(explore)
 
     def _act_on_noise(
         self, exploration: Exploration, *arguments: PyTree, noise: Noise, **given: Numbers

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import chex
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -164,3 +165,14 @@ def test_a_stored_file_of_version_1_opens_and_acts_as_it_did():
         assert policy.value(seen, memory, **previous) == pytest.approx(step["value"], abs=1e-5)
         action, memory = policy.act(seen, memory, action_mask=step["action_mask"], **previous)
         assert action == pytest.approx(step["action"], abs=1e-5)
+
+
+def test_a_saved_policy_goes_wherever_a_run_folder_does(tmp_path):
+    policy = random_policy(Discrete(3), Discrete(2))
+    policy.save(path := tmp_path / "jobs.policy")
+    chex.assert_trees_all_equal(jaxgae.load_policy(path).params, policy.params)
+    config = {"env": {"id": "JobSelection"}, "network": {"hidden": [5]}, "start_from": str(path)}
+    algorithm = jaxgae.make_algorithm(config)
+    chex.assert_trees_all_equal(jax.jit(algorithm.init)(jax.random.key(0)).params, policy.params)
+    with pytest.raises(ConfigError, match="holds one policy"):
+        jaxgae.load_policy(path, step="best")

@@ -148,8 +148,9 @@ class LocalGroup:
         if not (terminated or truncated):
             return reader.ongoing(observation, reward, info, self._mask_methods[slot])
         reward, duration, kept = reader.reward(reward), reader.duration(info), reader.info(info)
-        rest = kept, None, None, reader.payments(reward, info)
+        payments = reader.payments(reward, info)
         # Some environments write the next observation into the same buffer.
         final = copy.deepcopy(observation)
         start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
-        return Step(final, reward, duration, *flags, start.observation, start.next_mask, *rest)
+        following = start.observation, start.next_mask
+        return Step(final, reward, duration, *flags, *following, info=kept, payments=payments)

@@ -131,8 +131,8 @@ class Reader:
             return Step(observation, reward, self._fixed, False, False, observation, None)
         reward, duration = self.reward(reward), self.duration(info)
         mask = self.mask(observation, info, method)
-        rest = self.info(info), None, None, self.payments(reward, info)
-        return Step(observation, reward, duration, False, False, observation, mask, *rest)
+        outcome = observation, reward, duration, False, False, observation, mask
+        return Step(*outcome, info=self.info(info), payments=self.payments(reward, info))
 
     def payments(self, reward: float, info: Mapping[str, Any]) -> np.ndarray | None:
         if self.no_payments is None:

@@ -114,7 +114,7 @@ class VectorGroup:
                 final, info = info["final_obs"], info.get("final_info", {})
             with reader.blamed():
                 reward = reader.reward(rewards[index])
-                kept.append((reader.info(info), None, None, reader.payments(reward, info)))
+                kept.append((reader.info(info), reader.payments(reward, info)))
                 flags = bool(terminated[index]), bool(truncated[index])
                 outcomes.append((final, reward, reader.duration(info), *flags))
         observations = [
@@ -122,8 +122,8 @@ class VectorGroup:
         ]
         starts = self._starts(observations, next_infos, done, infos)
         return [
-            Step(*outcome, *start, *rest)
-            for outcome, start, rest in zip(outcomes, starts, kept, strict=True)
+            Step(*outcome, *start, info=own, payments=payments)
+            for outcome, start, (own, payments) in zip(outcomes, starts, kept, strict=True)
         ]
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:

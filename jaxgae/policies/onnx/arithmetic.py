@@ -26,7 +26,12 @@ _COMPARISONS = {
     "ge": "GreaterOrEqual",
 }
 _REDUCTIONS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "or": "Max", "and": "Min"}
-_SCANS = {"max": lax.max, "min": lax.min, "prod": lax.mul, "logsumexp": jnp.logaddexp}
+_SCANS: dict[str, Callable] = {
+    "max": lax.max,
+    "min": lax.min,
+    "prod": lax.mul,
+    "logsumexp": jnp.logaddexp,
+}
 
 
 def entrywise(graph: Translator, operator: str, out: Like, *operands: Value, **own: Any) -> Value:
@@ -178,7 +183,7 @@ def _pool(combine: Callable, neutral: float, x: jax.Array, **params: Any) -> jax
     sides = zip(params["padding"], params["base_dilation"], strict=True)
     x = lax.pad(x, np.array(neutral, x.dtype), [(*own, dilation - 1) for own, dilation in sides])
     names = "window_dimensions", "window_strides", "window_dilation"
-    for axis, (size, stride, gap) in enumerate(zip(*map(params.get, names), strict=True)):  # type: ignore[arg-type]
+    for axis, (size, stride, gap) in enumerate(zip(*map(params.get, names), strict=True)):
         room = x.shape[axis] - (size - 1) * gap
         shifted = [lax.slice_in_dim(x, i * gap, i * gap + room, stride, axis) for i in range(size)]
         x = functools.reduce(combine, shifted)

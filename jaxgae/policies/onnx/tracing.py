@@ -41,7 +41,9 @@ class Translator(Graph):
         # Without jit, a scan is a Python loop, and so arrives unrolled.
         with jax.disable_jit():
             traced, like = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*shapes)
-        return jax.tree.structure(like).unflatten(self.run(traced, *jax.tree.leaves(values)))
+        return jax.tree.unflatten(
+            jax.tree.structure(like), self.run(traced, *jax.tree.leaves(values))
+        )
 
     def run(self, closed: Any, *values: Value) -> list[Value]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -49,7 +51,8 @@ class Translator(Graph):
         known.update(zip(jaxpr.invars, values, strict=True))
 
         def read(atom: Any) -> Value:
-            return np.array(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else known[atom]
+            aval = atom.aval
+            return np.array(atom.val, aval.dtype) if isinstance(atom, Literal) else known[atom]
 
         for step in jaxpr.eqns:
             if step.outvars:  # The others are for their effects, such as printing.

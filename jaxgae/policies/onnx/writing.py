@@ -23,7 +23,8 @@ def serialized(
     onnx = require("onnx", "onnx")
     graph = Translator(moves.RULES, arithmetic.RULES | indexing.RULES)
     given = {name: graph.input(name, like) for name, like in inputs.items()}
-    uniform = blank = np.zeros(draws, np.float32)
+    blank = np.zeros(draws, np.float32)
+    uniform: Numbers = blank
     if draws:
         # One node draws them all, since a runtime may give several nodes related seeds.
         uniform = graph.apply("RandomUniformLike", blank, graph.full(blank))
