@@ -15,6 +15,7 @@ from jaxgae.exact.steps import Steps
 _UNUSED = 1e-9
 _NEGLIGIBLE = 1e-7
 _SAME_RATE = 1e-6
+_RARE = 1e-6
 
 
 def constrained_policy(steps: Steps, allowed: np.ndarray, limits: list[Limit]) -> np.ndarray:
@@ -46,9 +47,15 @@ def constrained_policy(steps: Steps, allowed: np.ndarray, limits: list[Limit]) -
             )
         frequencies += more
     priced = steps.rewards - best.prices @ [limit.amounts for limit in limits]
-    policy = _completed(frequencies, steps._replace(rewards=priced), allowed)
-    _confirm(policy, frequencies, steps, [Limit(-steps.rewards, -best.value), *limits])
-    return policy
+    # In rare states the program can choose badly and hide the loss within its tolerance. If it did,
+    # the prices decide there too.
+    for trusted in (frequencies, frequencies * (frequencies > _RARE * frequencies.sum())):
+        policy = _completed(trusted, steps._replace(rewards=priced), allowed)
+        if not (
+            miss := _miss(policy, trusted, steps, [Limit(-steps.rewards, -best.value), *limits])
+        ):
+            return policy
+    raise ValueError(miss)
 
 
 def _attaining(
@@ -101,19 +108,18 @@ def _completed(frequencies: np.ndarray, priced: Steps, allowed: np.ndarray) -> n
     return weights / weights.sum(1, keepdims=True)
 
 
-def _confirm(
-    policy: np.ndarray, frequencies: np.ndarray, steps: Steps, limits: list[Limit]
-) -> None:
-    """Score the policy without the program, which cannot see very rare moves."""
+def _miss(policy: np.ndarray, frequencies: np.ndarray, steps: Steps, limits: list[Limit]) -> str:
+    """Score the policy without the program, which cannot see very rare moves, and name any miss."""
     for limit in limits:
         rates = worth_of(steps._replace(rewards=limit.amounts).under(policy), False).rates
         if not rates.max() <= limit.most + _slack(limit.amounts, frequencies, steps):
             name = repr(limit.key) if limit.key else "the reward"
-            raise ValueError(
+            return (
                 f"the linear program's policy misses its rate of {name} by "
                 f"{rates.max() - limit.most:.3g}: some states matter that are visited too seldom "
                 f"for its precision, which is about {_UNUSED:g} of all decisions"
             )
+    return ""
 
 
 def _needs_a_mixture(best: Optimum, steps: Steps) -> str:

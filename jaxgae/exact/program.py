@@ -35,7 +35,7 @@ def read_limits(constraints: Constraints, figures: Mapping[str, np.ndarray]) -> 
     form = "such as {'late': {'at_most': 0.05}}"
     if not isinstance(constraints, Mapping):
         raise ValueError(f"constraints must be a dict {form}, got {constraints!r}")
-    limits = []
+    limits: list[Limit] = []
     for key, sides in constraints.items():
         if key not in figures:
             raise ValueError(f"constraints names {key!r}, but the tables' info has {list(figures)}")

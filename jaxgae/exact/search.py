@@ -14,9 +14,7 @@ SAME_RATE = 1e-9
 
 def best_policy(steps: Steps, allowed: np.ndarray, discounted: bool) -> tuple[np.ndarray, Worth]:
     """Return an action for each state that no other action beats, and what they earn."""
-    states = allowed.shape[1]
-    sources, targets = steps.probabilities.tocoo().coords
-    moves = sparse.csr_array((np.ones(len(sources)), (sources % states, targets)), (states, states))
+    moves = steps.moves(allowed.ravel())
     narrow = is_narrow(moves)
     if narrow and not discounted:
         # Half-improved policies can split a corridor into parts that almost never meet, whose
@@ -70,7 +68,7 @@ def _leap(
     whichever of two policies is worth more there gives a policy at least as good as both.
     """
     values = worth_of(steps.taking(policy), discounted=True).values
-    towards, nearest = _towards(changed, steps, moves)
+    towards, nearest = head_for(changed, steps, moves)
     is_poorer = (nearest >= 0) & ~changed & (values <= values[nearest.clip(0)])
     trial = np.where(is_poorer, towards, policy)
     try:
@@ -80,7 +78,7 @@ def _leap(
     return np.where(gains > _SAME_VALUE * np.abs(values), trial, policy)
 
 
-def _towards(
+def head_for(
     goals: np.ndarray, steps: Steps, moves: sparse.csr_array
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the action likeliest to get nearer a goal, and that goal (negative if none)."""
@@ -103,7 +101,7 @@ def _policy_that_takes_time(
     """Return a start with no loop of instant steps, if there is one: such loops have no value."""
     timed = steps.durations.reshape(allowed.shape) > 0
     can_wait = np.count_nonzero(timed, axis=0) > 0
-    towards, nearest = _towards(can_wait, steps, moves)
+    towards, nearest = head_for(can_wait, steps, moves)
     return np.select([can_wait, nearest >= 0], [timed.argmax(0), towards], allowed.argmax(0))
 
 

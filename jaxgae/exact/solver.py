@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxgae.exact.chains import Worth, worth_of
+from jaxgae.exact.constrained import constrained_policy
+from jaxgae.exact.program import Constraints, read_limits
 from jaxgae.exact.search import SAME_RATE, best_policy
-from jaxgae.exact.steps import Steps, expected_steps
+from jaxgae.exact.steps import Steps, expected_figures, expected_steps
 from jaxgae.exact.tables import SUM_TOLERANCE, Tables, as_floats
 
 _LONGEST_WAIT = 1e13
@@ -20,10 +22,13 @@ class Solution:
     """A policy and what it earns.
 
     Attributes:
-        policy: [S] actions, or [S, A] probabilities where `evaluate` was given those.
+        policy: [S] actions, or [S, A] probabilities where `evaluate` was given those or `solve`
+            was given constraints.
         values: [S] expected discounted returns; under the average objective, relative values
             that are 0 in state 0.
         reward_rate: Long-run reward per unit of time; None under the discounted objective.
+        info: The long-run amount per unit of time of each figure in `Tables.info`, under either
+            objective. It is NaN where that depends on the starting state.
 
     Earning 1 at every unit of time is worth 1 / (1 - gamma), or 1 per unit of time:
 
@@ -40,6 +45,7 @@ class Solution:
     policy: np.ndarray
     values: np.ndarray
     reward_rate: float | None
+    info: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def solve(
@@ -48,6 +54,7 @@ def solve(
     objective: str = "discounted",
     gamma: float | None = None,
     discount_rate: float | None = None,
+    constraints: Constraints | None = None,
 ) -> Solution:
     """Find a policy that is optimal from every state.
 
@@ -56,10 +63,13 @@ def solve(
         objective: "discounted", which takes one of `gamma` and `discount_rate`, or "average".
         gamma: The discount over one unit of time, in [0, 1).
         discount_rate: -ln(gamma).
+        constraints: Limits per unit of time on figures of `tables.info`, such as
+            `{"late": {"at_most": 0.05}}`; `at_least` is the other side. They need the average
+            objective, and make the policy [S, A] probabilities, as the optimum may be random.
 
     Raises:
-        ValueError: The best reward rate depends on the starting state, or it pays to loop for
-            ever in no time.
+        ValueError: The best reward rate depends on the starting state, it pays to loop for ever
+            in no time, or no stationary policy attains the optimum within the constraints.
 
     Action 0 pays 2 and takes 1; action 1 pays 6 and takes 4. Only per step is the second better:
 
@@ -70,11 +80,27 @@ def solve(
     ([0], 2.0)
     >>> exact.solve(tables.per_step(), objective="average").policy.tolist()
     [1]
+
+    To finish 0.125 long jobs in a unit of time, half of all time must go on them:
+
+    >>> import dataclasses
+    >>> tables = dataclasses.replace(tables, info={"long": [[0], [1]]})
+    >>> best = exact.solve(tables, objective="average", constraints={"long": {"at_least": 0.125}})
+    >>> best.policy.round(3).tolist(), round(best.reward_rate, 3), round(best.info["long"], 3)
+    ([[0.8, 0.2]], 1.75, 0.125)
     """
     rate = _discount_rate(objective, gamma, discount_rate)
     steps = expected_steps(tables, rate)
+    figures = expected_figures(tables, steps)
+    if limits := read_limits({} if constraints is None else constraints, figures):
+        if rate:
+            raise ValueError("constraints limit long-run rates, so they need objective='average'")
+        return evaluate(
+            tables, constrained_policy(steps, tables.allowed, limits), objective="average"
+        )
     policy, worth = best_policy(steps, tables.allowed, discounted=rate > 0)
-    return _solution(policy, worth, steps.taking(policy), rate)
+    info = _figure_rates(figures, steps, _action_probabilities(policy, tables))
+    return _solution(policy, worth, steps.taking(policy), rate, info)
 
 
 def evaluate(
@@ -101,14 +127,38 @@ def evaluate(
     1.6
     """
     rate = _discount_rate(objective, gamma, discount_rate)
-    chain = expected_steps(tables, rate).under(_action_probabilities(policy, tables))
-    return _solution(np.array(policy), worth_of(chain, discounted=rate > 0), chain, rate)
+    steps, chances = expected_steps(tables, rate), _action_probabilities(policy, tables)
+    chain = steps.under(chances)
+    worth = worth_of(chain, discounted=rate > 0)
+    info = _figure_rates(expected_figures(tables, steps), steps, chances)
+    return _solution(np.array(policy), worth, chain, rate, info)
 
 
-def _solution(policy: np.ndarray, worth: Worth, chain: Steps, discount_rate: float) -> Solution:
+def _figure_rates(
+    figures: dict[str, np.ndarray], steps: Steps, chances: np.ndarray
+) -> dict[str, float]:
+    def rate_of(amounts: np.ndarray) -> float:
+        chain = steps._replace(rewards=amounts).under(chances)
+        try:
+            rates = worth_of(chain, discounted=False).rates
+        except ValueError:  # Beyond float64, which need not spoil a discounted solution.
+            return math.nan
+        # Adding 0 turns -0.0 into 0.0.
+        return float(rates[0]) + 0 if _is_one_rate(rates, chain) else math.nan
+
+    return {key: rate_of(amounts) for key, amounts in figures.items()}
+
+
+def _is_one_rate(rates: np.ndarray, chain: Steps) -> bool:
+    return np.allclose(rates, rates[0], rtol=SAME_RATE, atol=SAME_RATE * chain.least_rate)
+
+
+def _solution(
+    policy: np.ndarray, worth: Worth, chain: Steps, discount_rate: float, info: dict[str, float]
+) -> Solution:
     values, rates = worth
     if discount_rate:
-        return Solution(policy=policy, values=values, reward_rate=None)
+        return Solution(policy=policy, values=values, reward_rate=None, info=info)
     earned = np.abs(chain.rewards) + np.abs(rates) * chain.durations
     if not np.abs(values).max() <= _LONGEST_WAIT * earned.max():
         warnings.warn(
@@ -117,13 +167,15 @@ def _solution(policy: np.ndarray, worth: Worth, chain: Steps, discount_rate: flo
             "discounted objective",
             stacklevel=3,
         )
-    if not np.allclose(rates, rates[0], rtol=SAME_RATE, atol=SAME_RATE * chain.least_rate):
+    if not _is_one_rate(rates, chain):
         raise ValueError(
             f"the reward rate depends on the starting state: {rates.min():.6g} from state "
             f"{rates.argmin()}, {rates.max():.6g} from state {rates.argmax()}. The policy is "
             "multichain: connect its closed classes, or use the discounted objective"
         )
-    return Solution(policy=policy, values=values - values[0], reward_rate=float(rates[0]))
+    return Solution(
+        policy=policy, values=values - values[0], reward_rate=float(rates[0]), info=info
+    )
 
 
 def _discount_rate(objective: str, gamma: float | None, discount_rate: float | None) -> float:

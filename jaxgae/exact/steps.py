@@ -30,6 +30,14 @@ class Steps(NamedTuple):
         rows = actions * len(actions) + np.arange(len(actions))
         return Steps(*(table[rows] for table in self))
 
+    def moves(self, rows: np.ndarray) -> sparse.csr_array:
+        """Return [S, S], positive where one of the marked rows can lead from a state to another."""
+        states = self.probabilities.shape[1]
+        sources, targets = self.probabilities.tocoo().coords
+        kept = rows[sources]
+        links = sources[kept] % states, targets[kept]
+        return sparse.csr_array((np.ones(kept.sum()), links), (states, states))
+
     @property
     def least_rate(self) -> float:
         """The size beside which the rounding error of a rate near 0 is judged."""
@@ -46,18 +54,27 @@ def expected_steps(tables: Tables, discount_rate: float) -> Steps:
     probabilities = sparse.vstack(tables.transitions, format="csr")
     durations = per_move(tables, "durations", tables.durations)
     discounts, reward_weights = _discounts(tables, durations, discount_rate)
-
-    def weighted(entries: np.ndarray) -> sparse.csr_array:
-        matrix = probabilities.copy()
-        matrix.data *= entries
-        return matrix
-
+    rewards = reward_weights * per_move(tables, "rewards", tables.rewards)
     return Steps(
         probabilities=probabilities,
-        weights=weighted(discounts),
-        rewards=weighted(reward_weights * per_move(tables, "rewards", tables.rewards)).sum(1),
-        durations=weighted(durations).sum(1),
+        weights=_weighted(probabilities, discounts),
+        rewards=_weighted(probabilities, rewards).sum(1),
+        durations=_weighted(probabilities, durations).sum(1),
     )
+
+
+def expected_figures(tables: Tables, steps: Steps) -> dict[str, np.ndarray]:
+    """Return the expected amount [row] of each figure, which is never discounted."""
+    return {
+        key: _weighted(steps.probabilities, per_move(tables, f"info[{key!r}]", table)).sum(1)
+        for key, table in tables.info.items()
+    }
+
+
+def _weighted(probabilities: sparse.csr_array, entries: np.ndarray) -> sparse.csr_array:
+    matrix = probabilities.copy()
+    matrix.data *= entries
+    return matrix
 
 
 def _discounts(tables: Tables, durations: np.ndarray, rate: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,14 +1,14 @@
 """The description of a finite semi-Markov decision problem, and its checks."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from jaxgae.core.types import Numbers
+from jaxgae.core.types import Info, Numbers
 
 # Given in one form and stored in another, which a type checker cannot follow.
 Transitions: TypeAlias = Annotated[Any, "[A, S, S] numbers, or A sparse [S, S] matrices"]
@@ -32,6 +32,8 @@ class Tables:
             E[exp(-rate * duration)].
         allowed: [A, S], True where an action may be taken. The other tables' entries for a
             forbidden action are ignored.
+        info: Further figures by name, such as jobs that were late. Each is a step's expected
+            amount, in one of the shapes of `rewards`.
 
     A machine earns 3 a day for 5 days on average, and then takes 4 days and costs 6 to repair. That
     is (15 - 6) / (5 + 4) a day:
@@ -52,6 +54,7 @@ class Tables:
     reward_at: str = "start"
     duration_law: str | Callable[[float], ArrayLike] = "fixed"
     allowed: Numbers = None
+    info: Info = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.reward_at not in ("start", "end", "spread"):
@@ -62,6 +65,8 @@ class Tables:
             raise ValueError(
                 f"duration_law must be 'fixed', 'exponential' or a function, got {law!r}"
             )
+        if not isinstance(self.info, Mapping):
+            raise ValueError(f"info must be a dict of tables by name, got {self.info!r}")
         matrices = _square_matrices(self.transitions)
         allowed = _checked_mask(self.allowed, (len(matrices), matrices[0].shape[0]))
         vars(self).update(
@@ -69,9 +74,12 @@ class Tables:
             transitions=tuple(_stochastic(m, allowed[a], a) for a, m in enumerate(matrices)),
             rewards=as_floats("rewards", self.rewards),
             durations=as_floats("durations", self.durations),
+            info={key: as_floats(f"info[{key!r}]", table) for key, table in self.info.items()},
         )
         per_move(self, "rewards", self.rewards)
         per_move(self, "durations", self.durations, low=0)
+        for key, table in self.info.items():
+            per_move(self, f"info[{key!r}]", table)
 
     @property
     def num_actions(self) -> int:

@@ -82,7 +82,7 @@ def test_the_best_mixture_of_deterministic_policies(seed):
 
 
 def assert_no_duality_gap(tables, best, key, most):
-    """Policy iteration at any price bounds the optimum from above; the lowest bound must meet it."""
+    """Policy iteration at any price bounds the optimum from above; the least bound must meet it."""
     low, high = 0.0, 1024.0
     for _ in range(40):
         price = (low + high) / 2

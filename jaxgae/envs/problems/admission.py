@@ -11,6 +11,7 @@ from gymnasium import spaces
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised, static
+from jaxgae.envs.problems.figures import numbered
 from jaxgae.envs.sampling import categorical, exponential
 from jaxgae.exact import Tables
 
@@ -19,7 +20,8 @@ class Admission(Parameterised):
     """Reject (0) or admit (1) a job that has found a free server; other arrivals are lost.
 
     State and observation are the number of jobs of each class in service, then the class of
-    the arrival. The run starts with every server free.
+    the arrival. The run starts with every server free. A step's info counts the jobs admitted of
+    each class, from `admitted_1` up.
 
     Attributes:
         servers: How many jobs can be served at once.
@@ -65,7 +67,8 @@ class Admission(Parameterised):
         """Start at the first arrival, with every server free."""
         arrival = categorical(jax.random.uniform(key), self.arrival_rates)
         state = jnp.append(jnp.zeros(self._classes, jnp.int32), arrival)
-        return state, TimeStep(observation=state)
+        info = numbered("admitted", jnp.zeros(self._classes))
+        return state, TimeStep(observation=state, info=info)
 
     def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
         """Answer the arrival, and wait for the next one that finds a free server."""
@@ -82,7 +85,8 @@ class Admission(Parameterised):
         busy = jnp.sum(left > duration, axis=0, dtype=jnp.int32)
         state = jnp.append(busy, categorical(uniforms[1], self.arrival_rates))
         reward = jnp.sum(jnp.where(admitted, self.pay, 0.0))
-        return state, TimeStep(observation=state, reward=reward, duration=duration)
+        info = numbered("admitted", admitted.astype(float))
+        return state, TimeStep(observation=state, reward=reward, duration=duration, info=info)
 
     def tables(self) -> Tables:
         """Return the problem for the exact solver, with the states of `table_observations`."""
@@ -123,6 +127,7 @@ class Admission(Parameterised):
             duration_law=lambda rate: np.minimum(
                 discounted_transitions(rate) / np.where(transitions > 0, transitions, 1), 1
             ),
+            info=numbered("admitted", [np.outer([0.0, 1.0], job[arrival]) for job in one_job]),
         )
 
     def table_observations(self) -> np.ndarray:

@@ -22,7 +22,8 @@ class CrewState(Record):
 class JobCrew(Parameterised):
     """Independent JobSelection servers. A step lasts until any of them gets its next offer.
 
-    A busy server goes on observing the offer that it answered last.
+    A busy server goes on observing the offer that it answered last. The info is that of
+    JobSelection, summed over the crew.
 
     Attributes:
         num_members: The number of servers.
@@ -60,9 +61,10 @@ class JobCrew(Parameterised):
 
     def reset(self, key: Key) -> tuple[CrewState, TimeStep]:
         """Start with every server idle and facing an offer."""
-        offer, _ = jax.vmap(self.server.reset)(jax.random.split(key, self.num_members))
+        offer, alone = jax.vmap(self.server.reset)(jax.random.split(key, self.num_members))
         state = CrewState(offer=offer, next_offer=offer, wait=jnp.zeros(self.num_members))
-        return state, TimeStep(observation=offer, deciding=state.wait == 0)
+        info = jax.tree.map(jnp.sum, alone.info)
+        return state, TimeStep(observation=offer, deciding=state.wait == 0, info=info)
 
     def step(self, key: Key, state: CrewState, action: jax.Array) -> tuple[CrewState, TimeStep]:
         """Take the actions of the deciding servers alone, and wait for the next to be due."""
@@ -79,4 +81,5 @@ class JobCrew(Parameterised):
             group_reward=alone.reward.sum(where=deciding),
             duration=duration,
             deciding=wait == 0,
+            info={key: amounts.sum(where=deciding) for key, amounts in alone.info.items()},
         )

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised
+from jaxgae.envs.problems.figures import numbered
 from jaxgae.envs.sampling import categorical, exponential
 from jaxgae.exact import Tables
 
@@ -18,7 +19,7 @@ class JobSelection(Parameterised):
     """An idle server rejects (0) or accepts (1) an offer, and misses offers while it works.
 
     State and observation are the type of the offer. A step lasts until the next offer that
-    finds the server idle.
+    finds the server idle. Its info counts the jobs taken of each type, from `accepted_1` up.
 
     Attributes:
         offer_rate: The rate of the Poisson stream of offers.
@@ -65,7 +66,8 @@ class JobSelection(Parameterised):
     def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
         """Start idle, facing an offer."""
         offer = categorical(jax.random.uniform(key), self.probabilities)
-        return offer, TimeStep(observation=offer)
+        none = jnp.zeros(len(self.probabilities))
+        return offer, TimeStep(observation=offer, info=numbered("accepted", none))
 
     def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
         """Answer the offer, do any work, and wait for the next offer."""
@@ -73,10 +75,12 @@ class JobSelection(Parameterised):
         accepted = action == 1
         work = jnp.where(accepted, jnp.asarray(self.work_times)[state], 0.0)
         offer = categorical(for_offer, self.probabilities)
+        taken = accepted & (jnp.arange(len(self.probabilities)) == state)
         return offer, TimeStep(
             observation=offer,
             reward=jnp.where(accepted, jnp.asarray(self.pay)[state], 0.0),
             duration=work + exponential(for_wait, self.offer_rate),
+            info=numbered("accepted", taken.astype(float)),
         )
 
     def tables(self) -> Tables:
@@ -88,6 +92,7 @@ class JobSelection(Parameterised):
             rewards=accepted * np.asarray(self.pay),
             durations=work + 1 / offer_rate,
             duration_law=lambda rate: np.exp(-rate * work) * offer_rate / (offer_rate + rate),
+            info=numbered("accepted", accepted * np.eye(work.shape[1])[:, None]),
         )
 
     def table_observations(self) -> np.ndarray:
