@@ -17,6 +17,8 @@ import jaxgae
 from jaxgae.cli import app
 from tests.toys import Counter, settings
 
+pytestmark = pytest.mark.slow
+
 FIXTURE = Path(__file__).parents[1] / "fixtures/run_v1"
 
 
@@ -110,7 +112,6 @@ import json, sys
 sys.modules.update(jaxgae=None, flax=None, gymnasium=None)
 import jax, numpy as np
 
-pytestmark = pytest.mark.slow
 program = jax.export.deserialize(bytearray(sys.stdin.buffer.read()))
 observation = {
     "image": np.tile(np.arange(81, dtype=np.uint8).reshape(9, 9, 1), (3, 1, 1, 1)),

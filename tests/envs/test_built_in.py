@@ -12,7 +12,7 @@ KEY = jax.random.key(0)
 
 
 def test_every_exported_environment_is_registered_under_its_name():
-    names = set(envs.__all__) - {"Env", "ChosenHold", "RandomHold"}
+    names = set(envs.__all__) - {"Env", "ChosenHold", "RandomHold", "from_simpy"}
     assert {name: getattr(envs, name) for name in names} == BUILT_IN
 
 

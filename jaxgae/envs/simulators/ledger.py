@@ -68,22 +68,20 @@ class Ledger:
 def packed(payments: list[Payment], duration: float) -> np.ndarray:
     """Return amounts, offsets and spans [3, PARTS], which are exact where the payments fit."""
     if len(payments) > PARTS:
-        return _merged(*np.array(payments).T, duration)
+        return _merged(np.array(payments), duration)
     table = np.zeros((3, PARTS))
     for slot, payment in enumerate(payments):
         table[:, slot] = payment
     return table
 
 
-def _merged(
-    amounts: np.ndarray, offsets: np.ndarray, spans: np.ndarray, duration: float
-) -> np.ndarray:
+def _merged(payments: np.ndarray, duration: float) -> np.ndarray:
     """Replace neighbours by one even stream with their total, mean time and variance in time.
 
     That is right to second order for any discount. Gains and costs stay apart, since what nearly
     cancels has no mean time, and the windows are shortest early on, where payments count most.
     """
-    middles = offsets + spans / 2
+    amounts, middles, spans = _cut_at_windows(payments, duration)
     windows = np.minimum(np.sqrt(middles / duration) * _WINDOWS, _WINDOWS - 1).astype(int)
     slots = windows + _WINDOWS * (amounts < 0)
     totals = np.bincount(slots, amounts, PARTS)
@@ -93,3 +91,16 @@ def _merged(
     # No stream may start before the decision.
     widths = np.minimum(np.sqrt(12 * variances), 2 * means)
     return np.array([totals, means - widths / 2, widths])
+
+
+def _cut_at_windows(payments: np.ndarray, duration: float) -> np.ndarray:
+    """Return amounts, middles and spans [3, N] of pieces that each lie within one window."""
+    sums, streams = payments[payments[:, 2] == 0], payments[payments[:, 2] > 0]
+    amounts, offsets, spans = streams.T[..., None]
+    edges = duration * np.linspace(0, 1, _WINDOWS + 1) ** 2
+    edges[-1] = np.inf
+    # From each stream's own start, so that the shortest keeps its amount.
+    cuts = np.clip(edges - offsets, 0, spans)
+    lengths = np.diff(cuts)
+    pieces = np.array([amounts * lengths / spans, offsets + cuts[:, :-1] + lengths / 2, lengths])
+    return np.hstack([sums.T, pieces[:, pieces[0] != 0]])

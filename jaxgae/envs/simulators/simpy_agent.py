@@ -3,11 +3,10 @@
 Only this module imports SimPy, and it is loaded when a model first runs.
 """
 
-import inspect
 import math
 from collections import deque
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn
 
 import numpy as np
 import simpy
@@ -101,8 +100,8 @@ class Episode:
         self._action_space, self._events = action_space, 0
 
     def start(self, model: Callable[..., object], rng: np.random.Generator) -> None:
-        result = model(self.sim, self.agent, rng)
-        if inspect.isgenerator(result):
+        result: Any = model(self.sim, self.agent, rng)
+        if isinstance(result, Generator):
             self.sim.process(result)
         self._check_yielded(0)
 

@@ -111,7 +111,7 @@ class SimPyEnv(gymnasium.Env):
         reward, duration, payments, info = self._run(episode)
         info[DEFAULT_DURATION_KEY], info[PAYMENTS_KEY] = float(duration), payments
         if episode.asking is None:
-            self._observation = spaces.map_leaves(
+            self._observation: Observation = spaces.map_leaves(
                 _observed, self.observation_space, self._observation
             )
             return self._observation, reward, True, False, info

@@ -24,10 +24,13 @@ RATE = 0.25
 
 
 def machine(sim, agent, rng):
-    """It earns 3 an hour until it fails, and a repair of 2 hours costs 1 an hour and then 2."""
+    """It earns 6, then 3 an hour until it fails. A repair of 2 hours costs 1 an hour and then 2.
+
+    The 6 puts 2% of either value several standard errors beyond the noise of the failures.
+    """
     while True:
         yield agent.decide(0)
-        agent.pay(1)
+        agent.pay(6)
         agent.pay_rate(3)
         yield sim.timeout(rng.exponential(4))
         yield agent.decide(1)
@@ -38,7 +41,7 @@ def machine(sim, agent, rng):
 
 def machine_values():
     up, down = 1 / (1 + 4 * RATE), np.exp(-2 * RATE)
-    worth = 1 + 3 * (1 - up) / RATE, -(1 - down) / RATE - 2 * down
+    worth = 6 + 3 * (1 - up) / RATE, -(1 - down) / RATE - 2 * down
     return np.linalg.solve([[1, -up], [-down, 1]], worth)
 
 
@@ -159,9 +162,8 @@ def test_a_critic_learns_the_closed_form_across_a_resume(tmp_path):
         "eval.episodes=2",
     )
     stop = [lambda report: report.steps >= 20_000]
-    jaxgae.train(config("total_steps=131072"), out=tmp_path, callbacks=stop)
+    jaxgae.train(config("total_steps=65536"), out=tmp_path, callbacks=stop)
     values = jaxgae.resume(tmp_path).policy().value([0, 1])
-    print(values, machine_values())
     assert values == pytest.approx(machine_values(), rel=0.02)
 
 
