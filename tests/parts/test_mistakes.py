@@ -95,7 +95,7 @@ MISTAKES = [
         "fractions where init gave int32",
     ),
     ("optimizer", "scale_by_rprop", "no optimiser"),
-    ("start_from", 3, "must be a policy or a run folder"),
+    ("start_from", 3, "must be a policy, its file, a run folder"),
     ("start_from", "nowhere", "not a run folder"),
 ]
 
