@@ -1,8 +1,9 @@
-"""A SimPy job shop with random arrivals, due dates and set-up times, and seven dispatch rules.
+"""A SimPy job shop with random arrivals, due dates and set-up times, and its dispatch rules.
 
-Each job visits two to four of the machines, in its own order. A machine needs a set-up between jobs
-of different families. When it falls free, it must choose a job from its queue, and the cost is the
-total tardiness: the time by which jobs miss their due dates.
+Each job belongs to one of three families, and visits two or three machines in its own order. To
+change family a machine needs a set-up, which takes time and costs money, and a job costs money for
+each hour that it is overdue. So a free machine must choose: keep to its family, even if that means
+waiting for a job, or change to another.
 
     jaxgae train experiments/configs/simpy_job_shop.toml
 """
@@ -18,54 +19,50 @@ import simpy
 
 import jaxgae
 
-MACHINES, HOURS, HOURS_BETWEEN_JOBS = 4, 2000.0, 5.75
-PROCESSING = 1.0, 9.0  # hours for one operation, at least and at most
-ALLOWANCE = 2.0, 5.0  # a job is due after this many times its own work
-SET_UP = (0, 1, 3, 4), (2, 0, 2, 3), (4, 2, 0, 1), (3, 3, 2, 0)  # hours, from one family to another
-ATCS = [2.0, 10.0, 0.7]
+MACHINES, FAMILIES, HOURS, HOURS_BETWEEN_JOBS = 3, 3, 400.0, 2.4
+PROCESSING = 0.5, 2.5  # hours for one operation, at least and at most
+ALLOWANCE = 4.0, 12.0  # a job is due after this many times its own work
+SET_UP = (0, 1, 3), (2, 0, 1), (3, 2, 0)  # hours, from one family to another
+SET_UP_COST, COST_AN_OVERDUE_HOUR = 5.0, 1.0
+LONGEST_WAIT = 2.0  # hours, after which a waiting machine chooses again
+# ATCS: the lead time of an hour of later work, and the scales of slack and of set-up time.
+LEAD, SLACK_SCALE, SET_UP_SCALE = 1.0, 8.0, 0.5
+PATIENCE = 8.0, 3  # wait while the slack is above this, and the batch below this
+
+Rule = Callable[[np.ndarray, np.ndarray], int]
 
 
-class Candidate(NamedTuple):
-    """What a free machine knows of a job in its queue. Times are in hours from now."""
+class Batch(NamedTuple):
+    """One family in a machine's queue, and its first job. Times are in hours from now."""
 
+    jobs: float
+    coming: float  # jobs that come here next, and are being processed elsewhere
+    expected: float  # all jobs in the shop that have yet to come here
     set_up: float
-    processing: float
-    later_work: float  # of its other operations
-    due: float
-    waited: float  # in this queue
-    same_family: float  # jobs in this queue, itself included
-    next_queue: float  # the work that waits at its next machine
-    next_set_up: float
-
-
-def atcs(job: Candidate) -> float:
-    """Apparent tardiness cost with set-ups, as minus its logarithm."""
-    slack = max(job.due - job.processing - ATCS[0] * job.later_work, 0)
-    return math.log(job.processing) + slack / ATCS[1] + job.set_up / ATCS[2]
-
-
-# A rule takes the job with the least of its priority.
-PRIORITIES: dict[str, Callable[[Candidate], Any]] = {
-    "atcs": atcs,
-    "simset": lambda job: (job.set_up, job.due),
-    "sspt": lambda job: job.set_up + job.processing,
-    "spt": lambda job: job.processing,
-    "edd": lambda job: job.due,
-    "slack": lambda job: job.due - job.processing - job.later_work,
-    "fifo": lambda job: -job.waited,
-}
-SLOTS, FEATURES = len(PRIORITIES), len(Candidate._fields)
-BLANK = (0.0,) * FEATURES
+    processing: float = 0.0
+    slack: float = 30.0  # until the job must start here, if it is to be on time
+    due: float = 30.0
+    waited: float = 0.0
+    pressure: float = 0.0  # the jobs, each weighted by how little slack it has
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
     family: int
     operations: list[tuple[int, float]]  # the machines and hours that are still to come
-    work: float  # the sum of those hours
     due: float
     queued: float = 0.0
+    latest_start: float = 0.0
     overdue: bool = False
+
+
+def urgency(processing: float, slack: float) -> float:
+    """The apparent tardiness cost of a job, as its logarithm."""
+    return -math.log(processing) - max(slack, 0) / SLACK_SCALE
+
+
+def atcs(batch: Batch) -> float:
+    return urgency(batch.processing, batch.slack) - batch.set_up / SET_UP_SCALE
 
 
 class Shop:
@@ -74,25 +71,24 @@ class Shop:
     def __init__(self, sim: simpy.Environment, agent: Any, rng: np.random.Generator) -> None:
         self.sim, self.agent, self.overdue = sim, agent, 0
         self.queues: list[list[Job]] = [[] for _ in range(MACHINES)]
-        self.tokens = [sim.event() for _ in range(MACHINES)]
-        self.families, self.work = [0] * MACHINES, [0.0] * MACHINES
-        agent.report_level(queue=0)
-        sim.process(self.arrivals(*rng.spawn(2)))
+        self.running: list[Job | None] = [None] * MACHINES
+        self.families = [0] * MACHINES
+        self.expected = [[0] * FAMILIES for _ in range(MACHINES)]
+        self.wakers = [sim.event() for _ in range(MACHINES)]
+        sim.process(self.arrivals(rng))
         for machine in range(MACHINES):
             sim.process(self.machine(machine))
 
-    def arrivals(self, times: np.random.Generator, orders: np.random.Generator) -> Iterator:
-        """No decision touches these streams, so one seed gives every policy the same jobs."""
+    def arrivals(self, rng: np.random.Generator) -> Iterator:
+        """No decision touches `rng`, so one seed gives every policy the same jobs."""
         while True:
-            yield self.sim.timeout(times.exponential(HOURS_BETWEEN_JOBS))
-            route = orders.permutation(MACHINES)[: orders.integers(2, MACHINES + 1)].tolist()
-            hours = orders.uniform(*PROCESSING, len(route)).tolist()
-            allowed = sum(hours) * orders.uniform(*ALLOWANCE)
-            family, operations = (
-                int(orders.integers(len(SET_UP))),
-                list(zip(route, hours, strict=True)),
-            )
-            job = Job(family, operations, sum(hours), self.sim.now + allowed)
+            yield self.sim.timeout(rng.exponential(HOURS_BETWEEN_JOBS))
+            route = rng.permutation(MACHINES)[: rng.integers(2, MACHINES + 1)].tolist()
+            operations = [(machine, rng.uniform(*PROCESSING)) for machine in route]
+            allowed = sum(hours for _, hours in operations) * rng.uniform(*ALLOWANCE)
+            job = Job(int(rng.integers(FAMILIES)), operations, self.sim.now + allowed)
+            for machine in route:
+                self.expected[machine][job.family] += 1
             self.sim.process(self.deadline(job))
             self.send_on(job)
 
@@ -100,95 +96,118 @@ class Shop:
         yield self.sim.timeout(job.due - self.sim.now)
         if job.operations:
             job.overdue = True
-            self.overdue += 1
-            self.agent.pay_rate(-self.overdue)
+            self.count_overdue(+1)
+
+    def count_overdue(self, change: int) -> None:
+        self.overdue += change
+        self.agent.pay_rate(-COST_AN_OVERDUE_HOUR * self.overdue)
 
     def send_on(self, job: Job) -> None:
-        if job.operations:
-            machine, hours = job.operations[0]
-            job.queued = self.sim.now
-            self.queues[machine].append(job)
-            self.work[machine] += hours
-            self.agent.report_level(queue=sum(map(len, self.queues)))
-            if not self.tokens[machine].triggered:
-                self.tokens[machine].succeed()
+        if not job.operations:
+            self.agent.report(late=job.overdue)
+            self.count_overdue(-job.overdue)
             return
-        self.agent.report(late=job.overdue, tardiness=max(self.sim.now - job.due, 0.0))
-        self.overdue -= job.overdue
-        self.agent.pay_rate(-self.overdue)
+        (machine, hours), *later = job.operations
+        job.queued = self.sim.now
+        job.latest_start = job.due - hours - LEAD * sum(hours for _, hours in later)
+        self.queues[machine].append(job)
+        self.expected[machine][job.family] -= 1
+        if not self.wakers[machine].triggered:
+            self.wakers[machine].succeed()
 
     def machine(self, machine: int) -> Iterator:
-        queue = self.queues[machine]
         while True:
-            if not queue:
-                self.tokens[machine] = self.sim.event()
-                yield self.tokens[machine]
-            job = queue[0] if len(queue) == 1 else (yield from self.choose(machine))
-            queue.remove(job)
-            self.agent.report_level(queue=sum(map(len, self.queues)))
-            hours, set_up = job.operations[0][1], SET_UP[self.families[machine]][job.family]
-            self.families[machine] = job.family
-            yield self.sim.timeout(set_up + hours)
+            job = yield from self.choose(machine)
+            if job is None:
+                self.wakers[machine] = self.sim.event()
+                yield self.wakers[machine] | self.sim.timeout(LONGEST_WAIT)
+                continue
+            self.queues[machine].remove(job)
+            set_up = SET_UP[self.families[machine]][job.family]
+            self.families[machine], self.running[machine] = job.family, job
+            if set_up:
+                self.agent.pay(-SET_UP_COST)
+                self.agent.report(set_ups=1)
+            yield self.sim.timeout(set_up + job.operations[0][1])
+            self.running[machine] = None
             del job.operations[0]
-            job.work -= hours
-            self.work[machine] -= hours
             self.send_on(job)
 
     def choose(self, machine: int) -> Iterator:
-        """Each rule nominates a job for its own slot, which is masked if an earlier slot has it."""
-        queue = self.queues[machine]
-        rows = self.candidates(machine)
-        picks = [rows.index(min(rows, key=priority)) for priority in PRIORITIES.values()]
-        mask = [picks.index(pick) == slot for slot, pick in enumerate(picks)]
-        if sum(mask) == 1:
-            return queue[picks[0]]
-        observation: list[float] = []
-        for pick, shown in zip(picks, mask, strict=True):
-            observation += rows[pick] if shown else BLANK
-        observation += self.overview(machine)
-        return queue[picks[(yield self.agent.decide(observation, action_mask=mask))]]
+        """Action 0 keeps the machine's family. The others change it, the more urgent one first."""
+        options = [self.batch(machine, family) for family in range(FAMILIES)]
+        own = options.pop(self.families[machine])
+        options = [own, *sorted(options, key=lambda each: -atcs(each[0]) if each[1] else math.inf)]
+        batches, jobs = zip(*options, strict=True)
+        mask = [True, *(job is not None for job in jobs[1:])]
+        if not any(mask[1:]):
+            return jobs[0]
+        observation = [value for batch in batches for value in batch] + self.elsewhere(machine)
+        return jobs[(yield self.agent.decide(observation, action_mask=mask))]
 
-    def candidates(self, machine: int) -> list[Candidate]:
-        now, queue, rows = self.sim.now, self.queues[machine], []
-        families = [job.family for job in queue]
-        for job in queue:
-            hours, ahead = job.operations[0][1], (0.0, 0.0)
-            if len(job.operations) > 1:
-                following = job.operations[1][0]
-                ahead = self.work[following], SET_UP[self.families[following]][job.family]
-            set_up = SET_UP[self.families[machine]][job.family]
-            times = job.work - hours, job.due - now, now - job.queued
-            rows.append(Candidate(set_up, hours, *times, families.count(job.family), *ahead))
-        return rows
+    def batch(self, machine: int, family: int) -> tuple[Batch, Job | None]:
+        now, set_up = self.sim.now, SET_UP[self.families[machine]][family]
+        coming = sum(
+            job.family == family and len(job.operations) > 1 and job.operations[1][0] == machine
+            for job in self.running
+            if job
+        )
+        jobs = [job for job in self.queues[machine] if job.family == family]
+        known = len(jobs), coming, self.expected[machine][family], set_up
+        if not jobs:
+            return Batch(*known), None
+        first = max(jobs, key=lambda job: urgency(job.operations[0][1], job.latest_start - now))
+        times = first.operations[0][1], first.latest_start - now, first.due - now
+        return Batch(*known, *times, now - first.queued, self.pressure(jobs)), first
 
-    def overview(self, machine: int) -> list[float]:
+    def pressure(self, jobs: list[Job]) -> float:
         now = self.sim.now
-        jobs = [job for queue in self.queues for job in queue]
-        slacks = [job.due - now - job.work for job in jobs]
-        return [
-            len(self.queues[machine]),
-            self.work[machine],
-            sum(self.work),
-            max(self.work),
-            len(jobs),
-            sum(job.work for job in jobs),
-            self.overdue,
-            *(sum(slack < hours for slack in slacks) for hours in (0, 10, 25)),
-        ]
+        return sum(math.exp(-max(job.latest_start - now, 0) / SLACK_SCALE) for job in jobs)
+
+    def elsewhere(self, machine: int) -> list[float]:
+        others = [other for other in range(MACHINES) if other != machine]
+        jobs = [job for other in others for job in self.queues[other]]
+        set_ups = sum(
+            len({job.family for job in self.queues[other]} - {self.families[other]})
+            for other in others
+        )
+        return [len(jobs), self.pressure(jobs), set_ups, self.overdue]
 
 
 def make_env() -> gymnasium.Env:
-    observations = gymnasium.spaces.Box(-np.inf, np.inf, (SLOTS * FEATURES + 10,))
-    return jaxgae.envs.from_simpy(Shop, observations, gymnasium.spaces.Discrete(SLOTS), HOURS)
+    observations = gymnasium.spaces.Box(-np.inf, np.inf, (FAMILIES * len(Batch._fields) + 4,))
+    return jaxgae.envs.from_simpy(Shop, observations, gymnasium.spaces.Discrete(FAMILIES), HOURS)
 
 
-def _rule(priority: Callable[[Candidate], Any]) -> Callable[[np.ndarray, np.ndarray], int]:
+def batches_in(observation: np.ndarray) -> list[Batch]:
+    return [Batch(*row) for row in np.reshape(observation[:-4], (FAMILIES, -1)).tolist()]
+
+
+def highest(priority: Callable[[Batch], Any]) -> Rule:
+    """Return the rule that runs the batch with the highest priority, and never waits."""
+
     def rule(observation: np.ndarray, action_mask: np.ndarray) -> int:
-        rows = np.reshape(observation[: SLOTS * FEATURES], (SLOTS, FEATURES)).tolist()
-        allowed = np.flatnonzero(action_mask).tolist()
-        return min(allowed, key=lambda slot: priority(Candidate(*rows[slot])))
+        batches = batches_in(observation)
+        ready = [action for action, batch in enumerate(batches) if batch.jobs]
+        return max(ready, key=lambda action: priority(batches[action]))
 
     return rule
 
 
-RULES = {name: _rule(priority) for name, priority in PRIORITIES.items()}
+def patient_atcs(observation: np.ndarray, action_mask: np.ndarray) -> int:
+    """ATCS, but it puts off a set-up while the other batches are small and have time to spare."""
+    slack, jobs = PATIENCE
+    others = [batch for batch in batches_in(observation)[1:] if batch.jobs]
+    if all(batch.slack > slack and batch.jobs < jobs for batch in others):
+        return 0
+    return RULES["atcs"](observation, action_mask)
+
+
+RULES: dict[str, Rule] = {
+    "patient atcs": patient_atcs,
+    "atcs": highest(atcs),
+    "largest batch": highest(lambda batch: (not batch.set_up, batch.jobs, -batch.set_up)),
+    "spt": highest(lambda batch: -batch.set_up - batch.processing),
+    "edd": highest(lambda batch: -batch.due),
+    "fifo": highest(lambda batch: batch.waited),
+}
