@@ -26,8 +26,8 @@ SET_UP = (0, 1, 3), (2, 0, 1), (3, 2, 0)  # hours, from one family to another
 SET_UP_COST, COST_AN_OVERDUE_HOUR = 5.0, 1.0
 LONGEST_WAIT = 2.0  # hours, after which a waiting machine chooses again
 # ATCS: the lead time of an hour of later work, and the scales of slack and of set-up time.
-LEAD, SLACK_SCALE, SET_UP_SCALE = 1.0, 8.0, 0.5
-PATIENCE = 8.0, 3  # wait while the slack is above this, and the batch below this
+LEAD, SLACK_SCALE, SET_UP_SCALE = 2.0, 8.0, 0.5
+SPARE_SLACK, FULL_BATCH = 8.0, 3  # a patient machine waits with more slack and fewer jobs
 
 Rule = Callable[[np.ndarray, np.ndarray], int]
 
@@ -196,9 +196,8 @@ def highest(priority: Callable[[Batch], Any]) -> Rule:
 
 def patient_atcs(observation: np.ndarray, action_mask: np.ndarray) -> int:
     """ATCS, but it puts off a set-up while the other batches are small and have time to spare."""
-    slack, jobs = PATIENCE
     others = [batch for batch in batches_in(observation)[1:] if batch.jobs]
-    if all(batch.slack > slack and batch.jobs < jobs for batch in others):
+    if all(batch.slack > SPARE_SLACK and batch.jobs < FULL_BATCH for batch in others):
         return 0
     return RULES["atcs"](observation, action_mask)
 
