@@ -1,14 +1,20 @@
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import nbclient
 import nbformat
 import pytest
+from typer.testing import CliRunner
 
-from experiments import stand_alone_agent
+from experiments import job_shop, job_shop_rules, stand_alone_agent
+from jaxgae.cli import app
 
-NOTEBOOKS = Path(__file__).parents[1] / "experiments/notebooks"
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = ROOT / "experiments/notebooks"
 
 
 def test_the_stand_alone_agent_reaches_the_optimal_rate():
@@ -40,3 +46,58 @@ def test_a_notebook_runs(name, figures, bars, answer, tmp_path):
         == bars
     )
     assert any(re.search(answer, data.get("text/plain", ""), re.S) for data in shown)
+
+
+@pytest.mark.slow
+def test_the_job_shop_notebook_ships_the_policy_that_it_trained(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(NOTEBOOKS / "job_shop.ipynb", as_version=4)
+    brief = '"env.num_envs=4", "total_steps=256", "eval.episodes=4", "learner.imitation_steps=4096"'
+    (cell,) = [cell for cell in notebook.cells if "config = " in cell.source]
+    cell.source += f"\nconfig = jaxgae.Config.load(config, {brief})"
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+    assert sum("image/png" in data for data in shown) == 2
+    assert re.fullmatch(r"{'policy': (-\d+), 'file': \1}", shown[-1]["text/plain"])
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_stored_with_clean_outputs(path):
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [out for cell in cells for out in cell.outputs]
+    assert any("image/png" in out.get("data", {}) for out in outputs)
+    assert not any(out.output_type == "error" or out.get("name") == "stderr" for out in outputs)
+    texts = [out.get("text") or out.data.get("text/plain", "") for out in outputs]
+    assert not any(re.search(r"(?<!\w)/\w+/", text) for text in texts), "an absolute path"
+    assert path.stat().st_size < 300_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["simpy_job_shop", "inventory"])
+def test_a_simpy_config_trains_through_the_command(name, tmp_path):
+    config = str(ROOT / f"experiments/configs/{name}.toml")
+    short = "total_steps=1", "env.num_envs=2", "eval.episodes=2", "max_devices=1"
+    outcome = CliRunner().invoke(app, ["train", config, *short, "--out", str(tmp_path)])
+    assert outcome.exit_code == 0, outcome.output
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["gradient_norm"] > 0
+    assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0
+
+
+@pytest.mark.slow
+def test_the_job_shop_experiment_prints_its_tables():
+    # In a process of its own, since the experiments choose their own compilation cache.
+    short = ["total_steps=128", "env.num_envs=2", "eval.episodes=2", "learner.imitation_steps=512"]
+    code = f"from experiments.job_shop_against_rules import main; main(*{short}, seeds=[0])"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert "| PPO from scratch, seed 0 | never |" in printed
+    assert "  640 steps: " in printed
+    assert all(f"\n{name} " in printed for name in [*job_shop.RULES, "PPO from the rule, seed 0"])
+
+
+def test_tuning_keeps_the_cheaper_constant_and_leaves_the_model_alone(monkeypatch):
+    # With so large a scale ATCS ignores set-ups, and pays for many more.
+    monkeypatch.setattr(job_shop_rules, "GRID", {"SET_UP_SCALE": (1e6, 0.4)})
+    before = job_shop.SET_UP_SCALE
+    assert job_shop_rules.tune("atcs", episodes=2) == {"SET_UP_SCALE": 0.4}
+    assert before == job_shop.SET_UP_SCALE
