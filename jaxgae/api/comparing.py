@@ -1,7 +1,8 @@
 """Scoring several policies and rules on the same episodes."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxgae.api.evaluating import Contestant, config_of, evaluate_all
@@ -9,8 +10,9 @@ from jaxgae.api.measures import constraints_of
 from jaxgae.config import ConfigSource
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import EnvSource
-from jaxgae.evaluation.pairing import COLUMNS, paired_table
+from jaxgae.evaluation.pairing import COLUMNS, MEASURES, doubts_about_returns, paired_table
 from jaxgae.evaluation.scores import Evaluation
+from jaxgae.learners.constraints import Constraint
 from jaxgae.policies.policy import Explore
 from jaxgae.reports import plots, tables
 
@@ -31,15 +33,21 @@ class Comparison:
     measure: str
     table: list[dict[str, Any]]
     evaluations: dict[str, Evaluation]
+    _constraints: Sequence[Constraint] = ()
 
     def __repr__(self) -> str:
         episodes = min(len(own.returns) for own in self.evaluations.values())
-        return tables.comparison(self.table, self.measure, episodes)
+        # A limit may be on another average of its key than the one that is reported.
+        limited = {
+            str(limit): [own.figures[limit.name].value for own in self.evaluations.values()]
+            for limit in self._constraints
+        }
+        return tables.comparison(self.table, self.measure, episodes, limited)
 
     def to_pandas(self) -> Any:
         """Return the table as a DataFrame, with a column `info.KEY` for each reported figure."""
         rows = [
-            {name: row[name] for name in ("name", *COLUMNS, "within_noise")}
+            {name: row[name] for name in ("name", *COLUMNS, "within_noise", "unmet")}
             | {f"info.{key}": value for key, value in row["info"].items()}
             for row in self.table
         ]
@@ -75,10 +83,13 @@ def compare(
     """
     if not (isinstance(policies, Mapping) and policies):
         raise ConfigError('compare needs a dict by name, such as {"fifo": rule, "ppo": policy}')
-    if measure not in (None, "return", "reward_rate"):
+    if measure not in (None, *MEASURES):
         raise ConfigError(f'measure must be "return" or "reward_rate", not {measure!r}')
     config = config_of(config, env)
     scored = evaluate_all([*policies.values()], config, env, explore, seed, None, progress)
     scores = dict(zip(map(str, policies), scored, strict=True))
     measure = measure or ("return" if any(own.ended.any() for own in scored) else "reward_rate")
-    return Comparison(measure, paired_table(scores, measure, constraints_of(config)), scores)
+    for doubt in doubts_about_returns(scores) if measure == "return" else ():
+        warnings.warn(doubt, stacklevel=2)
+    constraints = constraints_of(config)
+    return Comparison(measure, paired_table(scores, measure, constraints), scores, constraints)

@@ -18,7 +18,7 @@ from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvSource, PyTree
 from jaxgae.evaluation.filming import film
 from jaxgae.evaluation.scores import Evaluation
-from jaxgae.evaluation.scoring import Evaluator, evaluation_key
+from jaxgae.evaluation.scoring import Evaluator, doubts_of, evaluation_key
 from jaxgae.learners.following import Chooser
 from jaxgae.models.agent import Agent, bare_agent
 from jaxgae.policies.policy import Explore, Policy, exploration_of
@@ -93,7 +93,7 @@ def evaluate_all(
             own = weights, driver.parameters, evaluation_key(seed)
             score = evaluators[agent, chooser]
             scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
-    for doubt in {doubt: None for own in evaluators.values() for doubt in own.doubts}:
+    for doubt in doubts_of(evaluators.values()):
         warnings.warn(doubt, stacklevel=3)
     return scores
 

@@ -48,6 +48,8 @@ def call_factory(factory: Callable[..., EnvSource], kwargs: dict[str, Any]) -> E
     try:
         signature.bind(**kwargs)
     except TypeError as error:
+        if {"sim", "agent", "rng"} <= signature.parameters.keys():
+            raise ConfigError("a SimPy model must go through jaxgae.envs.from_simpy") from None
         known = ", ".join(signature.parameters) or "none"
         raise ConfigError(f"env.kwargs: {error}; the environment's parameters: {known}") from None
     try:

@@ -29,7 +29,8 @@ def watched_measures(config: Config, driver: Driver) -> Measures:
     reported = {own.key: own for own in limited.values()}
     reported |= {key: Measure(key, kind) for key, kind in config.env.report.items()}
     if reported and isinstance(driver, SimulatorDriver):
-        driver.expose_info(list(reported))
+        used = *reported.values(), *limited.values()
+        driver.expose_info(list(reported), [own.key for own in used if own.kind in ("sum", "rate")])
     return {f"info.{key}": measure for key, measure in reported.items()} | limited
 
 

@@ -1,6 +1,6 @@
 """Several policies' scores on the same episodes, each beside the first's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxgae.evaluation.confidence import half_width, standard_error
@@ -9,6 +9,7 @@ from jaxgae.evaluation.verdicts import keeps
 from jaxgae.learners.constraints import Constraint
 
 COLUMNS = "mean", "half_width", "gain", "gain_half_width"
+MEASURES = "return", "reward_rate"
 
 
 def paired_table(
@@ -17,8 +18,7 @@ def paired_table(
     first, table = next(iter(scores.values())), []
     for name, score in scores.items():
         row: dict[str, Any] = {"name": name, **_paired(score.ratio(measure), first.ratio(measure))}
-        gain, margin = row["gain"], row["gain_half_width"]
-        row["within_noise"] = gain is None or margin is None or abs(gain) <= margin
+        row["within_noise"] = _within_noise(row)
         figures = {key: _paired(own, first.reported[key]) for key, own in score.reported.items()}
         for column in COLUMNS:
             label = "info" if column == "mean" else f"info_{column}"
@@ -26,6 +26,32 @@ def paired_table(
         row["unmet"] = [own.measure.key for own in constraints if not keeps(own, score)]
         table.append(row)
     return table
+
+
+def doubts_about_returns(scores: Mapping[str, Evaluation]) -> Iterator[str]:
+    """Totals are comparable only over whole episodes, or over equal times."""
+    for name, score in scores.items():
+        if cut := int((~score.ended).sum()):
+            yield (
+                f"{cut} of the {len(score.ended)} episodes of {name!r} were cut short, so their "
+                "returns are incomplete: raise eval.max_steps"
+            )
+    if any(own._terminated is None or own._terminated.any() for own in scores.values()):
+        return
+    first = next(iter(scores.values()))
+    for name, score in scores.items():
+        total, rate = (_paired(score.ratio(by), first.ratio(by)) for by in MEASURES)
+        if not _within_noise(total) and (total["gain"] or 0) * (rate["gain"] or 0) < 0:
+            yield (
+                f"the verdict on {name!r} is the opposite for each unit of time, because its "
+                f"episodes were stopped after {score.times.mean():.4g} on average and the first's "
+                f'after {first.times.mean():.4g}: consider measure="reward_rate"'
+            )
+
+
+def _within_noise(row: Mapping[str, float | None]) -> bool:
+    gain, margin = row["gain"], row["gain_half_width"]
+    return gain is None or margin is None or abs(gain) <= margin
 
 
 def _paired(own: Ratio, first: Ratio) -> dict[str, float | None]:

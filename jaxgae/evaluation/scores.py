@@ -45,6 +45,7 @@ class Evaluation:
     times: np.ndarray
     ended: np.ndarray
     figures: dict[str, Ratio] = dataclasses.field(default_factory=dict, repr=False)
+    _terminated: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     @property
     def mean_return(self) -> float | None:

@@ -1,6 +1,6 @@
 """Scoring a policy or a rule on fresh episodes, through the same rollout as training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import MappingProxyType
 
 import jax
@@ -14,7 +14,7 @@ from jaxgae.evaluation.scores import Evaluation, Ratio
 from jaxgae.learners.collecting import Position
 from jaxgae.learners.faults import first_fault, raise_fault
 from jaxgae.learners.following import Chooser, collector_for
-from jaxgae.learners.measures import Measures, describe_unreported
+from jaxgae.learners.measures import Measure, Measures, describe_unreported
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.strays import describe_stray, first_stray
 from jaxgae.models.agent import Agent, Weights
@@ -36,7 +36,7 @@ class Evaluator:
     """Plays in rounds: all environments are reset with new seeds, and each gives one episode.
 
     So the starts never depend on the policy, and short episodes get no extra say. `doubts` gathers
-    what a user should be warned of.
+    what a user should be warned of, and `heard` the figures that some policy has reported.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class Evaluator:
         measures: Measures = MappingProxyType({}),
     ) -> None:
         self.doubts: dict[str, None] = {}
+        self.heard: set[Measure] = set()
         self._exactly, self._measures = bool(episodes), measures
         self._space = agent.observation_space
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
@@ -61,7 +62,8 @@ class Evaluator:
 
         @jax.jit
         def read(rows: Rollout) -> PyTree:
-            amounts = rows.total_reward, rows.step_counts, rows.timestep.duration, rows.done
+            endings = rows.timestep.terminated, rows.done
+            amounts = rows.total_reward, rows.step_counts, rows.timestep.duration, *endings
             figures = {
                 name: (*own.shares(rows), own.reported(rows)) for name, own in measures.items()
             }
@@ -114,15 +116,18 @@ class Evaluator:
             # Runs of a task that never ends are long, so unless more are asked for one round does.
             if not (self._exactly or any(own.totals[-1].any() for own in tallies)):
                 break
-        returns, lengths, times, ended = np.hstack([own.totals for own in tallies])
+        returns, lengths, times, terminated, ended = np.hstack([own.totals for own in tallies])
         figures = {name: self._figure(name, tallies, ended.any()) for name in self._measures}
-        return Evaluation(returns, lengths.astype(int), times, ended > 0, figures)
+        return Evaluation(returns, lengths.astype(int), times, ended > 0, figures, terminated > 0)
 
     def _figure(self, name: str, tallies: list["_Tally"], any_ended: bool) -> Ratio:
         measure = self._measures[name]
         amounts, weights, reports = np.hstack([own.figures[name] for own in tallies])
-        if not reports.any():
-            self.doubts[describe_unreported(measure, "in evaluation")] = None
+        if reports.any():
+            self.heard.add(measure)
+            self.doubts.pop(_unreported(measure), None)
+        elif measure not in self.heard:
+            self.doubts[_unreported(measure)] = None
         if not measure.per_episode:
             return Ratio(amounts, weights)
         if not any_ended:
@@ -130,31 +135,42 @@ class Evaluator:
         return Ratio(amounts, any_ended * ((reports > 0) | (measure.kind == "sum")).astype(float))
 
 
+def doubts_of(evaluators: Collection[Evaluator]) -> list[str]:
+    """A key that any policy has reported is not misspelt."""
+    settled = {_unreported(measure) for own in evaluators for measure in own.heard}
+    doubts = dict.fromkeys(doubt for own in evaluators for doubt in own.doubts)
+    return [doubt for doubt in doubts if doubt not in settled]
+
+
+def _unreported(measure: Measure) -> str:
+    return describe_unreported(measure, "in evaluation")
+
+
 class _Tally:
-    """Reward, steps, time and ending of one episode in each of the first few environments.
+    """Reward, steps, time, termination and end of an episode in each of the first environments.
 
     Each of `figures` is an amount, a weight and the number of reports.
     """
 
     def __init__(self, episodes: int, max_steps: int, measures: Measures) -> None:
         self._max_steps, self._measures = max_steps, measures
-        self.totals = np.zeros((4, episodes))
+        self.totals = np.zeros((5, episodes))
         self.figures = {name: np.zeros((3, episodes)) for name in measures}
 
     @property
     def share(self) -> float:
-        _, steps, _, ended = self.totals
+        _, steps, *_, ended = self.totals
         return float(np.where(ended > 0, 1, steps / self._max_steps).mean())
 
     @property
     def finished(self) -> bool:
-        _, steps, _, ended = self.totals
+        _, steps, *_, ended = self.totals
         return bool(((ended > 0) | (steps >= self._max_steps)).all())
 
     def add(self, amounts: PyTree, figures: dict[str, PyTree]) -> None:
         episodes = self.totals.shape[1]
         rows = np.array(amounts, float)[..., :episodes]
-        _, steps, _, ended = self.totals[:, None] + rows.cumsum(1) - rows
+        _, steps, *_, ended = self.totals[:, None] + rows.cumsum(1) - rows
         counted = (ended == 0) & (steps < self._max_steps)
         self.totals += np.where(counted, rows, 0).sum(1)
         for name, (amount, weight, value) in figures.items():

@@ -106,7 +106,7 @@ class Reader:
         if mask is None and self._agent.architecture.masked:
             warnings.warn(
                 "this policy was trained with action masks, so without action_mask= it may choose "
-                "what is forbidden. Export it with masked=True",
+                "what is forbidden. (An export takes a mask only with masked=True.)",
                 stacklevel=4,
             )
         if mask is None or not actions.num_choices:

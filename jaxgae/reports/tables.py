@@ -1,6 +1,6 @@
 """Numbers and tables as plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -17,15 +17,24 @@ def aligned(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def comparison(table: list[dict[str, Any]], measure: str, episodes: int) -> str:
+def comparison(
+    table: list[dict[str, Any]],
+    measure: str,
+    episodes: int,
+    limited: Mapping[str, Sequence[float | None]],
+) -> str:
+    """`limited` has each row's value under the wording of each constraint."""
     keys = list(table[0]["info"])
-    lines = [["", measure.replace("_", " "), f"gain on {table[0]['name']}", "", *keys, ""]]
+    lines = [
+        ["", measure.replace("_", " "), f"gain on {table[0]['name']}", "", *keys, *limited, ""]
+    ]
     for index, row in enumerate(table):
         verdict = (
             "within noise" if row["within_noise"] else "better" if row["gain"] > 0 else "worse"
         )
         gain = [interval(row["gain"], row["gain_half_width"], "+"), verdict] if index else ["", ""]
         figures = [interval(row["info"][key], row["info_half_width"][key]) for key in keys]
+        figures += [interval(values[index], None) for values in limited.values()]
         unmet = f"breaks the limit on {', '.join(row['unmet'])}" if row["unmet"] else ""
         lines.append(
             [row["name"], interval(row["mean"], row["half_width"]), *gain, *figures, unmet]

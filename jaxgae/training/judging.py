@@ -40,7 +40,14 @@ class Judge:
     def periodic(self, journal: Journal, seed: int, weights: Weights, chunk: Row) -> Row:
         """Return what the log's row gains. Always the same episodes, so that luck cancels."""
         score = self._score(journal, seed, weights, True, lambda share: None)
-        row = as_row(score, any(own["episodes"] for own in (chunk, *journal.rows)))
+        episodic = any(own["episodes"] for own in (chunk, *journal.rows))
+        if episodic and not (self.by_rate or score.ended.all()):
+            warnings.warn(
+                "some episodes were cut short in evaluation, so the best step is chosen on "
+                "incomplete returns: raise eval.max_steps",
+                stacklevel=1,
+            )
+        row = as_row(score, episodic)
         best = journal.best.get(seed)
         improved = not best or is_better(row, best.row, self.constraints, self.by_rate)
         return {**row, "eval.best": int(improved)}

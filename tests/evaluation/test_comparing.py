@@ -205,3 +205,43 @@ def test_the_command(tmp_path, monkeypatch):
         == 0
     )
     assert (tmp_path / "p.onnx").stat().st_size
+
+
+def errands(until=None):
+    """Each of six errands pays 2 and takes 2 hours, or pays 7 and takes 9 and is late."""
+
+    def model(sim, agent, rng):
+        for _ in range(6):
+            far = yield agent.decide(0)
+            yield sim.timeout(9 if far else 2)
+            agent.pay(7 if far else 2)
+            if far:
+                agent.report(late=1)
+
+    return jaxgae.envs.from_simpy(model, spaces.Discrete(1), spaces.Discrete(2), until)
+
+
+ERRANDS = {"near": lambda seen, mask: 0, "far": lambda seen, mask: 1}
+
+
+def test_returns_of_cut_episodes_are_doubted():
+    config = {"eval": {"max_steps": 3, "episodes": 4}}
+    with pytest.warns(UserWarning, match=r"4 of the 4 episodes of 'near'.*eval\.max_steps"):
+        jaxgae.compare(ERRANDS, config, env=errands(until=10))
+
+
+def test_a_verdict_that_rests_on_longer_episodes_is_doubted():
+    with pytest.warns(UserWarning, match="'far' is the opposite.* 18 on average.* 10:"):
+        near, far = jaxgae.compare(ERRANDS, env=errands(until=10)).table
+    assert (near["mean"], far["mean"]) == (10, 14)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_limit_is_shown_in_its_own_unit_and_a_key_that_one_rule_reports_is_not_misspelt():
+    config = {"env": {"report": {"late": "sum"}}, "constraints": {"late": {"at_most": 0.1}}}
+    comparison = jaxgae.compare(ERRANDS, config, env=errands())
+    heading, _, far, _ = str(comparison).splitlines()
+    assert heading.endswith("late at most 0.1 per unit of time")
+    assert far.endswith("breaks the limit on late")
+    assert " 0.11111 " in far
+    assert comparison.to_pandas()["unmet"].tolist() == [[], ["late"]]

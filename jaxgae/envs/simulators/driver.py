@@ -81,13 +81,14 @@ class SimulatorDriver:
             self.close()
             raise
 
-    def expose_info(self, keys: Sequence[str] = ()) -> None:
+    def expose_info(self, keys: Sequence[str] = (), summed: Sequence[str] = ()) -> None:
         """Fill `TimeStep.info` from now on, which is not the rule as it slows down every step.
 
         Each of `keys` is one number, or one for each member, and NaN on a step that lacks it.
-        Without keys, those of one trial step are taken. Several calls add up.
+        Without keys, those of one trial step are taken. Several calls add up. A key that will be
+        `summed` over steps must not be a level.
         """
-        self._kept = self._kept.including(keys)
+        self._kept = self._kept.including(keys, summed)
         found = {} if keys else self._trial_shapes()
         named = dict.fromkeys(self._kept.named, self.spec.member_shape)
         self._info_shapes = self._info_shapes | found | named

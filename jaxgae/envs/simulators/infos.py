@@ -20,14 +20,19 @@ MISSING = object()
 
 @dataclasses.dataclass(frozen=True)
 class Kept:
-    """What to pass on of each `info`: the `named` keys, and perhaps all its other numbers."""
+    """What to pass on of each `info`: the `named` keys, and perhaps all its other numbers.
+
+    Those that are `summed` will be added up over steps.
+    """
 
     named: tuple[str, ...] = ()
     everything: bool = False
+    summed: frozenset[str] = frozenset()
 
-    def including(self, keys: Sequence[str]) -> "Kept":
+    def including(self, keys: Sequence[str], summed: Sequence[str] = ()) -> "Kept":
         """No keys stand for all."""
-        return Kept(tuple(dict.fromkeys((*self.named, *keys))), self.everything or not keys)
+        named = tuple(dict.fromkeys((*self.named, *keys)))
+        return Kept(named, self.everything or not keys, self.summed.union(summed))
 
 
 def look_up(info: object, key: str) -> object:

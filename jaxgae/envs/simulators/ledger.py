@@ -18,6 +18,10 @@ class Ledger:
         self._levels: dict[str, float] = {}
         self.open(0.0)
 
+    @property
+    def level_names(self) -> tuple[str, ...]:
+        return tuple(self._levels)
+
     def open(self, now: float) -> None:
         """Start a step."""
         self._start = self._rate_since = now

@@ -20,6 +20,8 @@ from jaxgae.envs.simulators.infos import MISSING, Kept, look_up, numeric, one_nu
 DEFAULT_DURATION_KEY = "d_ts"
 # A SimPy model's amounts, offsets and spans [3, K], from reset and from every step.
 PAYMENTS_KEY = "timed_payments"
+# The names of the figures that such a model reports as levels.
+LEVELS_KEY = "level_names"
 _WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
 _TIME_WORDS = (
     "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
@@ -149,6 +151,13 @@ class Reader:
     def info(self, info: Mapping[str, Any]) -> Info | None:
         if self.kept is None:
             return None
+        if self.no_payments is not None and (
+            levels := self.kept.summed.intersection(info.get(LEVELS_KEY, ()))
+        ):
+            raise Misreport(
+                f"reports {min(levels)!r} as a level, which has no total or rate: set "
+                f'env.report.{min(levels)} = "time_mean"'
+            )
         named = named_numbers(info, self.kept.named)
         if not self.kept.everything:
             return named

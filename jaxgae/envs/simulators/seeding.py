@@ -24,7 +24,10 @@ _GLOBALS: dict[str, Callable[[], object]] = {
     "the global random": random.getstate,
 }
 _COPIES = "the environments are copies that all play the same episodes"
-_REMEDY = "call super().reset(seed=seed) and draw all random numbers from self.np_random"
+_REMEDY = (
+    "call super().reset(seed=seed) and draw all random numbers from self.np_random, or in a SimPy "
+    "model from its rng"
+)
 
 
 class Sources(NamedTuple):

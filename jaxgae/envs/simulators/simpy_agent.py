@@ -17,10 +17,10 @@ from jaxgae.core import masks
 from jaxgae.core.types import Action, Mask, Numbers, Observation
 from jaxgae.envs.simulators.infos import one_number
 from jaxgae.envs.simulators.ledger import Ledger
-from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, PAYMENTS_KEY, Misreport
+from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, Misreport
 
 MOST_EVENTS = 1_000_000
-_RESERVED = DEFAULT_DURATION_KEY, PAYMENTS_KEY, "action_mask"
+_RESERVED = DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, "action_mask"
 
 
 class Simulation(simpy.Environment):
@@ -35,7 +35,7 @@ class Request(simpy.Event):
         self, sim: simpy.Environment, observation: Observation, mask: Mask, first: bool
     ) -> None:
         super().__init__(sim)
-        self.observation, self.mask = observation, mask
+        self.observation, self.mask, self.asker = observation, mask, sim.active_process
         self.prompt = first and not (callable(observation) or callable(mask))
 
     def answer(self, action: Action) -> None:
@@ -108,9 +108,11 @@ class Episode:
     def answer(self, action: Action) -> None:
         assert self.asking is not None
         self.ledger.open(self.sim.now)
-        self.asking.answer(action)
-        self.asking, self._events = None, 0
+        request, self.asking, self._events = self.asking, None, 0
+        request.answer(action)
         self._next_event()
+        if (awaited := request.asker and request.asker.target) and awaited.env is not self.sim:
+            raise Misreport("waits for an event of another simpy.Environment: use the given `sim`")
 
     def advance(self, limit: float, spare_events: int = 0) -> None:
         """Run until there is a request or no event. Only `spare_events` may come after `limit`."""

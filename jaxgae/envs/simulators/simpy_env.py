@@ -13,7 +13,7 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import Action, Numbers, Observation
 from jaxgae.envs.simulators.infos import one_number
 from jaxgae.envs.simulators.ledger import packed
-from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, PAYMENTS_KEY, Misreport
+from jaxgae.envs.simulators.reading import DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, Misreport
 
 if TYPE_CHECKING:
     from jaxgae.envs.simulators.simpy_agent import Episode
@@ -110,6 +110,8 @@ class SimPyEnv(gymnasium.Env):
         episode.answer(action)
         reward, duration, payments, info = self._run(episode)
         info[DEFAULT_DURATION_KEY], info[PAYMENTS_KEY] = float(duration), payments
+        if levels := episode.ledger.level_names:
+            info[LEVELS_KEY] = levels
         if episode.asking is None:
             self._observation: Observation = spaces.map_leaves(
                 _observed, self.observation_space, self._observation
@@ -140,9 +142,7 @@ class SimPyEnv(gymnasium.Env):
             return ledger.statement(sim.now)
         at_the_limit = ledger.statement(self._until)
         episode.advance(2 * self._until, _SPARE_EVENTS)
-        if episode.asking or sim.peek() == math.inf:
-            return ledger.statement(sim.now)
-        return at_the_limit
+        return ledger.statement(sim.now) if episode.asking else at_the_limit
 
     def _question(self, episode: "Episode") -> dict[str, Any]:
         """Note the observation of the decision that is due, and return its mask as `info`."""

@@ -272,3 +272,40 @@ def test_simpy_is_needed_only_for_a_model():
     code = "import sys; sys.modules['simpy'] = None; import jaxgae.envs as e; e.from_simpy(0, 0, 0)"
     outcome = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "simpy is not installed: pip install 'jaxgae[simpy]'" in outcome.stderr
+
+
+def test_what_follows_until_without_a_decision_does_not_count():
+    def model(sim, agent, rng):
+        yield agent.decide(0)
+        agent.pay_rate(-1)
+        yield sim.timeout(15)
+        agent.pay(100)
+
+    assert play(model, until=10)[1:3] == ([(-10, 10)], "terminated")
+
+
+def test_an_event_of_another_simulation_is_refused():
+    with pytest.raises(Misreport, match=r"another simpy\.Environment"):
+        play(asks_then(lambda sim, agent: simpy.Environment().timeout(1)))
+
+
+def test_a_bare_model_is_sent_to_from_simpy():
+    with pytest.raises(jaxgae.ConfigError, match="from_simpy"):
+        jaxgae.train({}, env=lambda sim, agent, rng: None)
+
+
+def test_a_level_is_never_added_up():
+    def model(sim, agent, rng):
+        agent.report_level(queue=6)
+        yield agent.decide(0)
+        yield sim.timeout(4)
+
+    def compared(**report):
+        config = {"env": {"report": report}, "constraints": {"queue": {"at_most": 2}}}
+        return jaxgae.compare({"rule": lambda seen, mask: 0}, config, env=make(model)).table[0]
+
+    for report in {}, {"queue": "sum"}:
+        with pytest.raises(jaxgae.TrainingError, match='queue = "time_mean"'):
+            compared(**report)
+    row = compared(queue="time_mean")
+    assert (row["info"], row["unmet"]) == ({"queue": 6}, ["queue"])
