@@ -92,7 +92,7 @@ def _expm1(x: jax.Array, **_: Any) -> jax.Array:
     return jnp.where(jnp.abs(x) < 1, 2 * jnp.sinh(x / 2) * jnp.exp(x / 2), jnp.exp(x) - 1)
 
 
-def _erfc(x: jax.Array) -> jax.Array:
+def _erfc(x: jax.Array, **_: object) -> jax.Array:
     """1 - erf loses the tail, so there this takes Laplace's continued fraction."""
     far = jnp.maximum(x, 1.5)
     fraction = functools.reduce(lambda rest, k: far + k / 2 / rest, range(24, 0, -1), far)

@@ -40,10 +40,10 @@ class Translator(Graph):
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), values)
         # Without jit, a scan is a Python loop, and so arrives unrolled.
         with jax.disable_jit():
-            traced, like = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*shapes)
-        return jax.tree.unflatten(
-            jax.tree.structure(like), self.run(traced, *jax.tree.leaves(values))
-        )
+            traced = jax.jit(lambda *x: function(*x)).trace(*shapes)
+            # This spells out what JAX keeps as one high-level step, such as an einsum.
+            plain = traced.lojax.jaxpr
+        return traced.out_tree.unflatten(self.run(plain, *jax.tree.leaves(values)))
 
     def run(self, closed: Any, *values: Value) -> list[Value]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
