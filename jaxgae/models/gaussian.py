@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
-from jax.scipy.special import log_ndtr, ndtr
 from jax.scipy.stats import norm
 
 from jaxgae.core.types import Features, FlatMask, PyTree
@@ -94,8 +93,10 @@ class Gaussian:
 
         That is uniform between two bounds, exponential away from one, and normal with none.
         """
-        unit = jnp.clip(2 * ndtr(normal) - 1, -1 + 1e-6, 1 - 1e-6)
-        exponential = -log_ndtr(normal)
+        # JAX's ndtr and log_ndtr would be shorter, but use operators that ONNX lacks.
+        unit = jnp.clip(jax.lax.erf(normal / 2**0.5), -1 + 1e-6, 1 - 1e-6)
+        tail = jax.lax.erfc(jnp.abs(normal) / 2**0.5) / 2
+        exponential = -jnp.where(normal > 0, jnp.log1p(-tail), jnp.log(tail))
         box = self._box
         cases = [self._squashed, box.bounded, box.has_low, box.has_high]
         away = jnp.where(box.has_low, box.low + exponential, box.high - exponential)

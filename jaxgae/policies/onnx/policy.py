@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
-from jax.scipy.special import ndtri
 
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
@@ -26,7 +25,7 @@ def as_onnx(act: Act, agent: Agent, explores: bool, masked: bool | None) -> byte
     if masked is None:
         observed = isinstance(space, Dict) and "action_mask" in space.spaces
         masked = agent.architecture.masked and actions.num_choices > 0 and not observed
-    draws = sum(head.columns for head in actions.heads) if explores else 0
+    draws = 2 * sum(head.columns for head in actions.heads) if explores else 0
 
     def act_with(*arguments: PyTree, uniform: Numbers, **given: Numbers) -> PyTree:
         return act(*arguments, noise=_noise(agent, uniform) if explores else None, **given)
@@ -60,9 +59,14 @@ def _named(whole: str, space: Space, tree: PyTree) -> Named:
 def _noise(agent: Agent, uniform: jax.Array) -> Noise:
     """Make what `Actions.noise` draws for one row: Gumbel for choices, and normal for a Box."""
     heads, batch = agent.actions.heads, (1, 1) if agent.architecture.members else (1,)
-    uniform = jnp.clip(uniform, _MARGIN, 1 - _MARGIN).reshape(*batch, -1)
+    uniform = jnp.clip(uniform, _MARGIN, 1 - _MARGIN).reshape(2, *batch, -1)
     parts = jnp.split(uniform, np.cumsum([head.columns for head in heads])[:-1], axis=-1)
     return tuple(
-        -jnp.log(-jnp.log(part)) if head.discrete else ndtri(part)
-        for head, part in zip(heads, parts, strict=True)
+        -jnp.log(-jnp.log(first)) if head.discrete else _normal(first, second)
+        for head, (first, second) in zip(heads, parts, strict=True)
     )
+
+
+def _normal(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The Box-Muller transform. JAX's inverse normal needs operators that ONNX lacks."""
+    return jnp.sqrt(-2 * jnp.log(first)) * jnp.cos(2 * np.pi * second)
