@@ -23,7 +23,7 @@ from jaxgae.models.actions import Exploration
 from jaxgae.models.architecture import Architecture
 from jaxgae.reports import trackers
 from jaxgae.storage.folder import RunFolder
-from jaxgae.training import machines
+from jaxgae.training import machines, resources
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
 from jaxgae.training.judging import Judge
@@ -34,7 +34,6 @@ from jaxgae.training.schedule import Schedule
 from jaxgae.training.simulator_runner import SimulatorRunner
 
 _LOG_ROWS = 100
-_LONGEST_CHUNK_STEPS = 2**18
 
 
 def train_afresh(
@@ -64,7 +63,7 @@ def train_afresh(
         with machines.together():
             for config, journal in zip(configs, journals, strict=True):
                 stack.enter_context(_in_new_folder(journal, describe(config, parts)))
-        run = compiled_run(configs[0], algorithm, journals, tolerant=tolerant)
+        run = compiled_run(configs[0], algorithm, journals, configs[0].max_devices, None, tolerant)
         return run.train(callbacks, progress, interrupts)
 
 
@@ -107,8 +106,9 @@ def compiled_run(
     config: Config,
     algorithm: Algorithm,
     journals: Sequence[Journal],
-    restore: Restore | None = None,
-    tolerant: bool = False,
+    most_threads: int | None,
+    restore: Restore | None,
+    tolerant: bool,
 ) -> Run:
     """Return a run whose first states are ready. After this, nothing is refused any more."""
     driver = algorithm.driver
@@ -118,10 +118,12 @@ def compiled_run(
     if isinstance(driver, SimulatorDriver):
         runner = SimulatorRunner(algorithm, seeds, driver)
     else:
+        profile, cores = backend.profile(), resources.cores()
         # Between machines, an idle one is worse than a wait.
-        least_rows = 0 if machines.several() else backend.profile().least_rows
+        least_rows = 0 if machines.several() else profile.least_rows
+        threads = min(cores, most_threads or cores) if profile.threads_seeds else 1
         devices = jax.devices()[: config.max_devices]
-        runner = CompiledRunner(algorithm, seeds, schedule.log_every, devices, least_rows)
+        runner = CompiledRunner(algorithm, seeds, schedule.log_every, devices, least_rows, threads)
     return Run(runner, schedule, journals, _judge(config, algorithm), restore, tolerant)
 
 
@@ -180,7 +182,8 @@ def _schedule(config: Config, steps_per_iteration: int, done: int) -> Schedule:
     def iterations(steps: int) -> int:
         return max(steps // steps_per_iteration, 1)
 
-    log_every = config.log_every or min(config.total_steps // _LOG_ROWS, _LONGEST_CHUNK_STEPS)
+    longest = backend.profile().chunk_steps
+    log_every = config.log_every or min(config.total_steps // _LOG_ROWS, longest)
     return Schedule(
         total=-(-(config.total_steps - done % steps_per_iteration) // steps_per_iteration),
         log_every=min(iterations(log_every), config.iterations),

@@ -65,7 +65,8 @@ def resume_run(
         journal = new_journal(config, parts, algorithm, own, **earlier)
         journal.best = _bests(folder, config, parts, journal.rows)
         restore = _restore(checkpoint, config, algorithm) if checkpoint else None
-        run = compiled_run(config, algorithm, [journal], restore, tolerant)
+        most_threads = changes.get("max_devices") or stored.get("max_devices")
+        run = compiled_run(config, algorithm, [journal], most_threads, restore, tolerant)
         with machines.together():
             if journal.folder:
                 folder.rewind(journal.saved_step, journal.rows)

@@ -7,7 +7,7 @@ import jax
 from gymnasium.spaces import Box
 
 from jaxgae.config import Config
-from jaxgae.core import backend, masks, spaces
+from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.models.agent import Agent
@@ -67,12 +67,13 @@ def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) ->
     parameters *= 1 if config.network.shared else 2
 
     envs = config.env.num_envs * members
-    # A gradient and Adam hold more copies of the parameters, and the critic sees a whole rollout.
+    # A gradient and Adam hold more copies of the parameters.
     states = seeds * (3 * 4 * parameters + envs * (observation + _ROW_BYTES))
-    row = _ROW_BYTES + observation + 4 * (max(inputs, *widths) if widths else 0)
+    # An update holds a layer's outputs and their gradients, for a minibatch.
+    layer = 2 * 4 * max(inputs, *widths) if widths else 0
+    row = _ROW_BYTES + observation + layer / max(config.learner.minibatches, 2)
     rows = envs * config.learner.rollout_steps
-    at_once = seeds if seeds * rows <= backend.profile().rows_at_once else 1
-    resources.check_fits(states + at_once * rows * row, len(jax.devices()[: config.max_devices]))
+    resources.check_fits(states + rows * row, len(jax.devices()[: config.max_devices]))
     check_evaluation_memory(config)
 
 

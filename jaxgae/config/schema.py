@@ -134,6 +134,7 @@ class Network(Section):
     model: ImportPath | None = None
     hidden: tuple[Count, ...] = (64, 64)
     activation: Literal["tanh", "relu", "silu"] = "tanh"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     shared: StrictBool = False
     critic_only: tuple[str, ...] | None = None
     channels: tuple[Count, ...] = (16, 32, 32)

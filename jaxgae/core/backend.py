@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from jaxgae.estimators.recurrence import Method
 
 CompilerOptions = dict[str, Any]
 
@@ -20,8 +21,16 @@ class Profile:
         tunes_compiler: Whether XLA gets the options of `compiler_options`.
         spelled_out_columns: A product with at most this many columns is made column by column.
         spelled_out_terms: A reduction over at most this many terms is written out.
-        rows_at_once: Seeds are batched up to this many rows of rollout.
+        rows_at_once: Seeds are batched up to this many rows of rollout, if memory allows.
         least_rows: Devices share a seed only while each keeps this much of a minibatch.
+        threads_seeds: On one device, a thread for each core takes a share of the seeds.
+        batches_extras: Seeds are also batched to be initialised and evaluated.
+        batches_factoring: So are the QR factorisations that make their first weights.
+        chunk_steps: The host takes over after at most this many steps of a seed.
+        donates: A chunk overwrites its state, and the last good one is kept by the host.
+        critic_rows: The critic values a rollout in pieces of at most this many rows.
+        loops_over_truncations: Their values are found one at a time, not in a second full pass.
+        scan_method: How the learner solves GAE's recurrence.
     """
 
     tunes_compiler: bool
@@ -29,6 +38,14 @@ class Profile:
     spelled_out_terms: int
     rows_at_once: int
     least_rows: int
+    threads_seeds: bool
+    batches_extras: bool
+    batches_factoring: bool
+    chunk_steps: int
+    donates: bool
+    critic_rows: int
+    loops_over_truncations: bool
+    scan_method: Method
 
 
 CPU = Profile(
@@ -40,13 +57,33 @@ CPU = Profile(
     rows_at_once=4096,
     # With less, devices lose more by waiting for each other than they gain.
     least_rows=256,
+    # XLA's own threads gain little on small networks.
+    threads_seeds=True,
+    batches_extras=False,
+    # A batched QR can deadlock XLA's CPU threads.
+    batches_factoring=False,
+    chunk_steps=2**18,
+    donates=False,
+    critic_rows=2**16,
+    # They are rare, and a full pass doubles the critic's work.
+    loops_over_truncations=True,
+    scan_method="scan",
 )
+# An accelerator pays for each kernel and each visit to the host, and little for a kernel's width.
 ACCELERATOR = Profile(
     tunes_compiler=False,
     spelled_out_columns=0,
     spelled_out_terms=0,
-    rows_at_once=sys.maxsize,
-    least_rows=0,
+    rows_at_once=2**24,
+    least_rows=4096,
+    threads_seeds=False,
+    batches_extras=True,
+    batches_factoring=True,
+    chunk_steps=2**24,
+    donates=True,
+    critic_rows=2**17,
+    loops_over_truncations=False,
+    scan_method="associative",
 )
 
 _forced: list[Profile] = []

@@ -153,6 +153,7 @@ def gae_from_rates(
     discount_rate: ArrayLike,
     trace_rate: ArrayLike,
     lam_per: LamPer,
+    method: Method = "auto",
 ) -> Estimates:
     """Return `gae` for a learner, which holds -ln(gamma) and -ln(lam) and has checked them.
 
@@ -160,7 +161,8 @@ def gae_from_rates(
     not stopped. A bad duration gives NaN.
     """
     steps = Steps(rewards, values, next_values, jnp.asarray(durations), terminated, truncated)
-    return gae_of_steps(steps, Options(lam_per), Factor(discount_rate), Factor(trace_rate))
+    options = Options(lam_per, method=method)
+    return gae_of_steps(steps, options, Factor(discount_rate), Factor(trace_rate))
 
 
 def gae_of_steps(steps: Steps, options: Options, gamma: Factor, lam: Factor) -> Estimates:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
-from jaxgae.core import spaces
+from jaxgae.core import backend, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import Record, select
 from jaxgae.core.spec import Spec
@@ -32,6 +32,7 @@ from jaxgae.models.actor_critic import ActorCritic, BuiltInModel, Torso
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.context import Choice, Context
 from jaxgae.models.encoder import Encoder
+from jaxgae.models.layers import products_in
 from jaxgae.models.model import Inputs, Model, Outputs
 from jaxgae.models.own_model import OwnModel
 from jaxgae.models.sets.encoder import SetEncoder
@@ -126,8 +127,10 @@ class Agent:
         return tuple(shape[0] for shape in each if shape) if all(each) else None
 
     def init(self, key: Key) -> Weights:
-        # A batched QR, as in a vmapped orthogonal initialiser, can deadlock XLA's CPU threads.
-        params = jax.custom_batching.sequential_vmap(self._initial_params)(key)
+        if backend.profile().batches_factoring:
+            params = self._initial_params(key)
+        else:
+            params = jax.custom_batching.sequential_vmap(self._initial_params)(key)
         units = ValueUnits(scale=jnp.float32(1), offset=jnp.float32(0))
         return Weights(params=params, statistics=self.encoder.initial_statistics(), units=units)
 
@@ -197,7 +200,8 @@ class Agent:
         self, weights: Weights, sequences: Context, sample: Sample | None, with_critic: bool
     ) -> Outputs:
         inputs = self._inputs(weights.statistics, sequences, sample)
-        outputs = self.model.unroll(weights.params, inputs, with_critic)
+        with products_in(self.architecture.precision):
+            outputs = self.model.unroll(weights.params, inputs, with_critic)
         return outputs.replace(policy=self.actions.masked(outputs.policy, sequences.action_mask))
 
     def _initial_params(self, key: Key) -> Params:

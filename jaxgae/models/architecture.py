@@ -25,6 +25,7 @@ class Architecture:
 
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
+    precision: str = "auto"
     shared: bool = False
     critic_only: tuple[str, ...] = ()
     channels: tuple[int, ...] = (16, 32, 32)

@@ -1,5 +1,7 @@
 """The layer that the built-in model is made of."""
 
+import contextlib
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,15 @@ import jax.numpy as jnp
 from jaxgae.core import backend
 
 ACTIVATIONS = {"tanh": nn.tanh, "relu": nn.relu, "silu": nn.silu}
+# JAX's own "bfloat16" only names its default, which on a GPU is TensorFloat-32.
+_PRECISIONS = {"float32": "float32", "bfloat16": "BF16_BF16_F32"}
+
+
+def products_in(precision: str) -> contextlib.AbstractContextManager:
+    """Set the precision of the factors of matrix products. Their sums are float32 either way."""
+    if precision == "auto":
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision(_PRECISIONS[precision])
 
 
 def dense(width: int, gain: float, name: str) -> nn.Dense:

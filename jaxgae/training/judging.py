@@ -3,7 +3,11 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxgae.core.errors import TrainingError
 from jaxgae.evaluation.scores import Evaluation, summarize_scores
@@ -20,6 +24,10 @@ from jaxgae.models.agent import Weights
 from jaxgae.storage.folder import Row
 from jaxgae.training.journal import Journal
 
+# Which of a seed's policies is scored, and why.
+Occasion = Literal["periodic", "last", "best"]
+Case = tuple[Journal, int, Weights]
+
 
 @dataclasses.dataclass
 class Judge:
@@ -32,14 +40,34 @@ class Judge:
     def __post_init__(self) -> None:
         self._last: dict[tuple[int, int], Evaluation] = {}
         self._best: dict[tuple[int, int], Evaluation] = {}
+        self._ahead: dict[tuple[int, int, Occasion], Evaluation] = {}
 
     def rehearse(self, journal: Journal, weights: Weights) -> None:
         if self.evaluator:
             self.evaluator.rehearse(weights, journal.starts[0].env_parameters, evaluation_key(0))
 
+    def score_ahead(
+        self, occasion: Occasion, cases: Sequence[Case], rows: int, show: Callable[[float], None]
+    ) -> None:
+        """Score seeds in batches of about `rows` rows, for `periodic` and `final` to pick up."""
+        if not self.evaluator or (size := rows // self.evaluator.rows_per_block) < 2:
+            return
+        for first in range(0, len(cases), size):
+            batch = cases[first : first + size]
+            each = [(weights, journal.starts[0].env_parameters) for journal, _, weights in batch]
+            keys = [evaluation_key(seed, occasion == "periodic") for _, seed, _ in batch]
+            scores = self.evaluator.together(
+                *jax.tree.map(lambda *own: np.array(own), *each),
+                jnp.stack(keys),
+                lambda share, at=first: show(min((at + share * size) / len(cases), 1)),
+            )
+            for index, score in scores.items():
+                journal, seed, _ = batch[index]
+                self._ahead[journal.slots[0], seed, occasion] = score
+
     def periodic(self, journal: Journal, seed: int, weights: Weights, chunk: Row) -> Row:
         """Return what the log's row gains. Always the same episodes, so that luck cancels."""
-        score = self._score(journal, seed, weights, True, lambda share: None)
+        score = self._score(journal, seed, weights, "periodic", lambda share: None)
         episodic = any(own["episodes"] for own in (chunk, *journal.rows))
         if episodic and not (self.by_rate or score.ended.all()):
             warnings.warn(
@@ -61,10 +89,10 @@ class Judge:
         place, best = (journal.slots[0], seed), journal.best.get(seed)
         earlier = best is not None and best.step != step
         try:
-            last = self._score(journal, seed, weights, False, lambda x: show(x / (1 + earlier)))
+            last = self._score(journal, seed, weights, "last", lambda x: show(x / (1 + earlier)))
             self._last[place] = last
             if best and earlier:
-                last = self._score(journal, seed, best.weights, False, lambda x: show((1 + x) / 2))
+                last = self._score(journal, seed, best.weights, "best", lambda x: show((1 + x) / 2))
         except TrainingError as error:
             self._last.pop(place, None)
             return error
@@ -94,8 +122,10 @@ class Judge:
         return summary
 
     def _score(
-        self, journal: Journal, seed: int, weights: Weights, periodic: bool, show: Callable
+        self, journal: Journal, seed: int, weights: Weights, occasion: Occasion, show: Callable
     ) -> Evaluation:
         assert self.evaluator
-        parameters = journal.starts[0].env_parameters
-        return self.evaluator(weights, parameters, evaluation_key(seed, periodic), show)
+        if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is not None:
+            return score
+        key = evaluation_key(seed, occasion == "periodic")
+        return self.evaluator(weights, journal.starts[0].env_parameters, key, show)

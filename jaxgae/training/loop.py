@@ -16,7 +16,7 @@ from jaxgae.training import diagnostics, machines
 from jaxgae.training.advising import Adviser
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
-from jaxgae.training.judging import Judge
+from jaxgae.training.judging import Case, Judge
 from jaxgae.training.results import Best, Callback, Report, Result
 from jaxgae.training.runner import Log, Restore, Runner, seed_state
 from jaxgae.training.schedule import Schedule
@@ -98,8 +98,16 @@ class Run:
     def _evaluate_finally(self, progress: bool | None) -> None:
         alive, errors = self._alive, {}
         with wait_display("evaluating; Ctrl-C skips this", progress) as show:
+            cases, rows = self._cases(self._readable, alive), self._runner.rows_to_evaluate
+            bests = [
+                (journal, seed, best.weights)
+                for journal, seed, _ in cases.values()
+                if (best := journal.best.get(seed)) and best.step != self._steps
+            ]
+            self._judge.score_ahead("last", [*cases.values()], rows, show)
+            self._judge.score_ahead("best", bests, rows, show)
             for done, slot in enumerate(self._runner.turns(alive)):
-                own = *self._owners[slot], seed_state(self._readable.weights, slot), self._steps
+                own = *cases[slot], self._steps
                 if error := self._judge.final(
                     *own, lambda x, done=done: show((done + x) / len(alive))
                 ):
@@ -136,12 +144,13 @@ class Run:
         seconds = time.perf_counter() - started
 
         chunks, errors = self._checked(logs)
+        readable = self._runner.readable(states)
         if self._schedule.wants_evaluation(self._done + iterations):
-            errors |= self._evaluate_periodically(self._runner.readable(states), chunks)
+            errors |= self._evaluate_periodically(readable, chunks)
         if len(chunks) < len(self._owners):
             good = np.isin(range(len(self._owners)), list(chunks))
-            states = self._runner.merge(good, states, self._states)
-        readable = self._runner.readable(states)
+            states = self._runner.merge(good, states, self._readable)
+            readable = self._runner.readable(states)
         if not self._done and chunks and self._algorithm.driver.compiled:
             # A simulator's driver sees the readings before they are rounded, and says so itself.
             self._algorithm.agent.encoder.warn_if_coarse(
@@ -168,14 +177,18 @@ class Run:
         """Add each slot's scores to its chunk, or take the chunk out and return the error."""
         errors = {}
         self._runner.step_aside()
-        for slot, chunk in list(chunks.items()):
+        cases, rows = self._cases(states, list(chunks)), self._runner.rows_to_evaluate
+        self._judge.score_ahead("periodic", [*cases.values()], rows, lambda share: None)
+        for slot, case in cases.items():
             try:
-                weights = seed_state(states.weights, slot)
-                chunk |= self._judge.periodic(*self._owners[slot], weights, chunk)
+                chunks[slot] |= self._judge.periodic(*case, chunks[slot])
             except TrainingError as error:
                 errors[slot] = error
                 del chunks[slot]
         return errors
+
+    def _cases(self, states: State, slots: Sequence[int]) -> dict[int, Case]:
+        return {slot: (*self._owners[slot], seed_state(states.weights, slot)) for slot in slots}
 
     def _checked(self, logs: dict[int, Log]) -> tuple[dict[int, Row], dict[int, TrainingError]]:
         """Sort each slot's metrics, or error, into summarised chunks and errors."""

@@ -1,5 +1,6 @@
 """Running many iterations of several seeds as one compiled program."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
@@ -17,6 +18,10 @@ from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import Start, State
 from jaxgae.training import machines, resources
 from jaxgae.training.placement import Placement
+from jaxgae.training.shares import Shares, largest_divisor, map_in_groups
+
+# The rest is for the new state, evaluation and fragments.
+_USABLE_MEMORY = 0.8
 
 # One seed's metrics [iterations], or the error of its simulators.
 Log = dict[str, np.ndarray] | TrainingError
@@ -34,6 +39,11 @@ class Runner(Protocol):
 
     algorithm: Algorithm
 
+    @property
+    def rows_to_evaluate(self) -> int:
+        """How many rows there is room for, in evaluating seeds together. 0 is one by one."""
+        ...
+
     def start(self, starts: Sequence[Start], restore: Restore | None) -> State:
         """Compile, and return the first states: new ones, or those restored to their shapes."""
         ...
@@ -42,10 +52,12 @@ class Runner(Protocol):
         self, states: State, iterations: int, slots: Sequence[int]
     ) -> tuple[State, dict[int, Log]]: ...
 
-    def merge(self, chosen: Flags, states: State, otherwise: State) -> State: ...
+    def merge(self, chosen: Flags, states: State, otherwise: State) -> State:
+        """`otherwise` are readable states."""
+        ...
 
     def readable(self, states: State) -> State:
-        """Return states that this process can read whole, without waiting for another."""
+        """Return states that this process can read whole, alone, and after the next chunk too."""
         ...
 
     def turns(self, slots: Sequence[int]) -> Iterator[int]:
@@ -58,7 +70,7 @@ class Runner(Protocol):
 
 
 class CompiledRunner:
-    """Runs up to `chunk` iterations of all seeds in one call."""
+    """Runs up to `chunk` iterations of all seeds in one call, on devices or on `threads`."""
 
     def __init__(
         self,
@@ -67,17 +79,28 @@ class CompiledRunner:
         chunk: int,
         devices: Sequence[jax.Device],
         least_rows: int = 0,
+        threads: int = 1,
     ) -> None:
         self.algorithm, self._seeds, self._chunk = algorithm, seeds, chunk
         self._placement = Placement.choose(algorithm, len(seeds), devices, least_rows)
+        self._shares = Shares.choose(len(seeds), threads if self._placement.mesh.size == 1 else 1)
         self._everywhere = NamedSharding(self._placement.mesh, PartitionSpec())
-        self._step = jax.jit(algorithm.step)
+        self._step, self._profile = jax.jit(algorithm.step), backend.profile()
         self._gather = jax.jit(lambda states: states, out_shardings=self._everywhere)
+        self._own_seeds = len(seeds) // self._shares.count // len(self._placement.mesh.devices)
+        fitting = self._profile.rows_at_once // algorithm.rows_per_iteration
+        self.together = largest_divisor(self._own_seeds, fitting if algorithm.vmappable else 1)
+
+    @property
+    def rows_to_evaluate(self) -> int:
+        batched = self._profile.batches_extras and self.together > 1
+        trained = self.together * self.algorithm.rows_per_iteration
+        return batched * max(trained, self._profile.critic_rows)
 
     def start(self, starts: Sequence[Start] = (), restore: Restore | None = None) -> State:
         seeds = np.array(self._seeds, np.uint32)
         start = stacked(starts or [self.algorithm.starts[0]] * len(seeds))
-        init = jax.jit(self._init).trace(seeds, start)
+        init = jax.jit(self.init).trace(seeds, start)
         states = restore.fill(init.out_info) if restore and restore.episodes else None
         shardings = self._placement.shardings(init.out_info)
         self._merge = jax.jit(select, out_shardings=shardings)
@@ -85,17 +108,7 @@ class CompiledRunner:
             compiling = (
                 None if states else pool.submit(init.lower().compile, backend.compiler_options(0))
             )
-            program = jax.jit(
-                self._placement.distribute(self._iterate),
-                in_shardings=(shardings, self._everywhere),
-                out_shardings=(shardings, self._everywhere),
-            )
-            self.program = program.lower(init.out_info, np.int32(0)).compile(
-                backend.compiler_options(1)
-            )
-        if usage := self.program.memory_analysis():
-            per_device = usage.temp_size_in_bytes + usage.argument_size_in_bytes
-            resources.check_fits(per_device * self._placement.mesh.size, self._placement.mesh.size)
+            self.program = self._fitted_program(init.out_info)
         if compiling:
             states = compiling.result()(seeds, start)
             states = restore.fill(states) if restore else states
@@ -103,9 +116,9 @@ class CompiledRunner:
         return jax.tree.map(_place, restarted(states, start), shardings)
 
     def advance(self, states: State, iterations: int) -> tuple[State, PyTree]:
-        """Return the new states, and NumPy metrics [seeds, iterations]."""
+        """Return the new states, and NumPy metrics [seeds, iterations]. The old may be used up."""
         count = _place(np.array(iterations, np.int32), self._everywhere)
-        states, metrics = self.program(states, count)
+        states, metrics = self._shares.run(lambda own: self.program(own, count), states)
         return states, {name: log[:, :iterations] for name, log in jax.device_get(metrics).items()}
 
     def advance_slots(
@@ -115,10 +128,12 @@ class CompiledRunner:
         return states, {slot: {name: log[slot] for name, log in metrics.items()} for slot in slots}
 
     def merge(self, chosen: Flags, states: State, otherwise: State) -> State:
-        return self._merge(chosen, states, otherwise)
+        placed = jax.tree.map(_place, otherwise, self._placement.shardings(otherwise))
+        return self._merge(chosen, states, placed)
 
     def readable(self, states: State) -> State:
-        return self._gather(states) if machines.several() else states
+        states = self._gather(states) if machines.several() else states
+        return jax.tree.map(_copy_on_host, states) if self._profile.donates else states
 
     def turns(self, slots: Sequence[int]) -> Iterator[int]:
         return iter(slots)
@@ -126,11 +141,40 @@ class CompiledRunner:
     def step_aside(self) -> None:
         """Pure environments have no state to disturb."""
 
-    def _init(self, seeds: jax.Array, starts: Start) -> State:
-        init = self.algorithm.init
-        return jax.lax.map(lambda own: init(jax.random.key(own[0]), own[1]), (seeds, starts))
+    def init(self, seeds: jax.Array, starts: Start) -> State:
+        def init_seed(own: tuple[jax.Array, Start]) -> State:
+            return self.algorithm.init(jax.random.key(own[0]), own[1])
 
-    def _iterate(self, states: State, iterations: jax.Array) -> tuple[State, Metrics]:
+        together = self.together if self._profile.batches_extras else 1
+        return map_in_groups(init_seed, (seeds, starts), together)
+
+    def traced(self, states: State) -> jax.stages.Traced:
+        """Trace a chunk for one thread's share of states, which need have only shapes."""
+        shardings = self._placement.shardings(states), self._everywhere
+        return jax.jit(
+            self._placement.distribute(functools.partial(self._iterate, self.together)),
+            in_shardings=shardings,
+            out_shardings=shardings,
+            donate_argnums=(0,) if self._profile.donates else (),
+        ).trace(self._shares.one_of(states), np.int32(0))
+
+    def _fitted_program(self, states: State) -> jax.stages.Compiled:
+        """Compile, with fewer seeds together for as long as they overfill the memory."""
+        devices = self._placement.mesh.size
+        while True:
+            program = self.traced(states).lower().compile(backend.compiler_options(1))
+            usage = program.memory_analysis()
+            each = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
+            needed = each * devices * self._shares.threads
+            room = _USABLE_MEMORY * resources.capacity(devices)
+            if needed <= room or self.together == 1:
+                resources.check_fits(needed, devices)
+                return program
+            self.together = largest_divisor(self._own_seeds, int(self.together * room / needed))
+
+    def _iterate(
+        self, together: int, states: State, iterations: jax.Array
+    ) -> tuple[State, Metrics]:
         def run_seed(state: State) -> tuple[State, Metrics]:
             def iterate(index: jax.Array, carry: PyTree) -> PyTree:
                 state, row = self._step(carry[0])
@@ -141,20 +185,7 @@ class CompiledRunner:
             # A traced count lets the last, shorter chunk reuse the program.
             return jax.lax.fori_loop(0, iterations, iterate, (state, log))
 
-        seeds = len(states.iteration)
-        if (together := self._seeds_at_once(seeds)) == 1:
-            return jax.lax.map(run_seed, states)
-        # The batch_size of lax.map fails on empty arrays, which MuJoCo's states hold.
-        groups = jax.tree.map(
-            lambda x: x.reshape(seeds // together, together, *x.shape[1:]), states
-        )
-        results = jax.lax.map(jax.vmap(run_seed), groups)
-        return jax.tree.map(lambda x: x.reshape(seeds, *x.shape[2:]), results)
-
-    def _seeds_at_once(self, seeds: int) -> int:
-        fitting = backend.profile().rows_at_once // self.algorithm.rows_per_iteration
-        most = min(max(fitting, 1), seeds) if self.algorithm.vmappable else 1
-        return max(count for count in range(1, most + 1) if seeds % count == 0)
+        return map_in_groups(run_seed, states, together)
 
 
 def stacked(starts: Sequence[Start]) -> Start:
@@ -173,6 +204,11 @@ def seed_state(states: Tree, slot: int) -> Tree:
     return jax.tree.map(
         lambda leaf: _through_host(leaf, lambda array: jax.device_put(array[slot])), states
     )
+
+
+def _copy_on_host(leaf: jax.Array) -> Numbers:
+    # NumPy has no type for keys, and they are small.
+    return _through_host(leaf, jnp.array) if is_key(leaf) else np.array(leaf)
 
 
 def _place(leaf: Numbers, sharding: NamedSharding) -> jax.Array:

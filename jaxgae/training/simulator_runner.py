@@ -22,6 +22,8 @@ _select = jax.jit(select)
 class SimulatorRunner:
     """Seeds take turns, each with its own simulators."""
 
+    rows_to_evaluate = 0
+
     def __init__(self, algorithm: Algorithm, seeds: Sequence[int], driver: SimulatorDriver) -> None:
         self.algorithm, self._seeds, self._driver = algorithm, seeds, driver
 

@@ -244,19 +244,6 @@ def test_a_learner_sees_the_final_observation_and_chooses_how_to_explore():
     assert (metrics["seen"], metrics["taken"]) == (2, 1)
 
 
-@pytest.mark.slow
-def test_either_profile_gives_the_same_learning():
-    def learned():
-        _, state, metrics = first_step(
-            jaxgae.make_algorithm(settings(*ONE_STEP, "env.id=CartPole"))
-        )
-        return state.optimizer, metrics
-
-    with backend.forced(backend.ACCELERATOR):
-        elsewhere = learned()
-    chex.assert_trees_all_close(learned(), elsewhere, rtol=1e-3, atol=1e-6)
-
-
 def test_a_compiler_option_that_xla_does_not_know_is_dropped():
     known = "xla_backend_optimization_level", 1
     assert backend.accepted(known, ("xla_renamed_since", True)) == dict([known])

@@ -6,6 +6,7 @@ import pytest
 import jaxgae
 from jaxgae.training.placement import Placement
 from jaxgae.training.runner import CompiledRunner, seed_state
+from jaxgae.training.shares import Shares
 from tests.toys import Bandit, settings
 
 
@@ -59,3 +60,23 @@ def test_seeds_that_train_together_may_hold_empty_arrays():
     runner = CompiledRunner(algorithm, [3, 4], 1, jax.devices()[:1])
     states, _ = runner.advance(runner.start(), 1)
     assert states.iteration.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("seeds", "threads", "shares"),
+    [(16, 2, (2, 2)), (5, 2, (5, 2)), (1, 8, (1, 1)), (6, 4, (3, 3)), (101, 2, (1, 1))],
+)
+def test_threads_take_equal_shares_of_the_seeds(seeds, threads, shares):
+    assert Shares.choose(seeds, threads) == Shares(*shares)
+
+
+@pytest.mark.slow
+def test_threads_give_what_devices_give():
+    algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", "learner.epochs=1"))
+
+    def learned(devices, threads):
+        runner = CompiledRunner(algorithm, range(4), 2, jax.devices()[:devices], threads=threads)
+        states, metrics = runner.advance(runner.start(), 2)
+        return jax.device_get(states.params), metrics["value_loss"]
+
+    chex.assert_trees_all_close(learned(1, 2), learned(2, 1), rtol=1e-5, atol=1e-7)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxgae.core import backend
 from jaxgae.core.records import Record, select
 from jaxgae.core.types import Flags, Numbers, PerDecision, PerStep, Scalar, Values
 from jaxgae.estimators.advantages import gae_from_rates
@@ -67,6 +68,7 @@ class Advantages:
                 discount_rate=hyper.discount_rate,
                 trace_rate=trace_rate,
                 lam_per=settings.lam_per,
+                method=backend.profile().scan_method,
             )
 
         advantage, target = estimate(hyper.trace_rate)

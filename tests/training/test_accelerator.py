@@ -1,0 +1,155 @@
+"""All that can be shown of an accelerator without one."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgae
+from jaxgae.core import backend
+from jaxgae.evaluation.scoring import Evaluator
+from jaxgae.training import resources
+from jaxgae.training.runner import CompiledRunner, stacked
+from tests.toys import Bandit, Everything, settings
+
+# A CPU cannot batch QR safely, and the critic's pieces are small so that there are several.
+ON_A_CPU = dataclasses.replace(backend.ACCELERATOR, batches_factoring=False, critic_rows=100)
+SHORT = "learner.epochs=1", "learner.minibatches=1", "total_steps=512"
+PENDULUM = *SHORT, "env.id=Pendulum", "env.max_episode_steps=20", "num_seeds=2"
+
+
+def runner_of(config, seeds=(0, 1), **parts):
+    algorithm = jaxgae.make_algorithm(config, **parts)
+    return CompiledRunner(algorithm, seeds, 2, jax.devices()[: config.max_devices])
+
+
+def traced(runner, seeds=2):
+    starts = stacked([runner.algorithm.starts[0]] * seeds)
+    init = jax.jit(runner.init).trace(np.arange(seeds, dtype=np.uint32), starts)
+    return init, runner.traced(init.out_info)
+
+
+@pytest.mark.slow
+def test_the_accelerators_profile_learns_and_scores_alike_and_resumes(tmp_path, monkeypatch):
+    config = settings(*PENDULUM, "eval.every=256", "eval.episodes=1", "learner.rollout_steps=64")
+    expected = jaxgae.train(config)
+
+    monkeypatch.delattr(Evaluator, "__call__")  # So no seed can be scored alone.
+    monkeypatch.setattr(CompiledRunner, "rows_to_evaluate", 200)
+    reports = []
+    with backend.forced(ON_A_CPU):
+        jaxgae.train(config, out=tmp_path, callbacks=[lambda own: reports.append(own) or True])
+        found = jaxgae.resume(tmp_path)
+
+    for seed in range(2):
+        params = (own.policy(seed).params for own in (found, expected))
+        chex.assert_trees_all_close(*params, rtol=1e-3, atol=1e-4)
+    for name in ("value_loss", "eval.return"):
+        logged = ([row[name] for row in own.metrics] for own in (found, expected))
+        np.testing.assert_allclose(*logged, rtol=1e-3)
+    for name in ("eval", "best"):
+        assert found.summary[name]["return"] == pytest.approx(
+            expected.summary[name]["return"], 1e-3
+        )
+    assert reports[0].policy().act(np.zeros(3, np.float32))[0].shape == (1,)
+
+
+@pytest.mark.slow
+def test_a_seed_that_fails_keeps_its_last_good_state_though_it_was_donated():
+    class Ageing(Bandit):
+        """An environment of seed 1 gives NaN in the second iteration, and the first ones do not."""
+
+        def reset(self, key):
+            return (jnp.int32(0), jax.random.bits(key)), super().reset(key)[1]
+
+        def step(self, key, state, action):
+            age, mark = state
+            row = super().step(key, (), action)[1]
+            reward = jnp.where((age >= 64) & (mark == doomed), jnp.nan, row.reward)
+            return (age + 1, mark), row.replace(reward=reward)
+
+    config, doomed = settings(*SHORT, "num_seeds=2", "eval.episodes=0"), np.uint32(0)
+    env, reports = Ageing((0.0, 1.0), (1.0, 1.0)), []
+    state = jax.jit(jaxgae.make_algorithm(config, env=env).init)(jax.random.key(1))
+    (doomed,) = (np.uint32(x[0]) for x in jax.tree.leaves(state.position.env) if x.dtype == "u4")
+    with backend.forced(ON_A_CPU), pytest.warns(UserWarning, match="seed 1 stopped"):
+        result = jaxgae.train(config, env=env, callbacks=[reports.append])
+    chex.assert_trees_all_equal(result.policy(1).params, reports[0].policy(1).params)
+    with pytest.raises(AssertionError):
+        chex.assert_trees_all_equal(result.policy(0).params, reports[0].policy(0).params)
+
+
+@pytest.mark.slow
+def test_a_chunk_reuses_its_state_and_sends_nothing_to_the_host():
+    with backend.forced(ON_A_CPU):
+        runner = runner_of(settings(*PENDULUM))
+        states, count = runner.start(), jnp.int32(2)
+    with jax.transfer_guard("disallow_explicit"):
+        after, _ = jax.block_until_ready(runner.program(states, count))
+    assert after.iteration.tolist() == [2, 2]
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves((states.params, states.optimizer)))
+    # The guard does not see a program's own calls to Python.
+    assert "callback" not in runner.program.as_text()
+
+
+KINDS = {
+    "every space, with memory": (settings("network.memory=lstm"), {"env": Everything()}),
+    "two devices": (settings("env.id=CartPole", "max_devices=2", "env.num_envs=256"), {}),
+    "bfloat16": (settings("network.precision=bfloat16"), {"env": Everything()}),
+    **{
+        name: (jaxgae.Config.load(name, "max_devices=1"), {})
+        for name in ("job_crew", "constrained_jobs", "held_pendulum", "job_shop", "cartpole_a2c")
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_lowers_for_cuda_and_tpu_without_calls_to_the_host(kind):
+    (config, parts), seeds = KINDS[kind], 1 if kind == "two devices" else 2
+    with backend.forced(backend.ACCELERATOR):
+        programs = traced(runner_of(config, range(seeds), **parts), seeds)
+    for program in programs:
+        for platform in ("cuda", "tpu"):
+            text = program.lower(lowering_platforms=(platform,)).as_text()
+            assert not any(word in text for word in ("callback", "stablehlo.send", "lapack"))
+
+
+@pytest.mark.slow
+def test_only_as_many_seeds_train_together_as_fit_in_memory(monkeypatch):
+    config = settings(*SHORT, "env.id=CartPole", "env.num_envs=64")
+    with backend.forced(ON_A_CPU):
+        runner = runner_of(config, range(4))
+        runner.start()
+        assert runner.together == 4
+        whole = runner.program.memory_analysis().temp_size_in_bytes
+        monkeypatch.setattr(resources, "capacity", lambda devices: 0.9 * whole)
+        states, _ = runner.advance(runner.start(), 1)
+    assert runner.together == 2
+    assert states.iteration.tolist() == [1] * 4
+
+
+def test_a_chunk_on_an_accelerator_has_many_iterations():
+    from jaxgae.api.launching import _schedule
+
+    config = jaxgae.Config.load("cartpole", "env.num_envs=4096", "total_steps=2_000_000_000")
+    with backend.forced(backend.ACCELERATOR):
+        assert _schedule(config, 4096 * 128, 0).log_every == 32
+    assert _schedule(config, 4096 * 128, 0).log_every == 1
+
+
+@pytest.mark.slow
+def test_bfloat16_rounds_the_factors_of_the_model_alone_and_is_stored(tmp_path):
+    config = settings(*SHORT, "env.id=CartPole", "eval.episodes=0", "learner.learning_rate=0")
+    rough = jaxgae.train(jaxgae.Config.load(config, "network.precision=bfloat16"), out=tmp_path)
+    exact = jaxgae.train(config)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(rough.policy().params)} == {"float32"}
+    losses = [own.metrics[0]["value_loss"] for own in (rough, exact)]
+    assert losses[0] != losses[1]
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+    seen = np.float32([0.1, 0.2, 0.03, 0.4])
+    stored = jaxgae.load_policy(tmp_path).probabilities(seen)
+    np.testing.assert_array_equal(stored, rough.policy().probabilities(seen))
