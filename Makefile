@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test quick suites lint
+.PHONY: train test quick suites accelerator lint
 
 train: $(VENV)/.installed
 	$(BIN)/python -m experiments.quickstart
@@ -17,6 +17,10 @@ quick: $(VENV)/.installed-test
 suites:
 	$(MAKE) VENV=$(VENV)-suites $(VENV)-suites/.installed-suites
 	$(VENV)-suites/bin/python -m pytest -n 2 --dist loadfile tests/suites/test_*.py
+
+# Where jaxgae's dependencies are installed already, this installs nothing and needs no network.
+accelerator:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m experiments.benchmarks.accelerator $(OPTIONS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check

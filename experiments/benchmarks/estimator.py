@@ -8,7 +8,6 @@ import statistics
 
 import jax
 import jax.numpy as jnp
-import rlax
 
 from experiments.benchmarks.alternating import ratios, seconds_in_turn
 from jaxgae import gae
@@ -40,6 +39,8 @@ def ours(arrays: Arrays, method: str) -> jax.Array:
 
 @jax.jit
 def peer(arrays: Arrays, all_values: jax.Array) -> jax.Array:
+    import rlax
+
     discounts = jnp.where(arrays["terminated"], 0, GAMMA ** arrays["durations"])
     estimate = jax.vmap(rlax.truncated_generalized_advantage_estimation, 1, 1)
     return estimate(arrays["rewards"], discounts, LAM ** arrays["durations"], all_values)
