@@ -10,11 +10,15 @@ from jaxgae.core import across
 from jaxgae.core.records import Record, select, spread
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import EnvParameters, EnvState, Key, Noise
+from jaxgae.envs.crossing import Crossing, host, on_device
 from jaxgae.envs.driver import Driver
 from jaxgae.learners.rollout import Rollout
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.context import Choice, Context
+
+# The weights, and what a learner makes of the policy to explore.
+Actor = tuple[Weights, jax.tree_util.Partial | None]
 
 
 class Position(Record):
@@ -33,14 +37,18 @@ class Collector:
     def __init__(self, driver: Driver, agent: Agent, steps: int, exploration: Exploration) -> None:
         self._driver, self._agent, self._steps = driver, agent, steps
         self.compiled = driver.compiled
-        # A simulator's driver calls these from Python; under `lax.scan` the jit changes nothing.
-        self._decide: Callable[..., Choice] = jax.jit(
-            functools.partial(agent.decide, exploration=exploration)
-        )
         self._noise = jax.jit(self._draw_noise, static_argnums=2)
-        # For one agent this moves arrays around and no more, which is quicker without a jit.
-        plain = not (driver.spec.members or driver.spec.fillers)
-        self._follow = self._following if plain else jax.jit(self._following)
+
+        def decide(actor: Actor, context: Context, noise: Noise) -> Choice:
+            weights, explore = actor
+            return agent.decide(weights, context, noise, exploration, explore)
+
+        self._decide: Callable[..., Choice] = jax.jit(decide) if self.compiled else Crossing(decide)
+        self._follow: Callable[..., tuple[TimeStep, Context]] = self._following
+        # For one agent it only moves arrays around. Otherwise the CPU saves a second crossing.
+        if not self.compiled and (driver.spec.members or driver.spec.fillers):
+            follow = Crossing(lambda _, *given: self._following(*given), host())
+            self._follow = functools.partial(follow, None)
 
     def start(self, parameters: EnvParameters, key: Key) -> Position:
         env, timestep = self._driver.using(parameters).reset(key)
@@ -57,10 +65,11 @@ class Collector:
         explore: jax.tree_util.Partial | None = None,
     ) -> tuple[Position, Rollout]:
         driver = self._driver.using(parameters).for_rollout(key)
+        actor = (weights, explore) if self.compiled else on_device((weights, explore))
 
         def step(position: Position, noise: Noise) -> tuple[Position, Rollout]:
             context, (action_noise, env_noise) = position.context, noise
-            choice = self._decide(weights, context, action_noise, explore=explore)
+            choice = self._decide(actor, context, action_noise)
             pending = driver.send(position.env, choice.action, env_noise)
             env, timestep, seen = driver.receive(pending)
             timestep, following = self._follow(context, choice, timestep, seen)

@@ -2,15 +2,15 @@
 
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 
 from jaxgae.core.records import select
 from jaxgae.core.types import Action, Noise
+from jaxgae.envs.crossing import Crossing
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.envs.stepwise import Stepwise
-from jaxgae.learners.collecting import Collector
+from jaxgae.learners.collecting import Actor, Collector
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.context import Choice, Context
@@ -25,7 +25,7 @@ class RuleCollector(Collector):
         super().__init__(stepped, agent, steps, "greedy")
         remembers = agent.has_memory
 
-        @jax.jit
+        @Crossing
         def as_choice(weights: Weights, context: Context, action: Action) -> Choice:
             sample, memory = agent.actions.to_sample(action, context.first.shape), context.memory
             if remembers:
@@ -37,8 +37,8 @@ class RuleCollector(Collector):
             certain = jnp.zeros(context.first.shape, jnp.float32)
             return Choice(action=action, sample=sample, log_prob=certain, memory=memory)
 
-        def decide(weights: Weights, context: Context, noise: Noise, explore: object) -> Choice:
-            return as_choice(weights, context, rule(context))
+        def decide(actor: Actor, context: Context, noise: Noise) -> Choice:
+            return as_choice(actor[0], context, rule(context))
 
         self._decide = decide
 

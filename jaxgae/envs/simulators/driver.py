@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +35,6 @@ from jaxgae.envs.simulators.seeding import SeedCheck, Trial
 from jaxgae.envs.simulators.watchdog import Watchdog
 from jaxgae.estimators.decay import RewardAt
 
-_POLL_SECONDS = 2e-4
 # The first steps are examined, and later ones pay nothing for it.
 _PRECISION_STEPS, _SEEDING_STEPS = 32, (1, 8, 64)
 
@@ -166,7 +164,6 @@ class SimulatorDriver:
         return {key: np.shape(x) for step in steps for key, x in (step.info or {}).items()}
 
     def _steps(self, action: Action) -> list[Step]:
-        _poll(jax.tree.leaves(action)[0])
         group, actions = self._group, spaces.unstack(self.spec.action_space, action)
         self._step_counts[group] = count = self._step_counts[group] + 1
         if count <= _SEEDING_STEPS[-1] and group is self._groups[0]:
@@ -258,13 +255,6 @@ def _seeds(entropy: list[int], count: int) -> list[int]:
 def _refuse_tracers(tree: PyTree) -> None:
     if is_traced(tree):
         raise ConfigError("simulators run in Python, so not under jit or vmap")
-
-
-def _poll(array: Numbers) -> None:
-    """Stay awake for a moment: waking a thread takes longer than a small policy does."""
-    deadline = time.perf_counter() + _POLL_SECONDS
-    while hasattr(array, "is_ready") and not array.is_ready() and time.perf_counter() < deadline:
-        pass
 
 
 def _stacked(

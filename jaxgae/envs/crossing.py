@@ -1,0 +1,126 @@
+"""Calling a compiled function from Python with one transfer each way, however many the arrays."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from jaxgae.core.types import Numbers, PyTree
+
+_POLL_SECONDS = 2e-4
+# Nearly every array is of words already, so a device has little to convert.
+_WORD = np.dtype(np.uint32)
+
+Shapes = tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+
+class Packing:
+    """Where some arrays lie in one vector of words."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self._places, start = [], 0
+        for shape, given in shapes:
+            dtype = np.dtype(jax.dtypes.canonicalize_dtype(given))
+            end = start + -(-math.prod(shape) * dtype.itemsize // _WORD.itemsize)
+            self._places.append(_Place(shape, dtype, start, end))
+            start = end
+        self._words = start
+
+    def pack(self, leaves: Sequence[Numbers]) -> np.ndarray:
+        words = np.zeros(self._words, _WORD)
+        for view, leaf in zip(self.unpack(words), leaves, strict=True):
+            view[...] = leaf
+        return words
+
+    def unpack(self, words: np.ndarray) -> list[np.ndarray]:
+        """Return views."""
+        size = _WORD.itemsize
+        return [np.ndarray(shape, dtype, words, size * at) for shape, dtype, at, _ in self._places]
+
+    def pack_traced(self, leaves: Sequence[jax.Array]) -> jax.Array:
+        def as_words(leaf: jax.Array) -> jax.Array:
+            spare = -leaf.nbytes % _WORD.itemsize // leaf.dtype.itemsize
+            return jnp.pad(leaf.ravel(), (0, spare)).view(_WORD)
+
+        return jnp.concatenate([as_words(leaf) for leaf in leaves if leaf.size])
+
+    def unpack_traced(self, words: jax.Array) -> list[jax.Array]:
+        return [
+            words[start:end].view(dtype)[: math.prod(shape)].reshape(shape)
+            for shape, dtype, start, end in self._places
+        ]
+
+
+class _Place(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    start: int
+    end: int
+
+
+def shapes_in(leaves: Sequence[Numbers]) -> Shapes:
+    return tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+
+
+class Crossing:
+    """Compiles `function(resident, *arguments)`, to take and return NumPy arrays.
+
+    `resident` is what stays on the device from call to call. The arguments' shapes must decide
+    those of the result.
+    """
+
+    def __init__(self, function: Callable, device: jax.Device | None = None) -> None:
+        self._function, self._sharding = function, device and SingleDeviceSharding(device)
+        self._calls: dict[tuple, Callable] = {}
+
+    def __call__(self, resident: PyTree, *arguments: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(arguments)
+        leaves = list(map(np.asarray, leaves))
+        kind = structure, shapes_in(leaves)
+        if (call := self._calls.get(kind)) is None:
+            call = self._calls[kind] = self._compiled(structure, Packing(kind[1]))
+        return call(resident, leaves)
+
+    def _compiled(self, structure: jax.tree_util.PyTreeDef, going: Packing) -> Callable:
+        coming: list = []
+
+        def packed(resident: PyTree, words: jax.Array) -> jax.Array:
+            result = self._function(resident, *structure.unflatten(going.unpack_traced(words)))
+            leaves, returned = jax.tree.flatten(jax.tree.map(jnp.asarray, result))
+            coming[:] = returned, Packing(shapes_in(leaves))
+            return coming[1].pack_traced(leaves)
+
+        program = jax.jit(packed, out_shardings=self._sharding)
+
+        def call(resident: PyTree, leaves: list[Numbers]) -> PyTree:
+            words = _fetched(program(resident, going.pack(leaves)))
+            returned, packing = coming
+            return returned.unflatten(packing.unpack(words))
+
+        return call
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """Move what is still in NumPy, such as a stored policy's weights."""
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def host() -> jax.Device | None:
+    """Return this machine's CPU, unless JAX was started without it."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
+
+
+def _fetched(array: jax.Array) -> np.ndarray:
+    # Stay awake for a moment: waking a thread takes longer than a small policy does.
+    deadline = time.perf_counter() + _POLL_SECONDS
+    while not array.is_ready() and time.perf_counter() < deadline:
+        pass
+    return np.asarray(array)
