@@ -19,7 +19,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.estimators.decay import rate_of
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.learners.collecting import Collector
+from jaxgae.learners.following import collector_for
 from jaxgae.learners.learner import Learner, Setup
 from jaxgae.learners.optimizer import Optimizer, adam
 from jaxgae.learners.own_learner import OwnLearner
@@ -61,7 +61,7 @@ def build_algorithm(
         settings=_filled(Settings, config, sequence_length=length, num_envs=driver.num_envs),
         agent=agent,
         optimizer=Optimizer(parts.optimizer or adam),
-        collector=Collector(driver, agent, config.learner.rollout_steps, "sample"),
+        collector=collector_for(driver, agent, config.learner.rollout_steps, "sample"),
         measures=measures,
         warm=parts.start_from is not None,
     )

@@ -9,8 +9,8 @@ from jax.flatten_util import ravel_pytree
 from jaxgae.core import backend
 from jaxgae.core.types import EnvParameters, Key, Metrics, Statistics
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.collecting import Collector
 from jaxgae.learners.faults import first_fault
+from jaxgae.learners.following import collector_for
 from jaxgae.learners.learner import Learner
 from jaxgae.learners.measures import figure_metrics, initial_figures
 from jaxgae.learners.metrics import episode_metrics, initial_totals
@@ -139,7 +139,7 @@ class Algorithm:
     def _warmed_up(self, weights: Weights, parameters: EnvParameters, key: Key) -> Weights:
         """Start the observation statistics from random actions, which never feed an update."""
         start_key, key = jax.random.split(key)
-        collector = Collector(self.driver, self.agent, self.settings.warmup_steps, "random")
+        collector = collector_for(self.driver, self.agent, self.settings.warmup_steps, "random")
         _, rollout = collector(weights, parameters, collector.start(parameters, start_key), key)
         return weights.replace(statistics=self._observed(weights.statistics, rollout))
 

@@ -66,23 +66,30 @@ class Collector:
     ) -> tuple[Position, Rollout]:
         driver = self._driver.using(parameters).for_rollout(key)
         actor = (weights, explore) if self.compiled else on_device((weights, explore))
+        noise = self._noise(parameters, key, len(position.context.first))
+        return self._repeat(driver, actor, position, noise)
 
+    def _repeat(
+        self, driver: Driver, actor: Actor, position: Position, noise: Noise
+    ) -> tuple[Position, Rollout]:
         def step(position: Position, noise: Noise) -> tuple[Position, Rollout]:
             context, (action_noise, env_noise) = position.context, noise
             choice = self._decide(actor, context, action_noise)
             pending = driver.send(position.env, choice.action, env_noise)
-            env, timestep, seen = driver.receive(pending)
-            timestep, following = self._follow(context, choice, timestep, seen)
-            return Position(env=env, context=following), Rollout(
-                context=context,
-                action=choice.action,
-                sample=choice.sample,
-                log_prob=choice.log_prob,
-                timestep=timestep,
-            )
+            return self._recorded(context, choice, *driver.receive(pending))
 
-        return driver.scan(
-            step, position, self._noise(parameters, key, len(position.context.first))
+        return driver.scan(step, position, noise)
+
+    def _recorded(
+        self, context: Context, choice: Choice, env: EnvState, timestep: TimeStep, seen: TimeStep
+    ) -> tuple[Position, Rollout]:
+        timestep, following = self._follow(context, choice, timestep, seen)
+        return Position(env=env, context=following), Rollout(
+            context=context,
+            action=choice.action,
+            sample=choice.sample,
+            log_prob=choice.log_prob,
+            timestep=timestep,
         )
 
     def _draw_noise(self, parameters: EnvParameters, key: Key, num_envs: int) -> Noise:

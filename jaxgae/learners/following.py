@@ -9,8 +9,10 @@ from jaxgae.core.types import Action, Noise
 from jaxgae.envs.crossing import Crossing
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import JaxDriver
+from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.envs.stepwise import Stepwise
 from jaxgae.learners.collecting import Actor, Collector
+from jaxgae.learners.staggering import StaggeredCollector
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.context import Choice, Context
@@ -49,4 +51,6 @@ Chooser: TypeAlias = Exploration | Rule
 def collector_for(driver: Driver, agent: Agent, steps: int, chooser: Chooser) -> Collector:
     if isinstance(chooser, Rule):
         return RuleCollector(driver, agent, steps, chooser)
+    if isinstance(driver, SimulatorDriver):
+        return StaggeredCollector(driver, agent, steps, chooser)
     return Collector(driver, agent, steps, chooser)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ from jaxgae.envs.simulators.precision import PrecisionCheck
 from jaxgae.envs.simulators.reading import Step, warn
 from jaxgae.envs.simulators.seeding import SeedCheck, Trial
 from jaxgae.envs.simulators.watchdog import Watchdog
+from jaxgae.envs.simulators.workers import CAN_STAGGER, WorkerGroup
 from jaxgae.estimators.decay import RewardAt
 
 # The first steps are examined, and later ones pay nothing for it.
@@ -61,7 +62,7 @@ class SimulatorDriver:
         )
         self._groups = [self._make_group()]
         self._group, self._rehearsing = self._groups[0], False
-        self._step_counts: Counter[Group] = Counter()
+        self._step_counts: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros(num_envs, int))
         self._info_shapes: infos.Shapes = {}
         self._kept = infos.Kept()
         try:
@@ -146,6 +147,31 @@ class SimulatorDriver:
         _refuse_tracers(inputs)
         return python_scan(step, carry, inputs)
 
+    def staggered_shares(self) -> list[slice]:
+        """Return each worker's environments, if from here on `exchange` can step them."""
+        if self._rehearsing or self._examining or not isinstance(self._group, WorkerGroup):
+            return []
+        return self._group.shares if CAN_STAGGER else []
+
+    def exchange(self, action: Action, due: Sequence[int]) -> tuple[list[int], TimeStep, TimeStep]:
+        """Start a step in the workers that are `due`, and wait until any worker is done with one.
+
+        Return those that are, and what `receive` gives. The rows of the others mean nothing.
+        """
+        group, actions = self._group, spaces.unstack(self.spec.action_space, action)
+        assert isinstance(group, WorkerGroup)
+        replies = self._watchdog.call(group.awaited, group.exchange, actions, due)
+        steps = [*self._starts]
+        for worker, reply in replies.items():
+            steps[group.shares[worker]] = reply
+            self._step_counts[group][group.shares[worker]] += 1
+        return [*replies], *self._batched(steps)
+
+    @property
+    def _examining(self) -> bool:
+        first = self._groups[0]
+        return self._group is first and self._step_counts[first][0] < _SEEDING_STEPS[-1]
+
     def _reset(self, entropy: list[int]) -> None:
         group, seeds = self._group, _seeds(entropy, self.num_envs)
         self._starts = self._watchdog.call(group.awaited, group.reset, seeds)
@@ -156,7 +182,7 @@ class SimulatorDriver:
 
     def _trial_shapes(self) -> infos.Shapes:
         self._group.keep_info(self._kept, self.spec.info)
-        if self._step_counts[self._group]:
+        if self._step_counts[self._group].any():
             self._reset([0])  # The masks of the last reset no longer hold.
         start = self._batched(self._starts)[1]
         shape = self.num_envs, *self.spec.member_shape
@@ -165,9 +191,10 @@ class SimulatorDriver:
 
     def _steps(self, action: Action) -> list[Step]:
         group, actions = self._group, spaces.unstack(self.spec.action_space, action)
-        self._step_counts[group] = count = self._step_counts[group] + 1
-        if count <= _SEEDING_STEPS[-1] and group is self._groups[0]:
-            return self._examined_steps(actions, count)
+        examining = self._examining
+        self._step_counts[group] += 1
+        if examining:
+            return self._examined_steps(actions, self._step_counts[group][0])
         return self._watchdog.call(group.awaited, group.step, actions)
 
     def _examined_steps(self, actions: list[Action], count: int) -> list[Step]:
@@ -240,7 +267,7 @@ class SimulatorDriver:
             raise
 
     def _bad_observation(self, place: Numbers, fault: str) -> TrainingError:
-        step = self._step_counts[self._group]
+        step = self._step_counts[self._group][place[0]]
         when = f"at its step {step}" if step else "on reset"
         member = f", for member {place[1]}" if self.spec.members else ""
         return TrainingError(

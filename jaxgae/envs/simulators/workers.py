@@ -7,6 +7,7 @@ standard streams: so a script needs no `__main__` guard, and either side sees th
 import contextlib
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -28,6 +29,8 @@ from jaxgae.envs.simulators.infos import Kept
 from jaxgae.envs.simulators.reading import SimulatorWarning, Step, warn
 from jaxgae.envs.simulators.seeding import Sources
 
+# Windows cannot wait for the first of several pipes.
+CAN_STAGGER = hasattr(select, "poll")
 _SECONDS_TO_ABANDON_A_CALL = 2
 _SECONDS_TO_CLOSE_AN_ENVIRONMENT = 10
 _SECONDS_FOR_AN_ORPHAN_TO_CLOSE = 60
@@ -43,14 +46,15 @@ class WorkerGroup:
 
     def __init__(self, make: Callable[[Sequence[int]], Group], num_envs: int, workers: int) -> None:
         shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
-        self._shares = [share.tolist() for share in shares]
-        self._steps, self._idle = 0, False
-        self._awaited = 0
+        self._indices = [share.tolist() for share in shares]
+        self.shares = [slice(share[0], share[-1] + 1) for share in self._indices]
+        self._steps, self._awaited = [0] * len(shares), 0
+        self._busy: set[int] = set()
         try:
             recipe = cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(f"the environment cannot be sent to env.workers: {error}") from error
-        self._workers = [
+        self._workers: list[Any] = [
             subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *sys.path],
                 stdin=subprocess.PIPE,
@@ -60,7 +64,7 @@ class WorkerGroup:
             for _ in shares
         ]
         try:
-            self._call("build", [(recipe, share) for share in self._shares])
+            self._call("build", [(recipe, share) for share in self._indices])
         except BaseException:
             self.close()
             raise
@@ -72,8 +76,17 @@ class WorkerGroup:
         return self._scatter("reset", seeds)
 
     def step(self, actions: Sequence[Action]) -> list[Step]:
-        self._steps += 1
         return self._scatter("step", actions)
+
+    def exchange(self, actions: Sequence[Action], due: Sequence[int]) -> dict[int, list[Step]]:
+        """Start a step in the workers that are `due`, and return those of the first to be done."""
+        for index in due:
+            self._request(index, "step", (actions[self.shares[index]],))
+        pipes, poll = {self._workers[i].stdout.fileno(): i for i in self._busy}, select.poll()
+        for pipe in pipes:
+            poll.register(pipe, select.POLLIN)
+        self._awaited = min(self._busy)
+        return {pipes[pipe]: self._reply(pipes[pipe]) for pipe, _ in poll.poll()}
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
         self._call("keep_info", [(kept, keys)] * len(self._workers))
@@ -89,8 +102,8 @@ class WorkerGroup:
         return [own for reply in replies for own in reply]
 
     def awaited(self) -> str:
-        names = ", ".join(map(str, self._shares[self._awaited]))
-        when = f"at its step {self._steps}" if self._steps else "on reset"
+        names = ", ".join(map(str, self._indices[self._awaited]))
+        when = f"at its step {step}" if (step := self._steps[self._awaited]) else "on reset"
         process = self._workers[self._awaited].pid
         return f"the worker of environment {names} {when} (process {process})"
 
@@ -102,12 +115,12 @@ class WorkerGroup:
             for stream in filter(None, (worker.stdin, worker.stdout)):
                 with contextlib.suppress(OSError):
                     stream.close()
-        allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._shares[0])
+        allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._indices[0])
         try:
             for worker in self._workers:
-                worker.wait(allowed if self._idle else _SECONDS_TO_ABANDON_A_CALL)
+                worker.wait(_SECONDS_TO_ABANDON_A_CALL if self._busy else allowed)
         except subprocess.TimeoutExpired:
-            if self._idle:
+            if not self._busy:
                 warnings.warn(f"killed a worker that took over {allowed} s to close", stacklevel=2)
         finally:
             for worker in self._workers:
@@ -115,35 +128,41 @@ class WorkerGroup:
                 worker.wait()
 
     def _scatter(self, method: str, items: Sequence[Any]) -> list[Any]:
-        replies = self._call(method, [([items[i] for i in share],) for share in self._shares])
+        replies = self._call(method, [(items[share],) for share in self.shares])
         return [item for reply in replies for item in reply]
 
     def _call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
         """Call the first `len(arguments)` workers at once."""
-        workers: list[Any] = self._workers[: len(arguments)]
-        self._idle = False
-        for worker, own in zip(workers, arguments, strict=True):
-            # A dead worker is reported when its reply fails to come.
-            with contextlib.suppress(BrokenPipeError):
-                _send(worker.stdin, (method, own))
-        replies: list[Any] = []
-        for worker, share in zip(workers, self._shares, strict=False):
-            self._awaited = len(replies)
-            try:
-                error, reply, notes = pickle.load(worker.stdout)
-            except (EOFError, pickle.UnpicklingError):
-                names = ", ".join(map(str, share))
-                raise TrainingError(
-                    f"the worker of environment {names} died at its step {self._steps}, "
-                    f"with exit code {worker.wait()}"
-                ) from None
-            for note in notes:
-                warn(note)
-            if error:
-                raise error
-            replies.append(reply)
-        self._idle = True
-        return replies
+        for index in sorted(self._busy):  # Another's error left these replies unread.
+            with contextlib.suppress(TrainingError):
+                self._reply(index)
+        for index, own in enumerate(arguments):
+            self._request(index, method, own)
+        return [self._reply(index) for index in range(len(arguments))]
+
+    def _request(self, index: int, method: str, arguments: tuple) -> None:
+        self._busy.add(index)
+        self._steps[index] += method == "step"
+        # A dead worker is reported when its reply fails to come.
+        with contextlib.suppress(BrokenPipeError):
+            _send(self._workers[index].stdin, (method, arguments))
+
+    def _reply(self, index: int) -> Any:
+        worker, self._awaited = self._workers[index], index
+        try:
+            error, reply, notes = pickle.load(worker.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            names = ", ".join(map(str, self._indices[index]))
+            raise TrainingError(
+                f"the worker of environment {names} died at its step {self._steps[index]}, "
+                f"with exit code {worker.wait()}"
+            ) from None
+        self._busy.discard(index)
+        for note in notes:
+            warn(note)
+        if error:
+            raise error
+        return reply
 
 
 def serve(parent: int) -> None:
