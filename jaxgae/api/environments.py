@@ -1,5 +1,6 @@
 """From the `[env]` section, or from a user's object, to a driver."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -26,15 +27,17 @@ from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.envs.simulators.groups import Group, LocalGroup
 from jaxgae.envs.simulators.ragged import with_padding
 from jaxgae.envs.simulators.reading import TimeKeys
+from jaxgae.envs.simulators.sharing import ALONE, AmongMachines, Sharing
 from jaxgae.envs.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
 from jaxgae.envs.simulators.vector import VectorGroup
 from jaxgae.envs.simulators.workers import WorkerGroup
 from jaxgae.envs.suites import envpool
 from jaxgae.envs.suites.registry import adapted
 from jaxgae.envs.time_limit import with_time_limit
+from jaxgae.training import machines
 
 
-def make_driver(section: EnvSection, env: EnvSource) -> Driver:
+def make_driver(section: EnvSection, env: EnvSource, sharing: Sharing = ALONE) -> Driver:
     """Batch `env`, or where that is None the environment that `section.id` names."""
     if env is None or isinstance(env, str):
         env = find_factory(env or section.id)
@@ -43,15 +46,31 @@ def make_driver(section: EnvSection, env: EnvSource) -> Driver:
         make = functools.partial(call_factory, env, section.kwargs)
         env = make()
     if hasattr(env, "possible_agents"):
-        return _from_pettingzoo(section, env, make)
+        return _from_pettingzoo(section, env, make, sharing)
     _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
     if envpool.is_pool(env):
-        return _from_envpool(section, env)
+        return _from_envpool(section, env, sharing)
     if isinstance(env, VectorEnv):
-        return _from_vector(section, env, make)
+        return _from_vector(section, env, make, sharing)
     if isinstance(env, gymnasium.Env):
-        return _from_gymnasium(section, env, make)
+        return _from_gymnasium(section, env, make, sharing)
     return _from_jax(section, adapted(env))
+
+
+def make_shared_driver(section: EnvSection, env: EnvSource) -> Driver:
+    """Return a driver for training, where each machine of the run steps its own simulators."""
+    sharing = AmongMachines() if machines.several() else ALONE
+    with contextlib.ExitStack() as on_failure:
+        with sharing.together():
+            driver = make_driver(section, env, sharing)
+            on_failure.callback(driver.close)
+        spec, size = driver.spec, driver.num_envs // sharing.machines
+        shown = f"{size} of {spec.observation_space} and {spec.action_space}"
+        first, *others = sharing.told(shown + ", with masks" * spec.masked)
+        if unlike := [other for other in others if other != first]:
+            raise ConfigError(f"the machines' environments differ: {first}, but {unlike[0]}")
+        on_failure.pop_all()
+    return driver
 
 
 def make_rendering_driver(section: EnvSection, env: EnvSource) -> Driver:
@@ -96,26 +115,29 @@ def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
     return JaxDriver(env, section.num_envs, section.reward_at, wrap, section.reset_pool)
 
 
-def _from_pettingzoo(section: EnvSection, env: EnvSource, make: Callable | None) -> SimulatorDriver:
+def _from_pettingzoo(
+    section: EnvSection, env: EnvSource, make: Callable | None, sharing: Sharing
+) -> SimulatorDriver:
     keys = TeamKeys(
         _time_keys(section), section.group_reward_key, section.deciding_key, _limits(section)
     )
     make_team = (lambda: ParallelTeam(make(), keys)) if make else None
-    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, TeamGroup)
+    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, sharing, TeamGroup)
 
 
 def _from_gymnasium(
     section: EnvSection,
     env: gymnasium.Env,
     make: Callable | None,
+    sharing: Sharing,
     local_group: type[LocalGroup] = LocalGroup,
 ) -> SimulatorDriver:
     _refuse(section, "a Gymnasium or PettingZoo environment", "hold", "reset_pool")
-    keys = _time_keys(section)
+    keys, num_envs = _time_keys(section), sharing.each(section.num_envs)
     borrowed = None if make else env
     make = make or _copier(env)
     inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
-    if borrowed and isinstance(inner, EzPickle) and (section.num_envs > 1 or section.workers):
+    if borrowed and isinstance(inner, EzPickle) and (num_envs > 1 or section.workers):
         warnings.warn(
             f"copies of {type(inner).__name__} are rebuilt from its constructor's "
             "arguments, without any later change to it: pass a factory instead",
@@ -130,17 +152,17 @@ def _from_gymnasium(
     def make_group() -> Group:
         if section.workers:
             make_share = functools.partial(local_group, lambda: limited(make()), keys=keys)
-            return WorkerGroup(make_share, section.num_envs, section.workers)
-        indices = range(section.num_envs)
+            return WorkerGroup(make_share, num_envs, section.workers)
+        indices = range(num_envs)
         return local_group(
             lambda: limited(unused.pop() if unused else make()), indices, keys, borrowed
         )
 
     if section.workers and not borrowed:
         env.close()
-    copied = borrowed and (section.num_envs > 1 or section.workers)
+    copied = borrowed and (num_envs > 1 or section.workers)
     return SimulatorDriver(
-        make_group, section.num_envs, section.reward_at, inner if copied else None
+        make_group, num_envs, section.reward_at, inner if copied else None, sharing
     )
 
 
@@ -159,7 +181,9 @@ def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
     return refuse
 
 
-def _from_vector(section: EnvSection, env: VectorEnv, make: Callable | None) -> SimulatorDriver:
+def _from_vector(
+    section: EnvSection, env: VectorEnv, make: Callable | None, sharing: Sharing
+) -> SimulatorDriver:
     refused = "hold", "reset_pool", "workers", "max_episode_steps"
     _refuse(section, "a ready-made vector environment", *refused)
     keys, unused = _time_keys(section), [env]
@@ -173,16 +197,17 @@ def _from_vector(section: EnvSection, env: VectorEnv, make: Callable | None) -> 
             )
         return VectorGroup(make(), keys, borrowed=False)
 
-    return SimulatorDriver(make_group, env.num_envs, section.reward_at)
+    return SimulatorDriver(make_group, env.num_envs, section.reward_at, sharing=sharing)
 
 
-def _from_envpool(section: EnvSection, pool: EnvSource) -> SimulatorDriver:
+def _from_envpool(section: EnvSection, pool: EnvSource, sharing: Sharing) -> SimulatorDriver:
     _refuse(section, "EnvPool, which steps in threads of its own", "hold", "workers")
     # A pool of one is EnvPool's default, and so is nobody's choice.
     keeps_size = "num_envs" not in section.model_fields_set and getattr(pool, "num_envs", 1) > 1
-    size = None if keeps_size else section.num_envs
+    size = None if keeps_size else sharing.each(section.num_envs)
     make = functools.partial(envpool.adapt, pool, size, section.max_episode_steps)
-    return _from_vector(section.model_copy(update={"max_episode_steps": None}), make(), make)
+    unlimited = section.model_copy(update={"max_episode_steps": None})
+    return _from_vector(unlimited, make(), make, sharing)
 
 
 def _limits(section: EnvSection) -> Limits:

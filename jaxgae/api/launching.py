@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxgae.api.algorithms import build_algorithm, fitted, hyperparameters_of
-from jaxgae.api.environments import make_driver
+from jaxgae.api.environments import make_driver, make_shared_driver
 from jaxgae.api.head_starts import give_head_start
 from jaxgae.api.measures import constraints_of
 from jaxgae.api.parts import Parts
@@ -73,9 +73,7 @@ def opened(
 ) -> Iterator[Algorithm]:
     """Build an algorithm that fits in memory `copies` times, and close its environments after."""
     check_memory(config, copies)
-    with contextlib.closing(make_driver(config.env, parts.env)) as driver:
-        if not driver.compiled and machines.several():
-            raise ConfigError("several machines can share only a JAX environment")
+    with contextlib.closing(make_shared_driver(config.env, parts.env)) as driver:
         if stored is None:
             check_spaces(driver.spec)
             check_warmup(config, driver.spec)

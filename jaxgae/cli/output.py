@@ -1,6 +1,7 @@
 """What the commands print."""
 
 import contextlib
+import os
 import shlex
 import signal
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 import typer
 
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.peers import MachineLost
 from jaxgae.evaluation.confidence import half_width, mean_and_half_width
 from jaxgae.reports import tables
 
@@ -26,6 +28,8 @@ def plain_messages(run_dir: Path | None = None) -> Iterator[None]:
             yield
         except (ConfigError, TrainingError, OSError) as error:
             typer.echo(f"error: {error}", err=True)
+            if isinstance(error, MachineLost):
+                os._exit(1)  # All is saved and closed, and at exit JAX would wait for that machine.
             raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
         except (KeyboardInterrupt, SystemExit) as stop:
             if isinstance(stop, SystemExit) and stop.code != 128 + signal.SIGTERM:

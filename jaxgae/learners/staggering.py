@@ -1,5 +1,7 @@
 """The one rollout, with each worker process taking its steps at its own pace."""
 
+import functools
+
 import jax
 import numpy as np
 
@@ -24,8 +26,20 @@ class StaggeredCollector(Collector):
         self, driver: Driver, actor: Actor, position: Position, noise: Noise
     ) -> tuple[Position, Rollout]:
         assert isinstance(driver, SimulatorDriver)
+        actor = actor[0], driver.sharing.narrowed(actor[1])
         if len(shares := driver.staggered_shares()) < 2:
             return super()._repeat(driver, actor, position, noise)
+        loop = functools.partial(self._staggered, driver, shares, actor)
+        return driver.on_own_rows(loop, position, noise)
+
+    def _staggered(
+        self,
+        driver: SimulatorDriver,
+        shares: list[slice],
+        actor: Actor,
+        position: Position,
+        noise: Noise,
+    ) -> tuple[Position, Rollout]:
         context, noise = jax.tree.map(np.array, (position.context, noise[0]))
         current = jax.tree.map(lambda x: x[0].copy(), noise)
         choice = jax.tree.map(np.array, self._decide(actor, context, current))

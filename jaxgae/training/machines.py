@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from jaxgae.core import peers
 from jaxgae.core.errors import TrainingError
 
 
@@ -23,7 +23,7 @@ def agree(*numbers: int) -> list[int]:
     """Return the largest of each number over all processes, every one of which must call this."""
     if not several():
         return list(numbers)
-    return multihost_utils.process_allgather(np.array(numbers, np.int32)).max(0).tolist()
+    return peers.gathered(np.array(numbers, np.int32)).max(0).tolist()
 
 
 @contextlib.contextmanager
@@ -31,6 +31,8 @@ def together() -> Iterator[None]:
     """If one process fails inside, fail in all, rather than leave them waiting for it."""
     try:
         yield
+    except peers.MachineLost:
+        raise
     except Exception:
         agree(1)
         raise

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgae.core.errors import TrainingError
 from jaxgae.core.records import select
-from jaxgae.core.types import Flags
+from jaxgae.core.types import Flags, Metrics
 from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import Start, State
@@ -37,8 +37,9 @@ class SimulatorRunner:
             states = _stack(
                 [algorithm.restart_episodes(_pick(stored, slot)) for slot in self.turns(slots)]
             )
+        states = self._driver.sharing.as_on_first(states)
         with self._driver.rehearsal():
-            jax.block_until_ready(algorithm.step(_pick(states, 0)))
+            self._step(_pick(states, 0))
         return states
 
     def advance_slots(
@@ -67,10 +68,15 @@ class SimulatorRunner:
     def step_aside(self) -> None:
         self._driver.use(len(self._seeds))
 
+    def _step(self, state: State) -> tuple[State, Metrics]:
+        with self._driver.sharing.together():
+            learned = jax.block_until_ready(self.algorithm.step(state))
+        return self._driver.sharing.as_on_first(learned)
+
     def _iterate(self, state: State, iterations: int) -> tuple[State, Log]:
         log = []
         for _ in range(iterations):
-            state, metrics = self.algorithm.step(state)
+            state, metrics = self._step(state)
             log.append(jax.tree.map(np.asarray, metrics))
             # Stop before NaN actions reach a simulator; the caller names the cause.
             if log[-1]["fault"][0] >= 0 or not np.isfinite(log[-1]["parameter_norm"]):

@@ -1,12 +1,15 @@
 """Real processes: signals, a full disk, a second writer, and two machines on loopback."""
 
 import contextlib
+import functools
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import chex
 import psutil
@@ -117,17 +120,19 @@ def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(start, tmp_path
     assert_same_run(run, whole)
 
 
-def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
-    def both(*arguments):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        cluster = "--coordinator", address, "--num-processes", 2, "--process-id"
-        return [
-            start(*cluster, index, *arguments, JAX_COORDINATOR_BIND_ADDRESS=address)
-            for index in range(2)
-        ]
+def on_two_machines(start, *arguments, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = "--coordinator", address, "--num-processes", 2, "--process-id"
+    return [
+        start(*cluster, index, *arguments, JAX_COORDINATOR_BIND_ADDRESS=address, **options)
+        for index in range(2)
+    ]
 
+
+def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
+    both = functools.partial(on_two_machines, start)
     train = "train", "cartpole", *SMALL, "total_steps=1024", "--out"
     shared, alone = tmp_path / "shared", tmp_path / "alone"
     first, second = map(finish, both(*train, shared))
@@ -144,3 +149,41 @@ def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
     steps = [row["step"] for row in log(shared)]
     assert steps == sorted(set(steps))
     assert steps_saved(shared) == [1024, steps[-1]]
+
+
+def test_two_machines_step_their_own_simulators_and_outlast_a_death(start, tmp_path):
+    both = functools.partial(on_two_machines, start, PYTHONPATH=str(Path(__file__).parents[2]))
+    shared, alone = tmp_path / "shared", tmp_path / "alone"
+    config = (
+        "cartpole",
+        "env.id=python:tests.machines:Located",
+        f"env.kwargs.folder='{tmp_path}'",
+        "learner.id=python:tests.machines:Leaning",
+        *("total_steps=128", "log_every=64", "num_seeds=2", "network.hidden=[8]"),
+        *("env.num_envs=4", "learner.rollout_steps=16", "eval.episodes=4"),
+    )
+    for process in both("train", *config, "--out", shared):
+        finish(process)
+    first, second = ({*(tmp_path / f"seeds-{index}").read_text().split()} for index in range(2))
+    assert len(first) == len(second)
+    assert not first & second
+    jaxgae.train(jaxgae.Config.load(*config), out=alone)
+    assert {*(tmp_path / "seeds-0").read_text().split()} == first | second
+    chex.assert_trees_all_close(arrays(shared), arrays(alone), rtol=1e-3, atol=1e-5)
+    scores = [json.loads((run / "summary.json").read_text())["eval"] for run in (shared, alone)]
+    assert scores[0]["return"] == scores[1]["return"]
+
+    # One simulator of the second machine now raises, which stops its seed on both.
+    (tmp_path / "fail-1").touch()
+    survivor, victim = both("resume", shared, "total_steps=1e8", devices=2)
+    wait_for_rows(survivor, shared, 8)
+    victim.kill()
+    output = finish(survivor, 1)
+    assert "seed 0 stopped at its last good state: on machine 1, environment 0" in output
+    assert "error: lost contact with another machine" in output
+    steps = [row["step"] for row in log(shared) if row["seed"] == 1]
+    assert steps == list(range(64, steps[-1] + 1, 64))
+    assert steps_saved(shared) == [128, steps[-1]]
+    with pytest.warns(UserWarning, match="seed 0 failed earlier"):
+        summary = jaxgae.resume(shared, total_steps=steps[-1] + 64).summary
+    assert (summary["steps"], summary["failures"][1]) == (steps[-1] + 64, None)

@@ -32,6 +32,7 @@ from jaxgae.envs.simulators.groups import Group
 from jaxgae.envs.simulators.precision import PrecisionCheck
 from jaxgae.envs.simulators.reading import Step, warn
 from jaxgae.envs.simulators.seeding import SeedCheck, Trial
+from jaxgae.envs.simulators.sharing import ALONE, Sharing
 from jaxgae.envs.simulators.watchdog import Watchdog
 from jaxgae.envs.simulators.workers import CAN_STAGGER, WorkerGroup
 from jaxgae.estimators.decay import RewardAt
@@ -51,9 +52,13 @@ class SimulatorDriver:
         num_envs: int,
         reward_at: RewardAt | None,
         original: EnvSource = None,
+        sharing: Sharing = ALONE,
     ) -> None:
-        """`original` is a user's instance, where the other environments are copies of it."""
-        self.num_envs, self.original = num_envs, original
+        """`original` is a user's instance, where the other environments are copies of it.
+
+        A group has the `num_envs` of one machine, and so have the steps inside `on_own_rows`.
+        """
+        self.num_envs, self.original, self.sharing = num_envs * sharing.machines, original, sharing
         self.parameters: EnvParameters = {}
         self._watchdog = Watchdog()
         weakref.finalize(self, self._watchdog.close)
@@ -91,7 +96,9 @@ class SimulatorDriver:
         `summed` over steps must not be a level.
         """
         self._kept = self._kept.including(keys, summed)
-        found = {} if keys else self._trial_shapes()
+        with self.sharing.together():
+            own = {} if keys else self._trial_shapes()
+        found = {key: tuple(x) for each in self.sharing.told(own) for key, x in each.items()}
         named = dict.fromkeys(self._kept.named, self.spec.member_shape)
         self._info_shapes = self._info_shapes | found | named
         self.spec = dataclasses.replace(self.spec, info=tuple(self._info_shapes))
@@ -107,7 +114,8 @@ class SimulatorDriver:
     def use(self, index: int) -> None:
         """Direct `reset` and `step` to one seed's group."""
         while len(self._groups) <= index:
-            self._groups.append(self._make_group())
+            with self.sharing.together():
+                self._groups.append(self._make_group())
             if self.spec.info:
                 self._groups[-1].keep_info(self._kept, self.spec.info)
         self._group = self._groups[index]
@@ -131,8 +139,10 @@ class SimulatorDriver:
 
     def reset(self, key: Key) -> tuple[None, TimeStep]:
         _refuse_tracers(key)
-        self._reset(jax.random.key_data(key).tolist())
-        return None, self._batched(self._starts)[1]
+        with self.sharing.together():
+            self._reset(jax.random.key_data(key).tolist())
+            start = self._batched(self._starts)[1]
+        return None, self.sharing.joined(start)
 
     def noise(self, step_keys: Key, reset_keys: Key) -> None:
         return None
@@ -144,8 +154,14 @@ class SimulatorDriver:
         return None, *self._batched(pending)
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        return self.on_own_rows(functools.partial(python_scan, step), carry, inputs)
+
+    def on_own_rows(self, loop: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        """Run a scan on this machine's rows of `carry` [B] and `inputs` [T, B], and return all."""
         _refuse_tracers(inputs)
-        return python_scan(step, carry, inputs)
+        with self.sharing.together():
+            carry, outputs = loop(self.sharing.own(carry), self.sharing.own(inputs, 1))
+        return self.sharing.joined(carry), self.sharing.joined(outputs, 1)
 
     def staggered_shares(self) -> list[slice]:
         """Return each worker's environments, if from here on `exchange` can step them."""
@@ -173,7 +189,7 @@ class SimulatorDriver:
         return self._group is first and self._step_counts[first][0] < _SEEDING_STEPS[-1]
 
     def _reset(self, entropy: list[int]) -> None:
-        group, seeds = self._group, _seeds(entropy, self.num_envs)
+        group, seeds = self._group, self.sharing.own(_seeds(entropy, self.num_envs)).tolist()
         self._starts = self._watchdog.call(group.awaited, group.reset, seeds)
 
     def _trial(self, entropy: list[int]) -> Trial:
@@ -185,7 +201,7 @@ class SimulatorDriver:
         if self._step_counts[self._group].any():
             self._reset([0])  # The masks of the last reset no longer hold.
         start = self._batched(self._starts)[1]
-        shape = self.num_envs, *self.spec.member_shape
+        shape = len(self._starts), *self.spec.member_shape
         steps = self._steps(masks.first_allowed(self.spec.action_space, start.action_mask, shape))
         return {key: np.shape(x) for step in steps for key, x in (step.info or {}).items()}
 
@@ -275,8 +291,8 @@ class SimulatorDriver:
         )
 
 
-def _seeds(entropy: list[int], count: int) -> list[int]:
-    return (np.random.SeedSequence(entropy).generate_state(count) >> 1).tolist()
+def _seeds(entropy: list[int], count: int) -> np.ndarray:
+    return np.random.SeedSequence(entropy).generate_state(count) >> 1
 
 
 def _refuse_tracers(tree: PyTree) -> None:

@@ -1,0 +1,116 @@
+"""Sharing a batch of simulators among machines: each steps its own rows, and all get every row."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxgae.core import peers
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.records import is_key
+from jaxgae.core.types import Heads, PyTree, Tree
+from jaxgae.envs.crossing import Packing, shapes_in
+
+
+class Sharing:
+    """What one machine does alone, which is nothing."""
+
+    machines = 1
+
+    def each(self, num_envs: int) -> int:
+        """Return how many of a run's environments a machine has."""
+        if num_envs % self.machines:
+            raise ConfigError(
+                f"{self.machines} machines cannot share {num_envs} simulators evenly: make "
+                f"env.num_envs a multiple of {self.machines}"
+            )
+        return num_envs // self.machines
+
+    def own(self, tree: Tree, axis: int = 0) -> Tree:
+        """Return this machine's rows."""
+        return tree
+
+    def joined(self, tree: Tree, axis: int = 0) -> Tree:
+        """Return the rows of all machines, given this one's."""
+        return tree
+
+    def as_on_first(self, tree: Tree) -> Tree:
+        """Return the first machine's arrays, since unlike processors round differently."""
+        return tree
+
+    def told(self, news: PyTree) -> list[PyTree]:
+        """Return what each machine has to say, in JSON's types."""
+        return [news]
+
+    def narrowed(self, explore: Partial | None) -> Partial | None:
+        """Fit a function of the whole batch's policy to this machine's rows."""
+        return explore
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """If any machine fails inside, all raise the same error, and so stay in step."""
+        return contextlib.nullcontext()
+
+
+class AmongMachines(Sharing):
+    """All the processes of `jax.distributed` must make the same calls."""
+
+    def __init__(self) -> None:
+        self.machines, self._index = jax.process_count(), jax.process_index()
+
+    def own(self, tree: Tree, axis: int = 0) -> Tree:
+        return jax.tree.map(
+            lambda x: np.split(np.asarray(x), self.machines, axis)[self._index], tree
+        )
+
+    def joined(self, tree: Tree, axis: int = 0) -> Tree:
+        leaves, structure = jax.tree.flatten(tree)
+        packing = Packing(shapes_in(leaves))
+        each = map(packing.unpack, peers.gathered(packing.pack(leaves)))
+        return structure.unflatten([np.concatenate(own, axis) for own in zip(*each, strict=True)])
+
+    def as_on_first(self, tree: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(tree)
+        numbers = [leaf for leaf in leaves if not is_key(leaf)]
+        packing = Packing(shapes_in(numbers))
+        sent = iter(jax.device_put(packing.unpack(peers.from_first(packing.pack(numbers)))))
+        return structure.unflatten([leaf if is_key(leaf) else next(sent) for leaf in leaves])
+
+    def told(self, news: PyTree) -> list[PyTree]:
+        text = b"" if news is None else json.dumps(news).encode()
+        if not (longest := peers.gathered(np.array([len(text)], np.int32)).max()):
+            return [None] * self.machines
+        texts = peers.gathered(np.frombuffer(text.ljust(longest), np.uint8))
+        return [json.loads(own.tobytes().strip() or "null") for own in texts]
+
+    def narrowed(self, explore: Partial | None) -> Partial | None:
+        return explore and Partial(self._explore_own, explore)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except peers.MachineLost:
+            raise
+        except (Exception, SystemExit) as error:
+            ours = isinstance(error, ConfigError | TrainingError)
+            self._compare([isinstance(error, ConfigError), str(error) if ours else repr(error)])
+            raise
+        self._compare(None)
+
+    def _compare(self, failure: list | None) -> None:
+        """Raise the first machine's failure, unless all have fared alike."""
+        failures = self.told(failure)
+        if any(other != failure for other in failures):
+            index, (refused, reason) = next((i, own) for i, own in enumerate(failures) if own)
+            raise (ConfigError if refused else TrainingError)(f"on machine {index}, {reason}")
+
+    def _explore_own(self, explore: Callable[[Heads], Heads], policy: Heads) -> Heads:
+        whole = explore(jax.tree.map(lambda x: jnp.concatenate([x] * self.machines), policy))
+        return jax.tree.map(lambda x: jnp.split(x, self.machines)[self._index], whole)
+
+
+ALONE = Sharing()
