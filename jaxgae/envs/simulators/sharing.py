@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jaxgae.core import peers
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_key
-from jaxgae.core.types import Heads, PyTree, Tree
+from jaxgae.core.types import Heads, Numbers, PyTree, Tree
 from jaxgae.envs.crossing import Packing, shapes_in
 
 
@@ -67,17 +67,13 @@ class AmongMachines(Sharing):
         )
 
     def joined(self, tree: Tree, axis: int = 0) -> Tree:
-        leaves, structure = jax.tree.flatten(tree)
-        packing = Packing(shapes_in(leaves))
-        each = map(packing.unpack, peers.gathered(packing.pack(leaves)))
-        return structure.unflatten([np.concatenate(own, axis) for own in zip(*each, strict=True)])
+        packing, words = _packed(tree)
+        each = zip(*map(packing.unpack, peers.gathered(words)), strict=True)
+        return _refilled(tree, (np.concatenate(own, axis) for own in each))
 
     def as_on_first(self, tree: Tree) -> Tree:
-        leaves, structure = jax.tree.flatten(tree)
-        numbers = [leaf for leaf in leaves if not is_key(leaf)]
-        packing = Packing(shapes_in(numbers))
-        sent = iter(jax.device_put(packing.unpack(peers.from_first(packing.pack(numbers)))))
-        return structure.unflatten([leaf if is_key(leaf) else next(sent) for leaf in leaves])
+        packing, words = _packed(tree)
+        return _refilled(tree, iter(jax.device_put(packing.unpack(peers.from_first(words)))))
 
     def told(self, news: PyTree) -> list[PyTree]:
         text = b"" if news is None else json.dumps(news).encode()
@@ -114,3 +110,18 @@ class AmongMachines(Sharing):
 
 
 ALONE = Sharing()
+
+
+def _travels(leaf: Numbers) -> bool:
+    """Keys, and a record's defaults, are the same everywhere."""
+    return hasattr(leaf, "dtype") and not is_key(leaf)
+
+
+def _packed(tree: PyTree) -> tuple[Packing, np.ndarray]:
+    leaves = [*filter(_travels, jax.tree.leaves(tree))]
+    packing = Packing(shapes_in(leaves))
+    return packing, packing.pack(leaves)
+
+
+def _refilled(tree: Tree, arrays: Iterator[Numbers]) -> Tree:
+    return jax.tree.map(lambda leaf: next(arrays) if _travels(leaf) else leaf, tree)
