@@ -77,7 +77,7 @@ def measure(options: Options, num_envs: int, pool: ProcessPoolExecutor) -> str:
     return f"| {num_envs} | {rates} | {median_and_range(ratios(trained, alone))} |"
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", type=int, nargs="+", default=[4, 16])
     parser.add_argument("--workers", type=int, default=2)
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--milliseconds", type=float, default=2, help="a step's mean time")
     parser.add_argument("--sleep", action="store_true", help="sleep, and leave the CPU alone")
     parser.add_argument("--library", action="store_true", help="leave JAX's settings alone")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if not options.library:
         from jaxgae.cli import process
 

@@ -152,7 +152,8 @@ def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
 
 
 def test_two_machines_step_their_own_simulators_and_outlast_a_death(start, tmp_path):
-    both = functools.partial(on_two_machines, start, PYTHONPATH=str(Path(__file__).parents[2]))
+    quick = {"PYTHONPATH": str(Path(__file__).parents[2]), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    both = functools.partial(on_two_machines, start, devices=2, **quick)
     shared, alone = tmp_path / "shared", tmp_path / "alone"
     config = (
         "cartpole",
@@ -175,7 +176,7 @@ def test_two_machines_step_their_own_simulators_and_outlast_a_death(start, tmp_p
 
     # One simulator of the second machine now raises, which stops its seed on both.
     (tmp_path / "fail-1").touch()
-    survivor, victim = both("resume", shared, "total_steps=1e8", devices=2)
+    survivor, victim = both("resume", shared, "total_steps=1e8")
     wait_for_rows(survivor, shared, 8)
     victim.kill()
     output = finish(survivor, 1)

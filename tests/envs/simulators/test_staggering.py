@@ -2,16 +2,14 @@
 
 import functools
 import os
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import chex
 import jax
 import pytest
 
 import jaxgae
+from experiments.benchmarks import slow_simulator
 from jaxgae.envs.simulators.workers import CAN_STAGGER
 from tests.scripted import CountingTeam, Scripted
 from tests.toys import settings
@@ -78,10 +76,10 @@ def test_a_worker_overtakes_another_and_the_rows_are_those_of_one_process(team, 
         shared.driver.close()
 
 
-def test_the_benchmark_runs():
-    tiny = "--envs=2", "--rounds=2", "--steps=128", "--rollout-steps=64", "--milliseconds=0.01"
-    command = sys.executable, "-m", "experiments.benchmarks.slow_simulator", *tiny
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True)
+def test_the_benchmark_runs(capsys):
+    tiny = "--envs=2 --rounds=2 --steps=128 --rollout-steps=64 --milliseconds=0.01 --library"
+    slow_simulator.main(tiny.split())
+    printed = capsys.readouterr().out
     envs, alone, trained, _ = printed.splitlines()[-1].strip("| ").replace(",", "").split(" | ")
     assert envs == "2"
     assert min(float(alone), float(trained)) > 0
