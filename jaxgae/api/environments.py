@@ -27,7 +27,7 @@ from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.envs.simulators.groups import Group, LocalGroup
 from jaxgae.envs.simulators.ragged import with_padding
 from jaxgae.envs.simulators.reading import TimeKeys
-from jaxgae.envs.simulators.sharing import ALONE, AmongMachines, Sharing
+from jaxgae.envs.simulators.sharing import ALONE, Sharing
 from jaxgae.envs.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
 from jaxgae.envs.simulators.vector import VectorGroup
 from jaxgae.envs.simulators.workers import WorkerGroup
@@ -35,6 +35,7 @@ from jaxgae.envs.suites import envpool
 from jaxgae.envs.suites.registry import adapted
 from jaxgae.envs.time_limit import with_time_limit
 from jaxgae.training import machines
+from jaxgae.training.among_machines import AmongMachines
 
 
 def make_driver(section: EnvSection, env: EnvSource, sharing: Sharing = ALONE) -> Driver:

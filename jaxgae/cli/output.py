@@ -12,9 +12,9 @@ from typing import Any
 import typer
 
 from jaxgae.core.errors import ConfigError, TrainingError
-from jaxgae.core.peers import MachineLost
 from jaxgae.evaluation.confidence import half_width, mean_and_half_width
 from jaxgae.reports import tables
+from jaxgae.training.machines import MachineLost
 
 _SCORES, _SIDES = ("return", "reward_rate"), ("at_least", "at_most")
 

@@ -118,7 +118,7 @@ def host() -> jax.Device | None:
     return None
 
 
-def _fetched(array: jax.Array) -> np.ndarray:
+def _fetched(array: Numbers) -> np.ndarray:
     # Stay awake for a moment: waking a thread takes longer than a small policy does.
     deadline = time.perf_counter() + _POLL_SECONDS
     while not array.is_ready() and time.perf_counter() < deadline:
