@@ -56,11 +56,12 @@ class Judge:
             batch = cases[first : first + size]
             each = [(weights, journal.starts[0].env_parameters) for journal, _, weights in batch]
             keys = [evaluation_key(seed, occasion == "periodic") for _, seed, _ in batch]
-            scores = self.evaluator.together(
-                *jax.tree.map(lambda *own: np.array(own), *each),
-                jnp.stack(keys),
-                lambda share, at=first: show(min((at + share * size) / len(cases), 1)),
-            )
+            weights, parameters = jax.tree.map(lambda *own: np.array(own), *each)
+
+            def show_all(share: float, done: int = first) -> None:
+                show(min((done + share * size) / len(cases), 1))
+
+            scores = self.evaluator.together(weights, parameters, jnp.stack(keys), show_all)
             for index, score in scores.items():
                 journal, seed, _ = batch[index]
                 self._ahead[journal.slots[0], seed, occasion] = score
