@@ -52,6 +52,7 @@ def launch(name: str, python: str, seed: int, scratch: str) -> tuple[float, floa
         **os.environ,
         "JAX_COMPILATION_CACHE_DIR": str(Path(scratch, name)),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "PYTHONDONTWRITEBYTECODE": "",
     }
     out, started = Path(tempfile.mkdtemp(dir=scratch)), time.perf_counter()
     if name in SCRIPTS:

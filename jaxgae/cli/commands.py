@@ -60,6 +60,7 @@ def main(
 ) -> None:
     """Reinforcement learning in JAX for decisions that take time."""
     process.tune_cpu_backend()
+    process.collect_garbage_less()
     process.keep_compiled_programs()
     if distributed or coordinator or num_processes or process_id is not None:
         with plain_messages():

@@ -1,5 +1,7 @@
 """Setting up JAX for the command's own process. The library never does this."""
 
+import atexit
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from jaxgae.training import resources
 
 _MOST_CPU_DEVICES = 8
 _CACHE_BYTES = 10**9
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def tune_cpu_backend() -> None:
@@ -19,6 +22,12 @@ def tune_cpu_backend() -> None:
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0
     if not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         jax.config.update("jax_num_cpu_devices", min(resources.cores(), _MOST_CPU_DEVICES))
+
+
+def collect_garbage_less() -> None:
+    """Imports and tracing make a million objects that stay, and Python searches them repeatedly."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def keep_compiled_programs() -> None:

@@ -30,6 +30,8 @@ class Profile:
         donates: A chunk overwrites its state, and the last good one is kept by the host.
         critic_rows: The critic values a rollout in pieces of at most this many rows.
         loops_over_truncations: Their values are found one at a time, not in a second full pass.
+        skips_idle_resets: Large states are reset only at steps where some episode ends.
+        packs_decisions: A large team's few decisions are gathered before the model sees them.
         scan_method: How the learner solves GAE's recurrence.
     """
 
@@ -45,6 +47,8 @@ class Profile:
     donates: bool
     critic_rows: int
     loops_over_truncations: bool
+    skips_idle_resets: bool
+    packs_decisions: bool
     scan_method: Method
 
 
@@ -67,6 +71,8 @@ CPU = Profile(
     critic_rows=2**16,
     # They are rare, and a full pass doubles the critic's work.
     loops_over_truncations=True,
+    skips_idle_resets=True,
+    packs_decisions=True,
     scan_method="scan",
 )
 # An accelerator pays for each kernel and each visit to the host, and little for a kernel's width.
@@ -83,6 +89,10 @@ ACCELERATOR = Profile(
     donates=True,
     critic_rows=2**17,
     loops_over_truncations=False,
+    # A GPU tells the host which branch to take.
+    skips_idle_resets=False,
+    # Batched seeds would run both the packed update and its fallback.
+    packs_decisions=False,
     scan_method="associative",
 )
 

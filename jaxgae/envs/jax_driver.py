@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
-from jaxgae.core import masks, spaces
+from jaxgae.core import backend, masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
@@ -116,18 +116,21 @@ class JaxDriver:
         return bits(step_keys), resets
 
     def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
-        keys, resets = noise[0].keys(), noise[1]
-        if not self._bulk_resets:
-            resets = jax.vmap(self.pool or self._reset_one)(resets.keys())
-        return jax.vmap(self._step_one)(keys, state, action), resets
+        return jax.vmap(self._step_one)(noise[0].keys(), state, action), noise[1]
 
     def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
-        (state, timestep), (fresh, start) = pending
-        state, seen = select(
-            timestep.terminated | timestep.truncated,
-            (fresh, _for_next_decision(start)),
-            (state, _for_next_decision(timestep)),
-        )
+        (state, timestep), resets = pending
+        done, going_on = timestep.terminated | timestep.truncated, _for_next_decision(timestep)
+
+        def restarted() -> tuple[EnvState, PyTree]:
+            reset = jax.vmap(self.pool or self._reset_one)
+            fresh, start = resets if self._bulk_resets else reset(resets.keys())
+            return select(done, (fresh, _for_next_decision(start)), (state, going_on))
+
+        if self._bulk_resets or not backend.profile().skips_idle_resets:
+            state, seen = restarted()
+        else:
+            state, seen = jax.lax.cond(done.any(), restarted, lambda: (state, going_on))
         return state, timestep, TimeStep(**seen)
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:

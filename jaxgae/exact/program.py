@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy
+from scipy import sparse
 
 from jaxgae.exact.steps import Steps
 
@@ -65,7 +66,7 @@ def maximise(gains: np.ndarray, steps: Steps, rows: np.ndarray, limits: list[Lim
     units = np.array([usual(limit.amounts[columns]) for limit in limits])
     amounts = np.reshape([limit.amounts[columns] for limit in limits], (-1, len(columns)))
     balance = (leaving - steps.probabilities[columns]).T
-    result = optimize.linprog(
+    result = scipy.optimize.linprog(
         -gains[columns] / unit,
         A_ub=amounts / units[:, None],
         b_ub=np.array([limit.most for limit in limits]) * time / units,

@@ -75,6 +75,8 @@ class ActorCritic(nn.Module):
     space: Space
     # The critic's tower feeds one that is shared with other kinds of member.
     hands_over: bool = False
+    # POCA's baseline is wanted for the first member alone.
+    one_baseline: bool = False
 
     @nn.compact
     def __call__(self, inputs: Inputs, with_critic: bool) -> Outputs:
@@ -99,7 +101,7 @@ class ActorCritic(nn.Module):
             return Outputs(
                 policy=policy, value=value_head(towers[-1]).reshape(batch), memory=memory
             )
-        critic = TeamCritic(self.architecture, name="team_critic")
+        critic = TeamCritic(self.architecture, self.one_baseline, name="team_critic")
         value, baseline = critic(towers[-1].reshape(*batch, -1), inputs, value_head)
         return Outputs(policy=policy, value=value, baseline=baseline, memory=memory)
 

@@ -103,6 +103,13 @@ class Agent:
         agent.architecture = dataclasses.replace(self.architecture, members=members)
         return agent
 
+    def with_one_baseline(self) -> "Agent":
+        """Return this agent, whose built-in model gives only the first member's baseline."""
+        assert isinstance(self.model, BuiltInModel)
+        agent = copy.copy(self)
+        agent.model = BuiltInModel(self.model.module.clone(one_baseline=True))
+        return agent
+
     @property
     def row_counts(self) -> tuple[int, ...]:
         """The number of rows of each set, and then of each graph's edges."""

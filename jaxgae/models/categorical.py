@@ -107,7 +107,7 @@ class Categorical:
     def _log_probs(self, logits: jax.Array) -> list[jax.Array]:
         def normalized(group: jax.Array) -> jax.Array:
             group -= jax.lax.stop_gradient(_max(group))[..., None]
-            return group - jnp.log(_sum(jnp.exp(group)))[..., None]
+            return _less(group, jnp.log(_sum(jnp.exp(group))))
 
         return list(map(normalized, self._branches.by_choice(logits)))
 
@@ -147,6 +147,13 @@ def _over_last_axis(reduce: Callable, combine: Callable, array: jax.Array) -> ja
     if array.shape[-1] > backend.profile().spelled_out_terms:
         return reduce(array, axis=-1)
     return functools.reduce(combine, jnp.unstack(array, axis=-1))
+
+
+def _less(array: jax.Array, amount: jax.Array) -> jax.Array:
+    """Subtract along the last axis. The gradient of that is a reduction too."""
+    if array.shape[-1] > backend.profile().spelled_out_terms:
+        return array - amount[..., None]
+    return jnp.stack([column - amount for column in jnp.unstack(array, axis=-1)], axis=-1)
 
 
 _add = functools.partial(functools.reduce, jnp.add)

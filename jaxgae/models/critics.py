@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxgae.core.records import select
 from jaxgae.core.types import Features
 from jaxgae.models.architecture import Architecture
+from jaxgae.models.attention import Attention
 from jaxgae.models.layers import ACTIVATIONS, dense
 from jaxgae.models.model import Inputs
 
@@ -18,6 +19,7 @@ class TeamCritic(nn.Module):
     """From each member's features [..., A, F] to the value and any baseline."""
 
     architecture: Architecture
+    one_baseline: bool = False
 
     @nn.compact
     def __call__(
@@ -31,38 +33,35 @@ class TeamCritic(nn.Module):
             return value, None
 
         present, size = inputs.present, math.prod(self.architecture.member_shape)
-        states = self._layer("states", features, inputs.progress)
-        attended = self._attend("team", states, states, present[..., None, :])
+        state_of = self._layer("states")
+        states = state_of(features, inputs.progress)
         # Sums, unlike attention's averages, can tell two alike from three.
-        pooled = select(present, attended).sum(-2) / size
+        found = self._attention("team").total(states, present)
+        pooled = (select(present, states).sum(-2) + found) / size
         share = present.sum(-1, keepdims=True, dtype=jnp.float32) / size
-        value = value_head(self._layer("team", pooled, share))[..., 0]
+        value = value_head(self._layer("team")(pooled, share))[..., 0]
         if self.architecture.critic == "central":
             return value, None
 
-        others = present[..., None, :] & ~jnp.eye(present.shape[-1], dtype=bool)
-        acting = self._layer("acting", features, inputs.progress, inputs.action)
-        attended = self._attend("others", states, acting, others)
+        acting = self._layer("acting")(features, inputs.progress, inputs.action)
+        if self.one_baseline:
+            states = state_of(features[..., :1, :], inputs.progress[..., :1, :])
+        others = present[..., None, :] & ~jnp.eye(states.shape[-2], present.shape[-1], dtype=bool)
+        attended = states + self._attention("others")(states, acting, others)
         weights = others.astype(jnp.float32) / size
         baseline = self._estimate(
             "baseline", attended, weights @ acting, weights.sum(-1)[..., None]
         )
         return value, baseline
 
-    def _layer(self, name: str, *inputs: Features) -> jax.Array:
+    def _layer(self, name: str) -> Callable[..., jax.Array]:
         layer = dense(self.architecture.attention_size, math.sqrt(2), f"{name}_dense")
-        return ACTIVATIONS[self.architecture.activation](layer(jnp.concatenate(inputs, axis=-1)))
+        activation = ACTIVATIONS[self.architecture.activation]
+        return lambda *inputs: activation(layer(jnp.concatenate(inputs, axis=-1)))
 
     def _estimate(self, name: str, *inputs: Features) -> jax.Array:
-        return dense(1, 1.0, f"{name}_head")(self._layer(name, *inputs))[..., 0]
+        return dense(1, 1.0, f"{name}_head")(self._layer(name)(*inputs))[..., 0]
 
-    def _attend(
-        self, name: str, queries: jax.Array, keys: jax.Array, visible: jax.Array
-    ) -> jax.Array:
-        """Add to each query what it finds among the keys that `visible` [..., A or 1, A] shows."""
-        attention = nn.MultiHeadDotProductAttention(
-            self.architecture.attention_heads, name=f"{name}_attention"
-        )
-        found = attention(queries, keys, mask=visible[..., None, :, :])
-        # With every key hidden, a softmax would look at them all.
-        return queries + jnp.where(visible.any(-1, keepdims=True), found, 0)
+    def _attention(self, name: str) -> Attention:
+        sizes = self.architecture.attention_size, self.architecture.attention_heads
+        return Attention(*sizes, name=f"{name}_attention")

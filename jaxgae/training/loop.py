@@ -48,9 +48,8 @@ class Run:
             journals[0].saved_step, self._algorithm.steps_per_iteration
         )
         self._adviser = Adviser(self._algorithm)
-        journals[0].prove()
         started = time.perf_counter()
-        self._states = runner.start(self._starts, restore)
+        self._states = runner.start(self._starts, restore, meanwhile=journals[0].prove)
         self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
         if self._algorithm.driver.compiled:

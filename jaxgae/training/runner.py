@@ -25,6 +25,8 @@ _USABLE_MEMORY = 0.8
 
 # One seed's metrics [iterations], or the error of its simulators.
 Log = dict[str, np.ndarray] | TrainingError
+# Work for Python to do while XLA compiles.
+Chore = Callable[[], None]
 
 
 class Restore(NamedTuple):
@@ -44,7 +46,7 @@ class Runner(Protocol):
         """How many rows there is room for, in evaluating seeds together. 0 is one by one."""
         ...
 
-    def start(self, starts: Sequence[Start], restore: Restore | None) -> State:
+    def start(self, starts: Sequence[Start], restore: Restore | None, meanwhile: Chore) -> State:
         """Compile, and return the first states: new ones, or those restored to their shapes."""
         ...
 
@@ -97,18 +99,26 @@ class CompiledRunner:
         trained = self.together * self.algorithm.rows_per_iteration
         return batched * max(trained, self._profile.critic_rows)
 
-    def start(self, starts: Sequence[Start] = (), restore: Restore | None = None) -> State:
+    def start(
+        self,
+        starts: Sequence[Start] = (),
+        restore: Restore | None = None,
+        meanwhile: Chore = lambda: None,
+    ) -> State:
         seeds = np.array(self._seeds, np.uint32)
         start = stacked(starts or [self.algorithm.starts[0]] * len(seeds))
         init = jax.jit(self.init).trace(seeds, start)
         states = restore.fill(init.out_info) if restore and restore.episodes else None
         shardings = self._placement.shardings(init.out_info)
         self._merge = jax.jit(select, out_shardings=shardings)
-        with ThreadPoolExecutor(1) as pool:  # The two programs compile side by side.
+        with ThreadPoolExecutor(2) as pool:  # The two programs compile side by side.
             compiling = (
                 None if states else pool.submit(init.lower().compile, backend.compiler_options(0))
             )
-            self.program = self._fitted_program(init.out_info)
+            chunk = self.traced(init.out_info).lower()
+            program = pool.submit(chunk.compile, backend.compiler_options(1))
+            meanwhile()
+        self.program = self._fitted(program.result(), init.out_info)
         if compiling:
             states = compiling.result()(seeds, start)
             states = restore.fill(states) if restore else states
@@ -158,11 +168,10 @@ class CompiledRunner:
             donate_argnums=(0,) if self._profile.donates else (),
         ).trace(self._shares.one_of(states), np.int32(0))
 
-    def _fitted_program(self, states: State) -> jax.stages.Compiled:
-        """Compile, with fewer seeds together for as long as they overfill the memory."""
+    def _fitted(self, program: jax.stages.Compiled, states: State) -> jax.stages.Compiled:
+        """Compile again, with fewer seeds together for as long as they overfill the memory."""
         devices = self._placement.mesh.size
         while True:
-            program = self.traced(states).lower().compile(backend.compiler_options(1))
             usage = program.memory_analysis()
             each = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
             needed = each * devices * self._shares.threads
@@ -171,6 +180,7 @@ class CompiledRunner:
                 resources.check_fits(needed, devices)
                 return program
             self.together = largest_divisor(self._own_seeds, int(self.together * room / needed))
+            program = self.traced(states).lower().compile(backend.compiler_options(1))
 
     def _iterate(
         self, together: int, states: State, iterations: jax.Array

@@ -12,7 +12,7 @@ from jaxgae.core.types import Flags, Metrics
 from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import Start, State
-from jaxgae.training.runner import Log, Restore
+from jaxgae.training.runner import Chore, Log, Restore
 
 _stack = jax.jit(lambda states: jax.tree.map(lambda *x: jnp.stack(x), *states))
 _pick = jax.jit(lambda states, index: jax.tree.map(lambda x: x[index], states))
@@ -27,7 +27,8 @@ class SimulatorRunner:
     def __init__(self, algorithm: Algorithm, seeds: Sequence[int], driver: SimulatorDriver) -> None:
         self.algorithm, self._seeds, self._driver = algorithm, seeds, driver
 
-    def start(self, starts: Sequence[Start], restore: Restore | None) -> State:
+    def start(self, starts: Sequence[Start], restore: Restore | None, meanwhile: Chore) -> State:
+        meanwhile()
         slots, algorithm = range(len(self._seeds)), self.algorithm
         keys = [jax.random.key(seed) for seed in self._seeds]
         states = _stack([algorithm.init(keys[slot], starts[slot]) for slot in self.turns(slots)])

@@ -5,8 +5,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from gymnasium import spaces
-from scipy import integrate, special
 
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Key, Numbers
@@ -92,11 +92,11 @@ class Replacement(Parameterised):
             def at_quantile(share: float) -> np.ndarray:
                 return np.exp(-rate * scale * (-np.log1p(-share * failing)) ** (1 / shape))
 
-            on_failure, _ = integrate.quad_vec(at_quantile, 0, 1, epsrel=1e-12)
+            on_failure, _ = scipy.integrate.quad_vec(at_quantile, 0, 1, epsrel=1e-12)
             return by_outcome(np.exp(-rate * ages), np.minimum(on_failure, 1))
 
         order = 1 + 1 / shape
-        failure_age = scale * special.gamma(order) * special.gammainc(order, hazards) / failing
+        failure_age = scale * scipy.special.gamma(order) * scipy.special.gammainc(order, hazards) / failing
         return Tables(
             transitions=by_outcome(np.exp(-hazards), failing),
             rewards=-by_outcome(self.planned_cost, self.failure_cost),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,19 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import across
 from jaxgae.core.errors import ConfigError, blamed
-from jaxgae.core.records import is_used_by, select, spread
-from jaxgae.core.types import Memory, Metrics, Params, PyTree, Scalar
+from jaxgae.core.records import is_used_by
+from jaxgae.core.types import Metrics, Params, PyTree, Scalar
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import as_terms
 from jaxgae.learners.ppo.advantages import Targets
 from jaxgae.learners.ppo.loss import Loss, Minibatch, Surrogate, default_loss
+from jaxgae.learners.ppo.replay import Replay, Sequences
 from jaxgae.learners.ppo.shuffle import minibatch_indices
+from jaxgae.learners.ppo.sparse import SparseReplay
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
 
 _FORM = "loss(minibatch) -> (total, {name: scalar})"
-
-# Sequences [L, N], and the memory [N] that each started from.
-Sequences = tuple[tuple[Rollout, Targets], Memory]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,20 +36,21 @@ class Update:
         """Return the new state, and metrics averaged over the minibatches."""
         settings, hyper = self.setup.settings, state.hyperparameters
         sequences = _cut(rollout, self._normalized(targets, rollout), settings.sequence_length)
-
+        sparse = self.loss is default_loss and SparseReplay.suits(self.setup.agent)
+        replay = (SparseReplay if sparse else Replay)(self.setup, self.surrogate)
         vector, unravel = ravel_pytree(state.params)
 
         def gradient_step(carry: PyTree, indices: jax.Array) -> tuple[PyTree, PyTree]:
             before, active = carry
-
-            def objective(params: Params) -> tuple[Scalar, Metrics]:
-                chosen = _take(sequences, indices)
-                return self._judged(self._minibatch(state.replace(params=params), chosen))
-
             vector, optimizer = before
-            *stepped, metrics = self.setup.optimizer.step(
-                objective, vector, unravel, optimizer, hyper
-            )
+
+            def descend(minibatch_of: Callable[[State], Minibatch]) -> PyTree:
+                def objective(params: Params) -> tuple[Scalar, Metrics]:
+                    return self._judged(minibatch_of(state.replace(params=params)))
+
+                return self.setup.optimizer.step(objective, vector, unravel, optimizer, hyper)
+
+            *stepped, metrics = replay(descend, _take(sequences, indices))
             after, goes_on, kl = tuple(stepped), active, metrics.pop("_kl")
             if hyper.target_kl is not None:
                 goes_on = active & (kl <= hyper.target_kl)
@@ -77,39 +78,6 @@ class Update:
             return targets
         mean, variance = across.flat_moments(advantage, rollout.context.decided)
         return targets.replace(advantage=(advantage - mean) / (jnp.sqrt(variance) + 1e-8))
-
-    def _minibatch(self, state: State, sequences: Sequences) -> Minibatch:
-        (rows, targets), memory = sequences
-        context, timestep, like = rows.context, rows.timestep, rows.log_prob
-        outputs = self.setup.agent.unroll(
-            state.weights, context.replace(memory=memory), rows.sample
-        )
-        valued = targets.valued
-        if self.setup.spec.members and valued is None:
-            valued = jnp.ones(like.shape, bool)
-        return Minibatch(
-            log_ratio=select(context.decided, outputs.log_prob - rows.log_prob),
-            advantage=targets.advantage,
-            entropy=outputs.entropy,
-            value=spread(outputs.value, like),
-            value_target=spread(targets.value_target, like),
-            old_value=spread(targets.value, like),
-            baseline=outputs.baseline,
-            old_baseline=targets.baseline,
-            policy=outputs.policy,
-            extras=outputs.extras,
-            observation=context.observation,
-            action=rows.action,
-            reward=timestep.reward,
-            duration=spread(timestep.duration, like),
-            next_observation=timestep.observation,
-            info=timestep.info,
-            params=state.params,
-            hyperparameters=state.hyperparameters,
-            decided=context.decided,
-            valued=valued,
-            surrogate=self.surrogate,
-        )
 
     def _judged(self, minibatch: Minibatch) -> tuple[Scalar, Metrics]:
         """Return the loss, and its terms with those that every loss gets."""

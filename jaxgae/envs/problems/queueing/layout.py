@@ -5,7 +5,7 @@ import functools
 from types import ModuleType
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from jaxgae.core.types import Numbers
 
@@ -83,7 +83,7 @@ class Layout:
         # The solver takes tiny coefficients for 0, so each class gets its own unit of time.
         fastest = serves.max(1)
         serves, flows = serves / fastest[:, None], flows / fastest
-        best = optimize.linprog(
+        best = scipy.optimize.linprog(
             np.append(np.zeros(count), 1),
             A_ub=np.column_stack([works, -np.ones(len(works))]),
             b_ub=np.zeros(len(works)),
