@@ -1,23 +1,48 @@
-"""PPO's speed on brax's inverted pendulum beside brax's own PPO, in alternating runs.
+"""PPO's speed on brax's inverted pendulum beside brax's own PPO.
 
 Both train separate 256x256 SiLU actors and critics in float32 on 32-step rollouts, with 4 epochs of
-4 minibatches. Compiling and evaluation are left out. brax's PPO needs an older JAX and MuJoCo, so
-it gets its own virtual environment, which is made on first use.
+4 minibatches. Compiling and evaluation are left out. As compiling takes a minute, each contestant
+is one process, and a round is a turn of each at 32,768 steps. brax's PPO needs an older JAX and
+MuJoCo, so it gets its own virtual environment, which is made on first use.
 """
 
+import argparse
+import contextlib
 import functools
+import statistics
+import sys
+import time
 
-from experiments.benchmarks.alternating import Figures, Options, main, train_timed
+from experiments.benchmarks.alternating import Options, install, median_and_range, ratios
+from experiments.benchmarks.turns import started, turn
 
 TASK, BACKEND, HIDDEN = "inverted_pendulum", "positional", (256, 256)
-ROLLOUT_STEPS, EPOCHS, MINIBATCHES, STEPS = 32, 4, 4, 2**17
+ROLLOUT_STEPS, EPOCHS, MINIBATCHES, STEPS = 32, 4, 4, 2**15
 PEER = ["brax==0.14.2", "jax<0.10", "mujoco==3.6.*", "mujoco-mjx==3.6.*"]
+# brax may compile again in its second turn.
+_UNTIMED = 2
 
 
-def time_jaxgae(options: Options, as_command: bool) -> Figures:
+def hand_over(figure: float) -> None:
+    print("figure", figure, flush=True)
+    input()
+
+
+def run_jaxgae(options: Options, as_command: bool) -> float:
+    import jaxgae
+    from jaxgae.cli import process
+
+    if as_command:
+        process.tune_cpu_backend()
+    marks = [0.0]
+
+    def take_turns(report: object) -> None:
+        hand_over(STEPS / (time.perf_counter() - marks[-1]))
+        marks.append(time.perf_counter())
+
     config = {
-        "total_steps": STEPS,
-        "log_every": STEPS // 4,
+        "total_steps": (_UNTIMED + options.rounds) * STEPS,
+        "log_every": STEPS,
         "env": {"id": f"brax:{TASK}", "num_envs": options.envs, "kwargs": {"backend": BACKEND}},
         "learner": {
             "rollout_steps": ROLLOUT_STEPS,
@@ -26,20 +51,25 @@ def time_jaxgae(options: Options, as_command: bool) -> Figures:
             "learning_rate_schedule": "constant",
         },
         "network": {"hidden": HIDDEN, "activation": "silu"},
+        "eval": {"episodes": 1},
     }
-    result, figures = train_timed(config, as_command)
-    return {**figures, "return": result.summary["eval"]["return"][0]}
+    return jaxgae.train(config, callbacks=[take_turns], progress=False).summary["eval"]["return"][0]
 
 
-def time_brax(options: Options) -> Figures:
-    import jax
+def run_brax(options: Options) -> float:
     from brax import envs
     from brax.training.agents.ppo import networks, train
 
-    reports = []
+    returns = []
+
+    def take_turns(steps: int, metrics: dict[str, float]) -> None:
+        returns.append(metrics["eval/episode_reward"])
+        if steps:
+            hand_over(metrics["training/sps"])
+
     train.train(
         envs.get_environment(TASK, backend=BACKEND),
-        num_timesteps=STEPS,
+        num_timesteps=(_UNTIMED + options.rounds) * STEPS,
         episode_length=1000,
         num_envs=options.envs,
         unroll_length=ROLLOUT_STEPS,
@@ -54,26 +84,45 @@ def time_brax(options: Options) -> Figures:
             policy_hidden_layer_sizes=HIDDEN,
             value_hidden_layer_sizes=HIDDEN,
         ),
-        # One before training, and one after each quarter of it.
-        num_evals=5,
+        # One before training, and one after each turn.
+        num_evals=1 + _UNTIMED + options.rounds,
         num_eval_envs=1,
         deterministic_eval=True,
-        progress_fn=lambda steps, metrics: reports.append(metrics),
+        progress_fn=take_turns,
     )
-    # Like ours, the first quarter is not timed. brax may compile again in the second.
-    first, _, *later = (STEPS / 4 / report["training/sps"] for report in reports[1:])
-    return {
-        "speed": STEPS / 2 / sum(later),
-        "compile": first - later[-1],
-        "return": float(reports[-1]["eval/episode_reward"]),
-        "accelerated": jax.default_backend() != "cpu",
-    }
+    return returns[-1]
+
+
+CONTESTANTS = {
+    "brax": run_brax,
+    "jaxgae as a library": functools.partial(run_jaxgae, as_command=False),
+    "jaxgae as the command": functools.partial(run_jaxgae, as_command=True),
+}
+
+
+def main(peer_python: str, rounds: int) -> None:
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for name in CONTESTANTS:
+            python = peer_python if name == "brax" else sys.executable
+            command = python, "-m", __spec__.name, *sys.argv[1:], "--contestant", name
+            processes[name] = stack.enter_context(started(*command))
+        turns = [list(map(turn, processes.values())) for _ in range(_UNTIMED - 1 + rounds)]
+        speeds = list(zip(*turns[-rounds:], strict=True))
+        print("| | steps a second | times brax (range) | return |\n|---|---|---|---|")
+        for (name, process), own in zip(processes.items(), speeds, strict=True):
+            speedups = median_and_range(ratios(own, speeds[0]))
+            print(f"| {name} | {statistics.median(own):,.0f} | {speedups} | {turn(process):.0f} |")
 
 
 if __name__ == "__main__":
-    contestants = {
-        "brax": time_brax,
-        "jaxgae as a library": functools.partial(time_jaxgae, as_command=False),
-        "jaxgae as the command": functools.partial(time_jaxgae, as_command=True),
-    }
-    main(__spec__.name, __doc__, contestants, lambda: PEER)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--peer-python", help="a Python that already has the peer installed")
+    parser.add_argument("--contestant", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.contestant:
+        print("figure", CONTESTANTS[options.contestant](options))
+    else:
+        main(options.peer_python or install("brax", PEER), options.rounds)

@@ -1,7 +1,6 @@
-"""This checkout's speed and compile time beside another commit's, on CartPole with the defaults.
+"""This checkout's speed and compile time beside another commit's, on any shipped config.
 
-A machine's speed drifts within seconds. So in each round the two stay alive, as new processes with
-no compilation cache, and take turns at chunks of a fraction of a second.
+In each round the two are new processes with no compilation cache, which take turns at chunks.
 """
 
 import argparse
@@ -14,55 +13,44 @@ import tempfile
 from pathlib import Path
 
 from experiments.benchmarks.alternating import median_and_range
+from experiments.benchmarks.turns import started, turn
 
-CHUNKS = 20
 # It prints the seconds of each chunk and waits for its next turn, and at last those of compiling.
 RUN = """
 import sys, time, jaxgae
-envs, chunks, started = int(sys.argv[1]), int(sys.argv[2]), 0.0
+started = 0.0
 def take_turns(report):
     global started
-    print(time.perf_counter() - started, flush=True)
+    print("figure", time.perf_counter() - started, flush=True)
     input()
     started = time.perf_counter()
-steps = max(2**15, 2**11 * envs)
-config = {"total_steps": chunks * steps, "log_every": steps, "eval": {"episodes": 1}}
-config["env"] = {"id": "CartPole", "num_envs": envs}
+config = jaxgae.Config.load(*sys.argv[1:], "eval.episodes=1", "eval.max_steps=1")
 result = jaxgae.train(config, callbacks=[take_turns], progress=False)
-print(result.summary["compile_seconds"], flush=True)
+print("figure", result.summary["compile_seconds"], flush=True)
 """
 
 
-def started(checkout: Path, envs: int) -> subprocess.Popen:
-    """Return a process that has compiled, and waits for its turn."""
-    process = subprocess.Popen(
-        [sys.executable, "-c", RUN, str(envs), str(1 + CHUNKS)],
-        cwd=checkout,
-        env={**os.environ, "PYTHONPATH": str(checkout)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    process.stdout.readline()
-    return process
-
-
-def turn(process: subprocess.Popen) -> float:
-    print(file=process.stdin, flush=True)
-    return float(process.stdout.readline())
-
-
-def one_round(first: Path, second: Path, envs: int) -> tuple[float, float]:
+def one_round(first: Path, second: Path, options: argparse.Namespace) -> tuple[float, float]:
     """Return the first's speed and its compile time, each as a multiple of the second's."""
-    with started(first, envs) as one, started(second, envs) as other:
-        slowness = statistics.median(turn(one) / turn(other) for _ in range(CHUNKS))
+    sizes = f"log_every={options.steps}", f"total_steps={(1 + options.chunks) * options.steps}"
+
+    def run_in(checkout: Path) -> subprocess.Popen:
+        variables = {**os.environ, "PYTHONPATH": str(checkout)}
+        command = sys.executable, "-c", RUN, options.config, *options.overrides, *sizes
+        return started(*command, cwd=checkout, env=variables)
+
+    with run_in(first) as one, run_in(second) as other:
+        slowness = statistics.median(turn(one) / turn(other) for _ in range(options.chunks))
         return 1 / slowness, turn(one) / turn(other)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--envs", type=int, default=64)
+    parser.add_argument("config", nargs="?", default="cartpole")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--steps", type=int, default=2**15, help="in a chunk: whole iterations")
+    parser.add_argument("--chunks", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=7)
     options, rounds = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +59,7 @@ if __name__ == "__main__":
         shutil.unpack_archive(archive, other)
         for index in range(options.rounds):
             order = (-1) ** index
-            found = one_round(*[Path.cwd(), other][::order], options.envs)
+            found = one_round(*[Path.cwd(), other][::order], options)
             rounds.append([ratio**order for ratio in found])
             print(rounds[-1], file=sys.stderr)
     for figure, own in zip(("speed", "compile time"), zip(*rounds, strict=True), strict=True):

@@ -16,7 +16,9 @@ from jaxgae.api.stored import describe
 from jaxgae.config import Config
 from jaxgae.core import backend
 from jaxgae.core.errors import ConfigError, require
+from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.envs.simulators.driver import SimulatorDriver
+from jaxgae.envs.suites.physics import FromPhysics
 from jaxgae.evaluation.scoring import Evaluator
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.models.actions import Exploration
@@ -121,7 +123,9 @@ def compiled_run(
         least_rows = 0 if machines.several() else profile.least_rows
         threads = min(cores, most_threads or cores) if profile.threads_seeds else 1
         devices = jax.devices()[: config.max_devices]
-        runner = CompiledRunner(algorithm, seeds, schedule.log_every, devices, least_rows, threads)
+        effort = 3 if isinstance(driver, JaxDriver) and isinstance(driver.bare, FromPhysics) else 1
+        sizes = schedule.log_every, devices, least_rows, threads
+        runner = CompiledRunner(algorithm, seeds, *sizes, effort)
     return Run(runner, schedule, journals, _judge(config, algorithm), restore, tolerant)
 
 

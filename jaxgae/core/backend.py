@@ -119,7 +119,7 @@ def compiler_options(effort: int) -> CompilerOptions:
     """Return options for a CPU, where the time goes to matrix kernels that are prebuilt.
 
     Effort 1 runs a trainer as fast as the default and compiles it in about two thirds of the time.
-    Effort 0 suits a program that runs once.
+    Effort 0 suits a program that runs once, and effort 3 the long arithmetic of physics.
     """
     if not profile().tunes_compiler:
         return {}

@@ -82,8 +82,10 @@ class CompiledRunner:
         devices: Sequence[jax.Device],
         least_rows: int = 0,
         threads: int = 1,
+        effort: int = 1,
     ) -> None:
         self.algorithm, self._seeds, self._chunk = algorithm, seeds, chunk
+        self._options = backend.compiler_options(effort)
         self._placement = Placement.choose(algorithm, len(seeds), devices, least_rows)
         self._shares = Shares.choose(len(seeds), threads if self._placement.mesh.size == 1 else 1)
         self._everywhere = NamedSharding(self._placement.mesh, PartitionSpec())
@@ -116,7 +118,7 @@ class CompiledRunner:
                 None if states else pool.submit(init.lower().compile, backend.compiler_options(0))
             )
             chunk = self.traced(init.out_info).lower()
-            program = pool.submit(chunk.compile, backend.compiler_options(1))
+            program = pool.submit(chunk.compile, self._options)
             meanwhile()
         self.program = self._fitted(program.result(), init.out_info)
         if compiling:
@@ -180,7 +182,7 @@ class CompiledRunner:
                 resources.check_fits(needed, devices)
                 return program
             self.together = largest_divisor(self._own_seeds, int(self.together * room / needed))
-            program = self.traced(states).lower().compile(backend.compiler_options(1))
+            program = self.traced(states).lower().compile(self._options)
 
     def _iterate(
         self, together: int, states: State, iterations: jax.Array

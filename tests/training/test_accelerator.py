@@ -142,14 +142,17 @@ def test_a_chunk_on_an_accelerator_has_many_iterations():
 
 
 @pytest.mark.slow
-def test_bfloat16_rounds_the_factors_of_the_model_alone_and_is_stored(tmp_path):
+def test_bfloat16_is_asked_of_the_models_products_and_is_stored(tmp_path):
     config = settings(*SHORT, "env.id=CartPole", "eval.episodes=0", "learner.learning_rate=0")
     rough = jaxgae.train(jaxgae.Config.load(config, "network.precision=bfloat16"), out=tmp_path)
     exact = jaxgae.train(config)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(rough.policy().params)} == {"float32"}
     losses = [own.metrics[0]["value_loss"] for own in (rough, exact)]
-    assert losses[0] != losses[1]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
-    seen = np.float32([0.1, 0.2, 0.03, 0.4])
-    stored = jaxgae.load_policy(tmp_path).probabilities(seen)
-    np.testing.assert_array_equal(stored, rough.policy().probabilities(seen))
+
+    # A CPU multiplies in float32 whatever is asked, so only the program shows the request.
+    seen, stored = np.float32([0.1, 0.2, 0.03, 0.4]), jaxgae.load_policy(tmp_path)
+    for policy, expected in ((stored, True), (rough.policy(), True), (exact.policy(), False)):
+        lines = jax.jit(policy.probabilities).lower(seen).as_text().splitlines()
+        asked = {"precision_type = bf16" in line for line in lines if "dot_general" in line}
+        assert asked == {expected}
