@@ -92,6 +92,7 @@ def test_random_spaces_with_masks_and_memory(seed, export):
         activation=("tanh", "relu", "silu")[seed // 2 % 3],
         previous=("action", "reward", "duration") * (seed % 2),
         squash=seed % 4 == 1,
+        precision=("auto", "bfloat16")[seed % 2],
     )
     assert_acts_alike(export(policy, masked=True), policy)
 

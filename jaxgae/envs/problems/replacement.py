@@ -96,7 +96,9 @@ class Replacement(Parameterised):
             return by_outcome(np.exp(-rate * ages), np.minimum(on_failure, 1))
 
         order = 1 + 1 / shape
-        failure_age = scale * scipy.special.gamma(order) * scipy.special.gammainc(order, hazards) / failing
+        failure_age = (
+            scale * scipy.special.gamma(order) * scipy.special.gammainc(order, hazards) / failing
+        )
         return Tables(
             transitions=by_outcome(np.exp(-hazards), failing),
             rewards=-by_outcome(self.planned_cost, self.failure_cost),

@@ -58,15 +58,15 @@ class SparseReplay(Replay):
         """Return one row of slots: first the decisions, and then the sampled events' values."""
         decisions, values = self._decisions(state, sequences), self._values(state, sequences)
 
-        def joined(name: str) -> jax.Array | None:
+        def joined(name: str) -> PyTree:
             if (first := decisions.get(name)) is None:
                 return None
             second = values.get(name, jnp.zeros_like(values["valued"], first.dtype))
             return jnp.concatenate([first.ravel(), second.ravel()])[None]
 
         fields = {field.name: joined(field.name) for field in dataclasses.fields(Minibatch)}
-        settings = {"hyperparameters": state.hyperparameters, "surrogate": self.surrogate}
-        return Minibatch(**fields | settings)
+        fields.update(hyperparameters=state.hyperparameters, surrogate=self.surrogate)
+        return Minibatch(**fields)
 
     def _decisions(self, state: State, sequences: Sequences) -> dict[str, PyTree]:
         (rows, targets), _ = sequences

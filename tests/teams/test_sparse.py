@@ -1,0 +1,100 @@
+"""The shortcuts that a large team takes give what the long way gives."""
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgae
+from jaxgae.learners.ppo.advantages import Targets
+from jaxgae.learners.ppo.loss import clipped_surrogate
+from jaxgae.learners.ppo.sparse import SparseReplay
+from jaxgae.models.attention import Attention
+from tests.toys import settings
+
+EVENTS, MEMBERS = 16, 16
+
+
+def test_attention_is_flaxs_with_the_same_parameters():
+    rng = np.random.default_rng(0)
+    members = rng.normal(size=(3, 4, 6)).astype(np.float32)
+    present = np.array([[1, 1, 1, 1], [0, 1, 0, 1], [0, 0, 0, 0]], bool)
+    visible = present[:, None] & present[:, :, None]
+    ours, flax = Attention(6, 2), nn.MultiHeadDotProductAttention(2)
+    first = jax.jit(flax.init)(jax.random.key(0), members)
+    chex.assert_trees_all_equal(
+        first, jax.jit(ours.init)(jax.random.key(0), members, members, visible)
+    )
+
+    @jax.jit
+    def compared(params):
+        expected = flax.apply(params, members, mask=visible[:, None]) * present[..., None]
+        return (expected, expected[:, 1:2], expected.sum(1)), (
+            ours.apply(params, members, members, visible),
+            ours.apply(params, members[:, 1:2], members, visible[:, 1:2]),
+            ours.apply(params, members, present, method="total"),
+        )
+
+    moved = jax.tree.map(lambda x: x + rng.normal(0, 0.3, x.shape).astype(np.float32), first)
+    chex.assert_trees_all_close(*compared(moved), rtol=1e-4, atol=1e-5)
+
+
+def random_sequences(rollout, architecture, share_deciding):
+    """Make the events one minibatch, in which members are absent and decide at random."""
+    rng = np.random.default_rng(0)
+    rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rollout)
+    present = rng.random((1, EVENTS, MEMBERS)) < 0.8
+    deciding = present & (rng.random(present.shape) < share_deciding)
+    each, of_values = present.shape, present.shape[: 3 if architecture.critic == "own" else 2]
+    targets = Targets(
+        advantage=rng.normal(size=each),
+        value_target=rng.normal(size=of_values),
+        value=rng.normal(size=of_values),
+        valued=present if architecture.critic == "own" else None,
+        baseline=rng.normal(size=each) if architecture.critic == "counterfactual" else None,
+    )
+    context = rows.context.replace(present=present, deciding=deciding, memory=None)
+    return (rows.replace(context=context, log_prob=-rng.random(each)), targets), {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "mappo", "poca"])
+def test_packed_decisions_give_the_whole_teams_loss_and_gradient(name):
+    config = settings(
+        f"algorithm={name}",
+        *("env.id=JobCrew", f"env.kwargs.num_members={MEMBERS}", "env.num_envs=1"),
+        *(f"learner.rollout_steps={EVENTS}", "learner.minibatches=1", "learner.value_clip=0.5"),
+        "network.attention_size=8",
+    )
+    algorithm = jaxgae.make_algorithm(config)
+    assert SparseReplay.suits(algorithm.agent)
+    state = jax.jit(algorithm.init)(jax.random.key(0))
+    rollout = jax.jit(algorithm.learner.collect)(state)[1]
+    replay = SparseReplay(algorithm.learner.setup, clipped_surrogate)
+
+    def descend(minibatch_of):
+        def objective(params):
+            minibatch = minibatch_of(state.replace(params=params))
+            total, terms = jaxgae.default_loss(minibatch)
+            return total, (terms, jnp.int32(minibatch.decided.size))
+
+        gradient, (terms, slots) = jax.grad(objective, has_aux=True)(state.params)
+        return (gradient, terms), slots
+
+    step = jax.jit(lambda sequences: replay(descend, sequences))
+    whole = jax.jit(lambda sequences: descend(lambda own: replay.whole(own, sequences))[0])
+    for share_deciding, packed in ((0.08, True), (0.0, True), (0.5, False)):
+        sequences = random_sequences(rollout, algorithm.agent.architecture, share_deciding)
+        found, slots = step(sequences)
+        assert (slots < EVENTS * MEMBERS) == packed
+        chex.assert_trees_all_close(found, whole(sequences), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_large_team_learns_the_same_on_two_devices():
+    sizes = "env.kwargs.num_members=16", "env.num_envs=4", "learner.epochs=1", "total_steps=512"
+    config = jaxgae.Config.load("job_crew", "algorithm=ppo", "eval.episodes=0", *sizes)
+    one, two = (jaxgae.train(jaxgae.Config.load(config, f"max_devices={n}")) for n in (1, 2))
+    chex.assert_trees_all_close(one.policy().params, two.policy().params, rtol=1e-3, atol=1e-4)
