@@ -65,7 +65,8 @@ def train_afresh(
         with machines.together():
             for config, journal in zip(configs, journals, strict=True):
                 stack.enter_context(_in_new_folder(journal, describe(config, parts)))
-        run = compiled_run(configs[0], algorithm, journals, configs[0].max_devices, None, tolerant)
+        threads = threads_for(configs[0].max_devices)
+        run = compiled_run(configs[0], algorithm, journals, threads, None, tolerant)
         return run.train(callbacks, progress, interrupts)
 
 
@@ -102,11 +103,17 @@ def new_journal(
     return Journal(seeds, range(index * count, (index + 1) * count), starts, folder, **earlier)
 
 
+def threads_for(max_devices: int | None, cores: int | None = None) -> int:
+    """Return how many threads may share the seeds, by default on this machine's cores."""
+    cores = cores or resources.cores()
+    return min(cores, max_devices or cores)
+
+
 def compiled_run(
     config: Config,
     algorithm: Algorithm,
     journals: Sequence[Journal],
-    most_threads: int | None,
+    threads: int,
     restore: Restore | None,
     tolerant: bool,
 ) -> Run:
@@ -118,10 +125,10 @@ def compiled_run(
     if isinstance(driver, SimulatorDriver):
         runner = SimulatorRunner(algorithm, seeds, driver)
     else:
-        profile, cores = backend.profile(), resources.cores()
+        profile = backend.profile()
         # Between machines, an idle one is worse than a wait.
         least_rows = 0 if machines.several() else profile.least_rows
-        threads = min(cores, most_threads or cores) if profile.threads_seeds else 1
+        threads = threads if profile.threads_seeds else 1
         devices = jax.devices()[: config.max_devices]
         effort = 3 if isinstance(driver, JaxDriver) and isinstance(driver.bare, FromPhysics) else 1
         sizes = schedule.log_every, devices, least_rows, threads

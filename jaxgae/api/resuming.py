@@ -13,7 +13,14 @@ import numpy as np
 
 from jaxgae.api.algorithms import fitted
 from jaxgae.api.head_starts import give_head_start
-from jaxgae.api.launching import check_loggers, compiled_run, new_journal, opened, tracking
+from jaxgae.api.launching import (
+    check_loggers,
+    compiled_run,
+    new_journal,
+    opened,
+    threads_for,
+    tracking,
+)
 from jaxgae.api.parts import KEYS, Parts
 from jaxgae.api.stored import given_parts, stored_config
 from jaxgae.config import Config
@@ -65,8 +72,8 @@ def resume_run(
         journal = new_journal(config, parts, algorithm, own, **earlier)
         journal.best = _bests(folder, config, parts, journal.rows)
         restore = _restore(checkpoint, config, algorithm) if checkpoint else None
-        most_threads = changes.get("max_devices") or stored.get("max_devices")
-        run = compiled_run(config, algorithm, [journal], most_threads, restore, tolerant)
+        threads = _threads(stored, changes.get("max_devices"))
+        run = compiled_run(config, algorithm, [journal], threads, restore, tolerant)
         with machines.together():
             if journal.folder:
                 folder.rewind(journal.saved_step, journal.rows)
@@ -154,6 +161,13 @@ def _cpu_devices(stored: dict[str, Any]) -> int | None:
     if machines.several() or not stored.get("device") == jax.devices()[0].device_kind == "cpu":
         return None
     return min(filter(None, (stored.get("max_devices"), stored.get("num_devices"))), default=None)
+
+
+def _threads(stored: dict[str, Any], max_devices: int | None) -> int:
+    """Keep the run's own number, since it decides which seeds are batched, and so the rounding."""
+    if max_devices:
+        return threads_for(max_devices)
+    return threads_for(stored.get("max_devices"), stored.get("num_cores"))
 
 
 def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: int) -> None:

@@ -13,6 +13,7 @@ from jaxgae.config import Config
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource
 from jaxgae.storage.store import FORMAT_VERSION
+from jaxgae.training import resources
 
 _PACKAGES = ("jaxgae", "jax", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
@@ -32,6 +33,7 @@ def describe(config: Config, parts: Parts) -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
         "num_devices": jax.device_count(),
+        "num_cores": resources.cores(),
     }
 
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxgae
+from jaxgae.training import resources
 from jaxgae.training.placement import Placement
 from jaxgae.training.runner import CompiledRunner, seed_state
 from jaxgae.training.shares import Shares
@@ -80,3 +81,16 @@ def test_threads_give_what_devices_give():
         return jax.device_get(states.params), metrics["value_loss"]
 
     chex.assert_trees_all_close(learned(1, 2), learned(2, 1), rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_its_threads_whatever_the_cores(monkeypatch, tmp_path):
+    asked, choose = [], Shares.choose
+    monkeypatch.setattr(Shares, "choose", lambda *sizes: asked.append(sizes[1]) or choose(*sizes))
+    monkeypatch.setattr(resources, "cores", lambda: 3)
+    sizes = "num_seeds=3", "env.num_envs=1", "total_steps=64", "learner.epochs=1", "eval.episodes=0"
+    config = settings(*sizes).model_copy(update={"max_devices": None})
+    jaxgae.train(config, env=Bandit((0, 1), (1, 1)), out=tmp_path)
+    monkeypatch.setattr(resources, "cores", lambda: 1)
+    jaxgae.resume(tmp_path, env=Bandit((0, 1), (1, 1)), total_steps=128)
+    assert asked == [3, 3]
