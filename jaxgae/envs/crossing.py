@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from jaxgae.core.types import Numbers, PyTree
 
@@ -76,7 +76,8 @@ class Crossing:
     """
 
     def __init__(self, function: Callable, device: jax.Device | None = None) -> None:
-        self._function, self._sharding = function, device and SingleDeviceSharding(device)
+        self._function = function
+        self._sharding = device and make_single_device_sharding(device)
         self._calls: dict[tuple, Callable] = {}
 
     def __call__(self, resident: PyTree, *arguments: PyTree) -> PyTree:
