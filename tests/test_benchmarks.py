@@ -1,4 +1,4 @@
-"""The benchmarks that need no peer run as documented. No test judges a speed."""
+"""Benchmarks take turns, and compare two commits. No test judges a speed."""
 
 import re
 import subprocess
