@@ -4,6 +4,7 @@ Customers arrive at random, six times as fast in the busy season. Each buys one 
 stock, and is lost if not. The manager decides after every customer, delivery and change of season.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,8 +26,10 @@ CONFIG = "experiments/configs/inventory.toml"
 class Shop:
     """The manager sees stock, items on order and the season. One order may be open at a time."""
 
-    def __init__(self, sim: simpy.Environment, agent: Any, rng: np.random.Generator) -> None:
-        self.sim, self.agent = sim, agent
+    def __init__(
+        self, sim: simpy.Environment, agent: Any, rng: np.random.Generator, unit: float = 1.0
+    ) -> None:
+        self.sim, self.agent, self.unit = sim, agent, unit
         self.stock, self.on_order, self.busy = 10, 0, int(rng.integers(2))
         # Separate streams give every policy the same customers and seasons for one seed.
         self.arrivals, self.weather, self.carrier = rng.spawn(3)
@@ -34,9 +37,12 @@ class Shop:
         sim.process(self.seasons())
         sim.process(self.manager())
 
+    def wait(self, days: float) -> simpy.Event:
+        return self.sim.timeout(days * self.unit)
+
     def manager(self) -> Iterator[simpy.Event]:
         while True:
-            self.agent.pay_rate(-HOLDING_COST_A_DAY * self.stock)
+            self.agent.pay_rate(-HOLDING_COST_A_DAY * self.stock / self.unit)
             self.agent.report_level(stock=self.stock)
             room = 0 if self.on_order else CAPACITY - self.stock
             observation = self.stock, self.on_order, self.busy
@@ -51,7 +57,7 @@ class Shop:
     def customers(self) -> Iterator[simpy.Event]:
         while True:
             try:
-                yield self.sim.timeout(self.arrivals.exponential(1 / DEMAND_A_DAY[self.busy]))
+                yield self.wait(self.arrivals.exponential(1 / DEMAND_A_DAY[self.busy]))
             except simpy.Interrupt:
                 continue  # The season changed, so draw the wait again at the new rate.
             self.agent.report(lost=not self.stock)
@@ -62,21 +68,23 @@ class Shop:
 
     def seasons(self) -> Iterator[simpy.Event]:
         while True:
-            yield self.sim.timeout(self.weather.exponential(SEASON_DAYS))
+            yield self.wait(self.weather.exponential(SEASON_DAYS))
             self.busy = 1 - self.busy
             self.buying.interrupt()
             self.something_happened.succeed()
 
     def delivery(self) -> Iterator[simpy.Event]:
-        yield self.sim.timeout(self.carrier.uniform(*DELIVERY_DAYS))
+        yield self.wait(self.carrier.uniform(*DELIVERY_DAYS))
         self.stock, self.on_order = self.stock + self.on_order, 0
         self.something_happened.succeed()
 
 
-def make_env() -> gymnasium.Env:
+def make_env(unit: float = 1.0) -> gymnasium.Env:
+    """A day lasts `unit` on the clock: 86,400 runs the same shop in seconds."""
     observations = gymnasium.spaces.Box(0, CAPACITY, (3,))
     actions = gymnasium.spaces.Discrete(len(ORDERS))
-    return jaxgae.envs.from_simpy(Shop, observations, actions, until=EPISODE_DAYS)
+    model = functools.partial(Shop, unit=unit)
+    return jaxgae.envs.from_simpy(model, observations, actions, until=EPISODE_DAYS * unit)
 
 
 def reorder_rule(level: int, action: int) -> Callable[[np.ndarray, np.ndarray], int]:

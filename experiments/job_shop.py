@@ -9,6 +9,7 @@ waiting for a job, or change to another.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import simpy
+from numpy.typing import ArrayLike
 
 import jaxgae
 
@@ -46,6 +48,10 @@ class Batch(NamedTuple):
     pressure: float = 0.0  # the jobs, each weighted by how little slack it has
 
 
+TIMES = "set_up", "processing", "slack", "due", "waited"
+IS_TIME = np.array([name in TIMES for name in Batch._fields] * FAMILIES + [False] * 4)
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
     family: int
@@ -68,8 +74,10 @@ def atcs(batch: Batch) -> float:
 class Shop:
     """The model: `Shop(sim, agent, rng)` starts its processes."""
 
-    def __init__(self, sim: simpy.Environment, agent: Any, rng: np.random.Generator) -> None:
-        self.sim, self.agent, self.overdue = sim, agent, 0
+    def __init__(
+        self, sim: simpy.Environment, agent: Any, rng: np.random.Generator, unit: float = 1.0
+    ) -> None:
+        self.sim, self.agent, self.unit, self.overdue = sim, agent, unit, 0
         self.queues: list[list[Job]] = [[] for _ in range(MACHINES)]
         self.running: list[Job | None] = [None] * MACHINES
         self.families = [0] * MACHINES
@@ -79,28 +87,35 @@ class Shop:
         for machine in range(MACHINES):
             sim.process(self.machine(machine))
 
+    @property
+    def now(self) -> float:
+        return self.sim.now / self.unit
+
+    def wait(self, hours: float) -> simpy.Event:
+        return self.sim.timeout(hours * self.unit)
+
     def arrivals(self, rng: np.random.Generator) -> Iterator:
         """No decision touches `rng`, so one seed gives every policy the same jobs."""
         while True:
-            yield self.sim.timeout(rng.exponential(HOURS_BETWEEN_JOBS))
+            yield self.wait(rng.exponential(HOURS_BETWEEN_JOBS))
             route = rng.permutation(MACHINES)[: rng.integers(2, MACHINES + 1)].tolist()
             operations = [(machine, rng.uniform(*PROCESSING)) for machine in route]
             allowed = sum(hours for _, hours in operations) * rng.uniform(*ALLOWANCE)
-            job = Job(int(rng.integers(FAMILIES)), operations, self.sim.now + allowed)
+            job = Job(int(rng.integers(FAMILIES)), operations, self.now + allowed)
             for machine in route:
                 self.expected[machine][job.family] += 1
             self.sim.process(self.deadline(job))
             self.send_on(job)
 
     def deadline(self, job: Job) -> Iterator:
-        yield self.sim.timeout(job.due - self.sim.now)
+        yield self.wait(job.due - self.now)
         if job.operations:
             job.overdue = True
             self.count_overdue(+1)
 
     def count_overdue(self, change: int) -> None:
         self.overdue += change
-        self.agent.pay_rate(-COST_AN_OVERDUE_HOUR * self.overdue)
+        self.agent.pay_rate(-COST_AN_OVERDUE_HOUR * self.overdue / self.unit)
 
     def send_on(self, job: Job) -> None:
         if not job.operations:
@@ -108,7 +123,7 @@ class Shop:
             self.count_overdue(-job.overdue)
             return
         (machine, hours), *later = job.operations
-        job.queued = self.sim.now
+        job.queued = self.now
         job.latest_start = job.due - hours - LEAD * sum(hours for _, hours in later)
         self.queues[machine].append(job)
         self.expected[machine][job.family] -= 1
@@ -120,7 +135,7 @@ class Shop:
             job = yield from self.choose(machine)
             if job is None:
                 self.wakers[machine] = self.sim.event()
-                yield self.wakers[machine] | self.sim.timeout(LONGEST_WAIT)
+                yield self.wakers[machine] | self.wait(LONGEST_WAIT)
                 continue
             self.queues[machine].remove(job)
             set_up = SET_UP[self.families[machine]][job.family]
@@ -128,7 +143,7 @@ class Shop:
             if set_up:
                 self.agent.pay(-SET_UP_COST)
                 self.agent.report(set_ups=1)
-            yield self.sim.timeout(set_up + job.operations[0][1])
+            yield self.wait(set_up + job.operations[0][1])
             self.running[machine] = None
             del job.operations[0]
             self.send_on(job)
@@ -143,10 +158,11 @@ class Shop:
         if not any(mask[1:]):
             return jobs[0]
         observation = [value for batch in batches for value in batch] + self.elsewhere(machine)
+        observation = rescaled(observation, self.unit)
         return jobs[(yield self.agent.decide(observation, action_mask=mask))]
 
     def batch(self, machine: int, family: int) -> tuple[Batch, Job | None]:
-        now, set_up = self.sim.now, SET_UP[self.families[machine]][family]
+        now, set_up = self.now, SET_UP[self.families[machine]][family]
         coming = sum(
             job.family == family and len(job.operations) > 1 and job.operations[1][0] == machine
             for job in self.running
@@ -161,7 +177,7 @@ class Shop:
         return Batch(*known, *times, now - first.queued, self.pressure(jobs)), first
 
     def pressure(self, jobs: list[Job]) -> float:
-        now = self.sim.now
+        now = self.now
         return sum(math.exp(-max(job.latest_start - now, 0) / SLACK_SCALE) for job in jobs)
 
     def elsewhere(self, machine: int) -> list[float]:
@@ -174,9 +190,21 @@ class Shop:
         return [len(jobs), self.pressure(jobs), set_ups, self.overdue]
 
 
-def make_env() -> gymnasium.Env:
+def make_env(unit: float = 1.0) -> gymnasium.Env:
+    """An hour lasts `unit` on the clock and in observations: 3,600 runs the shop in seconds."""
     observations = gymnasium.spaces.Box(-np.inf, np.inf, (FAMILIES * len(Batch._fields) + 4,))
-    return jaxgae.envs.from_simpy(Shop, observations, gymnasium.spaces.Discrete(FAMILIES), HOURS)
+    model, actions = functools.partial(Shop, unit=unit), gymnasium.spaces.Discrete(FAMILIES)
+    return jaxgae.envs.from_simpy(model, observations, actions, HOURS * unit)
+
+
+def rescaled(observation: ArrayLike, factor: float) -> np.ndarray:
+    """Multiply the times in an observation by `factor`."""
+    return np.where(IS_TIME, factor, 1.0) * observation
+
+
+def in_unit(rule: Rule, unit: float) -> Rule:
+    """Adapt a rule, which thinks in hours, to `make_env(unit)`."""
+    return lambda observation, action_mask: rule(rescaled(observation, 1 / unit), action_mask)
 
 
 def batches_in(observation: np.ndarray) -> list[Batch]:

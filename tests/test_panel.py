@@ -1,0 +1,176 @@
+"""The panel's optima, its environments against their tables, and the models in other units."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgae
+from experiments import ambulance, inventory, job_shop
+from experiments.panel import scores
+from experiments.panel.batch_server import BatchServer
+from experiments.panel.lost_sales import LostSales
+from experiments.panel.polling import Polling, exhaustive
+from experiments.panel.production import Production
+from experiments.panel.units import InUnits
+from jaxgae import envs, exact
+
+
+def as_policy(rule):
+    return types.SimpleNamespace(act=lambda observation, action_mask: (rule(observation), None))
+
+
+def at_least(count):
+    return lambda observation: (observation[..., -1] >= count).astype(int)
+
+
+def base_stock(observation):
+    return (29 - observation.sum(-1)).clip(0, 6).astype(int)
+
+
+def always(action):
+    return lambda observation: np.full(len(observation), action)
+
+
+def simulated_rate(env, rule, instances=64, steps=2000, warm_up=100):
+    """Return the reward rate and its standard error."""
+
+    def step(carry, key):
+        state, timestep = env.step(key, carry[0], rule(carry[1]))
+        return (state, timestep.observation), (timestep.reward, timestep.duration)
+
+    def totals(key):
+        keys = jax.random.split(key, warm_up + steps + 1)
+        state, timestep = env.reset(keys[0])
+        _, figures = jax.lax.scan(step, (state, timestep.observation), keys[1:])
+        return [each[warm_up:].sum() for each in figures]
+
+    rewards, times = jax.jit(jax.vmap(totals))(jax.random.split(jax.random.key(0), instances))
+    rewards, times = np.array(rewards, float), np.array(times, float)
+    return rewards.sum() / times.sum(), (rewards / times).std() / instances**0.5
+
+
+def episode(env, rule):
+    """Return the observations and the total reward of one seeded episode."""
+    (observation, info), done, seen, total = env.reset(seed=0), [False], [], 0.0
+    while not any(done):
+        observation, reward, *done, info = env.step(rule(observation, info["action_mask"]))
+        seen.append(observation)
+        total += reward
+    return np.array(seen), total
+
+
+# A short queue keeps the tables small, and makes its lost arrivals count.
+SMALL_POLLING = Polling(capacity=4)
+
+
+@pytest.mark.parametrize(
+    ("env", "optimum"),
+    [
+        (Polling(), -4.4659),
+        (LostSales(), -6.836),
+        (LostSales(penalty=19, lead_time=2, cap=None), -7.664),
+        (Production(), 0.03418),
+        (BatchServer(), -5.7715),
+    ],
+)
+def test_optima(env, optimum):
+    assert scores.optimal_rate(env) == pytest.approx(optimum, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("env", "rule", "rate"),
+    [(Polling(), exhaustive, -4.882), (Production(), at_least(7), 0.03047)],
+)
+def test_rates_of_rules(env, rule, rate):
+    assert scores.reward_rate(env, as_policy(rule)) == pytest.approx(rate, rel=1e-4)
+
+
+@pytest.mark.parametrize("env", [SMALL_POLLING, Production(), BatchServer()])
+def test_the_best_policy_per_decision_is_not_the_best(env):
+    actions = exact.solve(env.tables().per_step(), objective="average").policy
+    assert scores.share_of_optimum(env, as_policy(lambda _: actions)) < 97
+
+
+@pytest.mark.parametrize(
+    ("env", "rule"),
+    [
+        (SMALL_POLLING, exhaustive),
+        (LostSales(cap=10), base_stock),
+        (LostSales(cap=None), base_stock),
+        (Production(), at_least(5)),
+        (BatchServer(), at_least(4)),
+    ],
+)
+def test_simulation_agrees_with_the_tables(env, rule):
+    rate, error = simulated_rate(env, rule)
+    assert error < 0.01 * abs(rate)
+    assert rate == pytest.approx(scores.reward_rate(env, as_policy(rule)), abs=4 * error)
+
+
+def test_lost_sales_shortcuts_agree_with_the_solver():
+    env = LostSales(lead_time=2, cap=20)
+    tables, actions = env.tables(), base_stock(env.table_observations())
+    assert env.optimal_rate() == pytest.approx(exact.solve(tables, objective="average").reward_rate)
+    scored = exact.evaluate(tables, actions, objective="average")
+    assert env.rate_of(base_stock) == pytest.approx(scored.reward_rate)
+
+
+def test_stock_that_runs_away_scores_nothing():
+    assert scores.share_of_optimum(LostSales(lead_time=2, cap=None), as_policy(always(6))) == 0
+
+
+def test_a_policy_with_several_closed_classes_is_scored():
+    # A server that only waits stays at either queue for ever, while both fill.
+    assert scores.reward_rate(SMALL_POLLING, as_policy(always(2))) == pytest.approx(-20)
+
+
+@pytest.mark.parametrize(
+    "env", [envs.TwoState(), envs.Replacement(), envs.JobSelection(), envs.Admission()]
+)
+def test_the_best_policy_scores_100_in_any_units(env):
+    best = exact.solve(env.tables(), objective="average").policy
+    assert scores.share_of_optimum(InUnits(env), as_policy(lambda _: best)) == pytest.approx(100)
+
+
+def test_units_scale_times_and_money_alone():
+    given = jaxgae.TimeStep(
+        observation=1,
+        reward=3.0,
+        duration=2.0,
+        action_mask=jnp.array([True, False]),
+        reward_parts=jnp.array([1.0, 2.0]),
+        reward_offsets=jnp.array([0.0, 1.0]),
+        group_reward=4.0,
+    )
+    env = InUnits(types.SimpleNamespace(step=lambda *_: ((), given), reward_at="end"), 60, 10)
+    expected = given.replace(
+        reward=30.0,
+        duration=120.0,
+        reward_parts=jnp.array([10.0, 20.0]),
+        reward_offsets=jnp.array([0.0, 60.0]),
+        group_reward=40.0,
+    )
+    jax.tree.map(np.testing.assert_array_equal, env.step(None, (), 0)[1], expected)
+    assert env.reward_at == "end"
+
+
+def test_the_job_shop_is_the_same_in_seconds():
+    seen, total = episode(job_shop.make_env(), job_shop.patient_atcs)
+    in_seconds = episode(job_shop.make_env(3600), job_shop.in_unit(job_shop.patient_atcs, 3600))
+    np.testing.assert_allclose(in_seconds[0], job_shop.rescaled(seen, 3600), rtol=1e-5, atol=1e-5)
+    assert in_seconds[1] == pytest.approx(total)
+
+
+def test_the_inventory_is_the_same_in_seconds():
+    rule = inventory.reorder_rule(8, 3)
+    _, total = episode(inventory.make_env(), rule)
+    assert episode(inventory.make_env(86_400), rule)[1] == pytest.approx(total)
+
+
+def test_the_ambulance_rule_beats_the_first_allowed_action():
+    seen, total = episode(ambulance.make_env(), ambulance.rule)
+    assert seen.shape[1] == len(ambulance.FEATURES)
+    assert total > episode(ambulance.make_env(), lambda _, mask: int(np.argmax(mask)))[1]
