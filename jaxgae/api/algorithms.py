@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxgae.api.horizons import with_measured_horizon
+from jaxgae.api.defaults import with_discount, with_sizes_and_rates
+from jaxgae.api.environments import make_driver
 from jaxgae.api.kinds import agent_by_kind
 from jaxgae.api.measures import constraints_of, watched_measures
 from jaxgae.api.parts import Parts
+from jaxgae.api.survey import Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
 from jaxgae.core import masks
@@ -38,22 +41,58 @@ from jaxgae.models.counts import counted_leaves
 from jaxgae.models.encoder import image_layouts
 from jaxgae.models.sets.naming import chosen_set, set_leaves
 from jaxgae.policies.kinds import policy_of
+from jaxgae.policies.policy import Policy
 
 _CRITICS = {"ppo": "own", "a2c": "own", "mappo": "central", "poca": "counterfactual"}
 
 
-def build_algorithm(
-    config: Config, parts: Parts, driver: Driver, stored: Architecture | None = None
+class Plan(NamedTuple):
+    """Configs that share one program, with nothing left to choose, and each one's first scalars."""
+
+    configs: list[Config]
+    algorithm: Algorithm
+    scalars: list[Start]
+
+
+def make_plan(
+    configs: Sequence[Config], parts: Parts, driver: Driver, stored: Architecture | None = None
+) -> Plan:
+    """`driver` is the first config's, and `stored` the architecture of a run that is resumed."""
+    own_parts = parts.completed(configs[0])
+    policies = starting_policies(own_parts)
+    earlier = policies[0]._agent.architecture if policies else stored
+    configs = [with_sizes_and_rates(config, own_parts, driver, earlier) for config in configs]
+    survey, scalars = Survey(configs[0], driver), []
+    for index, config in enumerate(configs):
+        parameters = driver.parameters
+        if index and parameters:
+            parameters = make_driver(config.env, parts.env).parameters
+        configs[index] = config = with_discount(config, functools.partial(survey, parameters))
+        scalars.append(Start(hyperparameters=hyperparameters_of(config), env_parameters=parameters))
+    # Weights that were learned before keep the conventions that they were learned with.
+    conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)
+    algorithm = _algorithm(configs[0], own_parts, driver, conventions, policies)
+    return Plan(configs, algorithm, scalars)
+
+
+def _conventions(config: Config, driver: Driver, survey: Survey) -> Conventions:
+    if not (driver.spec.own_clocks or {"reward", "duration"} & {*config.network.previous}):
+        return Conventions()
+    found = survey(driver.parameters)
+    return Conventions(reward_unit=found.reward or 1.0, duration_unit=found.duration or 1.0)
+
+
+def _algorithm(
+    config: Config,
+    parts: Parts,
+    driver: Driver,
+    conventions: Conventions,
+    policies: Sequence[Policy],
 ) -> Algorithm:
-    """`stored` is the architecture of a run that is resumed. Nothing is compiled here."""
-    parts = parts.completed(config)
-    config = fitted(config, driver)
     has_own_functions = bool(parts.transform or parts.loss or parts.learner)
     if has_own_functions and isinstance(driver, SimulatorDriver):
         driver.expose_info()
-    policies = starting_policies(parts)
-    earlier = policies[0]._agent.architecture if policies else stored
-    agent = agent_by_kind(config, driver.spec, functools.partial(_agent, parts, earlier))
+    agent = agent_by_kind(config, driver.spec, functools.partial(_agent, parts, conventions))
     length = config.sequence_length_for(agent.has_memory)
     measures = watched_measures(config, driver)
     setup = Setup(
@@ -84,11 +123,6 @@ def try_parts(algorithm: Algorithm) -> None:
         jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), key)
 
 
-def fitted(config: Config, driver: Driver) -> Config:
-    """A ready-made vector environment brings its own size, and a horizon is measured."""
-    return with_measured_horizon(Config.load(config, f"env.num_envs={driver.num_envs}"), driver)
-
-
 def hyperparameters_of(config: Config) -> Hyperparameters:
     return _filled(
         Hyperparameters,
@@ -100,8 +134,7 @@ def hyperparameters_of(config: Config) -> Hyperparameters:
     )
 
 
-def _agent(parts: Parts, earlier: Architecture | None, config: Config, spec: Spec) -> Agent:
-    """Weights that were learned `earlier` keep the conventions that they were learned with."""
+def _agent(parts: Parts, conventions: Conventions, config: Config, spec: Spec) -> Agent:
     critic = _CRITICS[config.algorithm]
     if critic != "own" and spec.members is None:
         raise ConfigError(
@@ -131,7 +164,7 @@ def _agent(parts: Parts, earlier: Architecture | None, config: Config, spec: Spe
         own_clocks=spec.own_clocks,
         critic=critic,
         constrained=bool(config.constraints),
-        conventions=earlier.conventions if earlier else Conventions(),
+        conventions=conventions,
     )
     return Agent(
         spec.observation_space, spec.action_space, architecture, parts.network, parts.model

@@ -37,15 +37,28 @@ from jaxgae.envs.time_limit import with_time_limit
 from jaxgae.training import machines
 from jaxgae.training.among_machines import AmongMachines
 
+# Beyond this, more copies of a simulator add little speed and take as much memory again.
+_MOST_SIMULATORS = 16
 
-def make_driver(section: EnvSection, env: EnvSource, sharing: Sharing = ALONE) -> Driver:
-    """Batch `env`, or where that is None the environment that `section.id` names."""
+
+def make_driver(
+    section: EnvSection, env: EnvSource, sharing: Sharing = ALONE, most_envs: int = 4
+) -> Driver:
+    """Batch `env`, or where that is None the environment that `section.id` names.
+
+    Unless the section says how many, there are `most_envs`, or fewer of a simulator.
+    """
     if env is None or isinstance(env, str):
         env = find_factory(env or section.id)
     make = None
     if is_factory(env):
         make = functools.partial(call_factory, env, section.kwargs)
         env = make()
+    if hasattr(env, "possible_agents") or isinstance(env, gymnasium.Env):
+        most_envs = max(min(most_envs, _MOST_SIMULATORS), section.workers)
+    if "num_envs" not in section.model_fields_set:
+        section = section.model_copy(update={"num_envs": most_envs})
+        section.model_fields_set.remove("num_envs")  # Unasked, it may yet be lowered.
     if hasattr(env, "possible_agents"):
         return _from_pettingzoo(section, env, make, sharing)
     _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
@@ -58,12 +71,12 @@ def make_driver(section: EnvSection, env: EnvSource, sharing: Sharing = ALONE) -
     return _from_jax(section, adapted(env))
 
 
-def make_shared_driver(section: EnvSection, env: EnvSource) -> Driver:
+def make_shared_driver(section: EnvSection, env: EnvSource, most_envs: int) -> Driver:
     """Return a driver for training, where each machine of the run steps its own simulators."""
     sharing = AmongMachines() if machines.several() else ALONE
     with contextlib.ExitStack() as on_failure:
         with sharing.together():
-            driver = make_driver(section, env, sharing)
+            driver = make_driver(section, env, sharing, most_envs)
             on_failure.callback(driver.close)
         spec, size = driver.spec, driver.num_envs // sharing.machines
         shown = f"{size} of {spec.observation_space} and {spec.action_space}"
@@ -136,7 +149,10 @@ def _from_gymnasium(
     _refuse(section, "a Gymnasium or PettingZoo environment", "hold", "reset_pool")
     keys, num_envs = _time_keys(section), sharing.each(section.num_envs)
     borrowed = None if make else env
-    make = make or _copier(env)
+    make, unused = make or _copier(env), [env]
+    if "num_envs" not in section.model_fields_set and not section.workers:
+        unused = [*_copies(make, num_envs - 1), env]
+        num_envs = len(unused)
     inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
     if borrowed and isinstance(inner, EzPickle) and (num_envs > 1 or section.workers):
         warnings.warn(
@@ -144,7 +160,6 @@ def _from_gymnasium(
             "arguments, without any later change to it: pass a factory instead",
             stacklevel=4,
         )
-    unused = [env]
 
     def limited(env: gymnasium.Env) -> gymnasium.Env:
         env, steps = with_padding(env, _limits(section)), section.max_episode_steps
@@ -165,6 +180,15 @@ def _from_gymnasium(
     return SimulatorDriver(
         make_group, num_envs, section.reward_at, inner if copied else None, sharing
     )
+
+
+def _copies(make: Callable[[], gymnasium.Env], most: int) -> list[gymnasium.Env]:
+    """Make as many as can be had: a simulator may hold a licence, a port or a device."""
+    made = []
+    with contextlib.suppress(Exception):  # The first was made, so their number is the cause.
+        while len(made) < most:
+            made.append(make())
+    return made
 
 
 def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:

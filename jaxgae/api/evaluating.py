@@ -100,8 +100,7 @@ def evaluate_all(
             scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
     for doubt in doubts_of(evaluators.values()):
         warnings.warn(doubt, stacklevel=3)
-    terminated = any(own._terminated is not None and own._terminated.any() for own in scores)
-    if config.eval.warmup_steps and terminated:
+    if config.eval.warmup_steps and any(own.terminates for own in scores):
         warnings.warn(
             "episodes terminate here, so their returns lack what the first eval.warmup_steps "
             "earned: that setting is for tasks that never end",

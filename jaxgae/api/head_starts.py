@@ -56,7 +56,9 @@ def _pupil(algorithm: Algorithm, parts: Parts, rule: Rule, rollouts: int) -> Alg
     """Imitation is supervised, so it takes many more and larger steps than PPO may."""
     driver, agent, settings = algorithm.driver, algorithm.agent, algorithm.settings
     epochs = -(-_LEAST_GRADIENT_STEPS // (rollouts * settings.minibatches))
-    settings = dataclasses.replace(settings, epochs=max(epochs, 4), learning_rate_schedule="linear")
+    settings = dataclasses.replace(
+        settings, epochs=max(epochs, 4), learning_rate_schedule="linear", restarts=False
+    )
     setup = dataclasses.replace(
         algorithm.learner.setup, settings=settings, optimizer=Optimizer(), measures={}, warm=False
     )

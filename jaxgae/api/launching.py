@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxgae.api.algorithms import build_algorithm, fitted, hyperparameters_of
-from jaxgae.api.environments import make_driver, make_shared_driver
+from jaxgae.api.algorithms import Plan, make_plan
+from jaxgae.api.defaults import most_envs
+from jaxgae.api.environments import make_shared_driver
 from jaxgae.api.head_starts import give_head_start
 from jaxgae.api.measures import constraints_of
 from jaxgae.api.parts import Parts
@@ -55,13 +56,10 @@ def train_afresh(
             taken.check_unused()
     with contextlib.ExitStack() as stack:
         interrupts = stack.enter_context(Interrupts(patient=machines.several()))
-        algorithm = stack.enter_context(opened(configs[0], parts, len(configs)))
-        configs = [fitted(config, algorithm.driver) for config in configs]
+        plan = stack.enter_context(opened(configs, parts))
+        configs, algorithm = plan.configs, plan.algorithm
         give_head_start(algorithm, configs[0], parts, machines.is_writer() and progress)
-        journals = [
-            new_journal(config, parts, algorithm, folder, index)
-            for index, (config, folder) in enumerate(zip(configs, folders, strict=True))
-        ]
+        journals = [new_journal(plan, folder, index) for index, folder in enumerate(folders)]
         with machines.together():
             for config, journal in zip(configs, journals, strict=True):
                 stack.enter_context(_in_new_folder(journal, describe(config, parts)))
@@ -72,33 +70,25 @@ def train_afresh(
 
 @contextlib.contextmanager
 def opened(
-    config: Config, parts: Parts, copies: int = 1, stored: Architecture | None = None
-) -> Iterator[Algorithm]:
-    """Build an algorithm that fits in memory `copies` times, and close its environments after."""
-    check_memory(config, copies)
-    with contextlib.closing(make_shared_driver(config.env, parts.env)) as driver:
+    configs: Sequence[Config], parts: Parts, stored: Architecture | None = None
+) -> Iterator[Plan]:
+    """Make a plan that fits in memory, and close its environments after."""
+    first = configs[0]
+    check_memory(first, len(configs))
+    with contextlib.closing(make_shared_driver(first.env, parts.env, most_envs(first))) as driver:
         if stored is None:
             check_spaces(driver.spec)
-            check_warmup(config, driver.spec)
-        algorithm = build_algorithm(config, parts, driver, stored)
-        check_memory(fitted(config, driver), copies, algorithm.agent)
-        yield algorithm
+            check_warmup(first, driver.spec)
+        plan = make_plan(configs, parts, driver, stored)
+        check_memory(plan.configs[0], len(configs), plan.algorithm.agent)
+        yield plan
 
 
-def new_journal(
-    config: Config,
-    parts: Parts,
-    algorithm: Algorithm,
-    folder: RunFolder | None,
-    index: int = 0,
-    **earlier: Any,
-) -> Journal:
-    """`index` is the config's place among those of one program, which was built from the first."""
-    count, parameters = config.num_seeds, algorithm.driver.parameters
-    if index and parameters:
-        parameters = make_driver(config.env, parts.env).parameters
-    scalars = {"hyperparameters": hyperparameters_of(config), "env_parameters": parameters}
-    starts = [algorithm.starts[i % len(algorithm.starts)].replace(**scalars) for i in range(count)]
+def new_journal(plan: Plan, folder: RunFolder | None, index: int = 0, **earlier: Any) -> Journal:
+    """`index` is the place of the journal's config in the plan."""
+    config, origins = plan.configs[index], plan.algorithm.starts
+    count, scalars = config.num_seeds, plan.scalars[index]
+    starts = [scalars.replace(weights=origins[i % len(origins)].weights) for i in range(count)]
     seeds = range(config.seed, config.seed + count)
     return Journal(seeds, range(index * count, (index + 1) * count), starts, folder, **earlier)
 
@@ -184,7 +174,7 @@ def _judge(config: Config, algorithm: Algorithm) -> Judge:
         way: Exploration = "sample" if config.constraints else "greedy"
         counted = algorithm.measures, config.eval.warmup_steps
         evaluator = Evaluator(algorithm.driver, algorithm.agent, *limits, way, *counted)
-    return Judge(evaluator, constraints_of(config), by_rate=algorithm.settings.center_rewards)
+    return Judge(evaluator, constraints_of(config))
 
 
 def _schedule(config: Config, steps_per_iteration: int, done: int) -> Schedule:

@@ -33,12 +33,9 @@ def _static_settings(config: Config) -> Hashable:
         "time": {"lam", *DISCOUNT_KEYS},
         "env": {"kwargs"},
     }
-    # With a horizon, whether lam_per was given decides what it is.
-    unit = (
-        config.time.horizon_decisions is not None and "lam_per" not in config.time.model_fields_set
-    )
     scalars_used = jax.tree.structure(hyperparameters_of(config))
-    return repr(config.model_dump(exclude=left_out)), unit, scalars_used
+    given = config.model_dump(exclude=left_out, exclude_unset=True)
+    return repr({key: value for key, value in given.items() if value != {}}), scalars_used
 
 
 def _env_arguments(config: Config) -> Hashable:
@@ -51,8 +48,7 @@ def _merged(
     groups: list[list[int]], configs: Sequence[Config], env: EnvSource
 ) -> Iterable[list[int]]:
     """Join the groups whose environments differ only in the values of their parameters."""
-    # A horizon is measured on the program's one driver.
-    if len(groups) == 1 or any(configs[i].time.horizon_decisions for own in groups for i in own):
+    if len(groups) == 1:
         return groups
     merged: dict[JaxDriver, list[int]] = {}
     for group in groups:

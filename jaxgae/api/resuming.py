@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgae.api.algorithms import fitted
 from jaxgae.api.head_starts import give_head_start
 from jaxgae.api.launching import (
     check_loggers,
@@ -63,13 +62,13 @@ def resume_run(
             config, parts = _with_matching_parts(stored, config, parts, checkpoint)
             earlier = _history(folder, config, checkpoint) if checkpoint else {}
         architecture = checkpoint.architecture if checkpoint else None
-        algorithm = stack.enter_context(opened(config, parts, stored=architecture))
-        config = fitted(config, algorithm.driver)
+        plan = stack.enter_context(opened([config], parts, architecture))
+        (config,), algorithm = plan.configs, plan.algorithm
         if changes.get("max_devices") is None and algorithm.driver.compiled:
             _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
         own = folder if machines.is_writer() else None
         give_head_start(algorithm, config, parts, machines.is_writer() and progress)
-        journal = new_journal(config, parts, algorithm, own, **earlier)
+        journal = new_journal(plan, own, **earlier)
         journal.best = _bests(folder, config, parts, journal.rows)
         restore = _restore(checkpoint, config, algorithm) if checkpoint else None
         threads = _threads(stored, changes.get("max_devices"))

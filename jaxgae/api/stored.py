@@ -9,13 +9,35 @@ import numpy as np
 
 from jaxgae.api.environments import is_factory
 from jaxgae.api.parts import Parts
-from jaxgae.config import Config
+from jaxgae.config import Config, ConfigSource
+from jaxgae.config.sources import read_settings, with_defaults, with_values
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource
 from jaxgae.storage.store import FORMAT_VERSION
 from jaxgae.training import resources
 
 _PACKAGES = ("jaxgae", "jax", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
+_EARLIER_DEFAULTS = {
+    "total_steps": 500_000,
+    "env.num_envs": 4,
+    "time.lam": 0.95,
+    "time.center_rewards": False,
+    "learner.rollout_steps": 128,
+    "learner.epochs": 4,
+    "learner.minibatches": 4,
+    "learner.learning_rate": 2.5e-4,
+    "learner.entropy_weight": 0.01,
+    "learner.entropy_schedule": "constant",
+    "learner.restarts": False,
+    "network.activation": "tanh",
+    "network.compress": False,
+}
+_EARLIER_A2C_DEFAULTS = {
+    "learner.rollout_steps": 16,
+    "learner.epochs": 1,
+    "learner.minibatches": 1,
+    "learner.learning_rate": 1e-3,
+}
 
 
 def describe(config: Config, parts: Parts) -> dict[str, Any]:
@@ -44,6 +66,8 @@ def stored_config(stored: dict[str, Any], *overrides: str, env: EnvSource = None
             f"this run has format version {stored['format_version']}, and needs a newer jaxgae"
         )
     settings = {key: stored[key] for key in Config.model_fields if key in stored}
+    if "restarts" not in settings["learner"]:
+        settings = _upgraded(settings)
     if "kwargs_types" in stored:
         try:
             kwargs = _typed(settings["env"]["kwargs"], stored["kwargs_types"])
@@ -64,6 +88,25 @@ def stored_config(stored: dict[str, Any], *overrides: str, env: EnvSource = None
 def given_parts(stored: dict[str, Any]) -> list[str]:
     """Return the keywords that a run was given as objects. Format 1 knew only of a transform."""
     return stored.get("given_parts", ["transform"] if stored.get("own_transform") else [])
+
+
+def with_earlier_defaults(source: ConfigSource) -> Config:
+    """Read a config as the releases did whose defaults were the same for every environment."""
+    time, settings = Config.load(source).time, read_settings(source)
+    if settings.get("algorithm") == "a2c":
+        settings = with_defaults(settings, _EARLIER_A2C_DEFAULTS)
+    unit = {"time.lam_per": "decision" if time.horizon_decisions else "time"}
+    discount = {} if time.has_discount else {"time.gamma": 0.99}
+    return Config.checked(with_defaults(settings, _EARLIER_DEFAULTS | unit | discount))
+
+
+def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run from before these keys did without them, and centred with no discount for a rate."""
+    settings = with_values(settings, {"learner.restarts": False, "network.compress": False})
+    time = settings["time"]
+    if time["center_rewards"] and (time["gamma"] == 1 or time["discount_rate"] == 0):
+        time["objective"] = "average"
+    return settings
 
 
 class _NotData(Exception):

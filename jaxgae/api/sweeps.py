@@ -23,6 +23,7 @@ from jaxgae.api.parts import KEYS, Origin, Parts
 from jaxgae.api.programs import by_program
 from jaxgae.api.resuming import resume_run
 from jaxgae.api.sizes import MOST_COMBINATIONS, check_limit
+from jaxgae.api.stored import with_earlier_defaults
 from jaxgae.config import Config, ConfigSource
 from jaxgae.config.sources import with_values
 from jaxgae.core.errors import ConfigError, require
@@ -113,6 +114,8 @@ def sweep(
         if key in grid and getattr(parts, name) is not None:
             raise ConfigError(f"{key} is swept, but {name}= would override it")
     root = None if out is None else RunFolder(out)
+    if (begun_as := root and _stored_plan(root)) and "version" not in begun_as:
+        configs = list(map(with_earlier_defaults, configs))
     digits = len(str(len(configs) - 1))
     folders = [
         root and RunFolder(root.path / f"{i:0{digits}}", in_held_sweep=True)
@@ -121,9 +124,9 @@ def sweep(
     groups = by_program(configs, env)
     for indices in groups:  # A mistake in the last must not wait for the others to train.
         check_loggers(configs[indices[0]], root)
-        with opened(configs[indices[0]], parts, len(indices)) as algorithm:
+        with opened([configs[i] for i in indices], parts) as plan:
             if parts.any_in(configs[indices[0]]):
-                try_parts(algorithm)
+                try_parts(plan.algorithm)
 
     results: dict[int, Result] = {}
     with contextlib.ExitStack() as stack:
@@ -151,19 +154,34 @@ def _claimed(root: RunFolder, configs: list[Config], parts: Parts) -> Iterator[N
     given = {name: _kind(getattr(parts, name)) for name in ("env", "network", "transform")}
     given |= {name: _details(getattr(parts, name)) for name in parts.objects if name not in given}
     given |= {name: _kind(x) for name, x in vars(parts).items() if name not in given and x}
-    settings = [config.model_dump(exclude_defaults=True) for config in configs]
-    # An object's address differs in every process.
-    plan = json.loads(re.sub(r" at 0x[0-9a-f]+", "", as_json({**given, "configs": settings})))
     if not root.sweep_plan.exists():
         root.check_unused()
     with root.locked():
-        if not root.sweep_plan.exists():
+        plan = _as_plan(given, configs)
+        if (stored := _stored_plan(root)) and "version" not in stored:
+            stored = _as_plan(stored, map(with_earlier_defaults, stored.get("configs", ())))
+        if stored is None:
             write_json(root.sweep_plan, plan)
-        elif root.sweep_plan.read_text(encoding="utf-8") != as_json(plan):
+        elif stored != plan:
             raise ConfigError(f"{root.path} holds a different sweep: choose another folder")
         else:
             warnings.warn(f"{root.path} holds this sweep already, so it goes on", stacklevel=5)
         yield
+
+
+def _as_plan(parts: dict[str, Any], configs: Iterable[Config]) -> dict[str, Any]:
+    """Plans without a version are from when the defaults were the same for every environment."""
+    settings = [config.model_dump() for config in configs]
+    plan = as_json({**parts, "configs": settings, "version": 2})
+    # An object's address differs in every process.
+    return json.loads(re.sub(r" at 0x[0-9a-f]+", "", plan))
+
+
+def _stored_plan(root: RunFolder) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(root.sweep_plan.read_bytes())) if root.sweep_plan.exists() else None
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{root.sweep_plan} is damaged: {error}") from None
 
 
 def _details(part: object) -> str:

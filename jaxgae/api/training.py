@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import flax.linen as nn
 
-from jaxgae.api.algorithms import build_algorithm, try_parts
+from jaxgae.api.algorithms import make_plan, try_parts
+from jaxgae.api.defaults import most_envs
 from jaxgae.api.environments import make_driver
 from jaxgae.api.head_starts import give_head_start
 from jaxgae.api.launching import train_afresh
@@ -18,12 +19,14 @@ from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.reports.progress import show_trends
 from jaxgae.storage.folder import RunFolder
+from jaxgae.training import machines
 from jaxgae.training.results import Callback, Result
 
 
 def train(
-    config: ConfigSource,
+    config: ConfigSource | None = None,
     *,
     env: EnvSource = None,
     network: nn.Module | None = None,
@@ -42,6 +45,7 @@ def train(
     Args:
         config: A TOML path, a shipped config's name, a nested dict or a `Config`. It may also name
             any of the parts from `env` to `start_from`; a keyword takes the place of the name.
+            Whatever it leaves out is chosen to suit the environment, so with `env` none is needed.
         env: A JAX, gymnax, Gymnasium, vector or PettingZoo environment, or a factory of one.
         network: A Flax module from encoded observations [N, ...] to features [N, F], in place of
             the built-in CNN and MLP.
@@ -64,7 +68,10 @@ def train(
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     folder = None if out is None else RunFolder(out)
-    return train_afresh([Config.load(config)], parts, [folder], callbacks, progress)[0]
+    config = Config.load({} if config is None else config)
+    (result,) = train_afresh([config], parts, [folder], callbacks, progress)
+    show_trends(result.summary, machines.is_writer() and progress)
+    return result
 
 
 def resume(
@@ -99,11 +106,13 @@ def resume(
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     changes = {"total_steps": total_steps, "max_devices": max_devices, "env.num_envs": num_envs}
-    return resume_run(RunFolder(run_dir), parts, changes, callbacks, progress)
+    result = resume_run(RunFolder(run_dir), parts, changes, callbacks, progress)
+    show_trends(result.summary, machines.is_writer() and progress)
+    return result
 
 
 def make_algorithm(
-    config: ConfigSource,
+    config: ConfigSource | None = None,
     *,
     env: EnvSource = None,
     network: nn.Module | None = None,
@@ -125,8 +134,9 @@ def make_algorithm(
     (2,)
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
-    config = Config.load(config)
-    algorithm = build_algorithm(config, parts, make_driver(config.env, env))
+    config = Config.load({} if config is None else config)
+    driver = make_driver(config.env, env, most_envs=most_envs(config))
+    (config,), algorithm = make_plan([config], parts, driver)[:2]
     if parts.any_in(config):
         try_parts(algorithm)
     give_head_start(algorithm, config, parts, None)

@@ -18,7 +18,7 @@ from jaxgae.storage.folder import RunFolder
 
 # With one of these changed, the same parameters would be another policy.
 _SAME_FOR_ANY_MODEL = (
-    *("previous", "squash", "normalize_observations"),
+    *("previous", "squash", "normalize_observations", "compress"),
     *("own_clocks", "critic", "critic_only", "counts", "sets", "choose_from"),
 )
 _SAME_FOR_OURS = ("hidden", "activation", "shared", "memory", "set_hidden")

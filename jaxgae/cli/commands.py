@@ -1,8 +1,10 @@
 """The commands and their arguments. The trainer is imported late, so that `--help` is quick."""
 
+import contextlib
 import datetime
 import enum
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -245,7 +247,13 @@ def check(
     with plain_messages():
         source = env_id if env_id not in BUILT_IN and is_config(env_id) else {"env": {"id": env_id}}
         config = jaxgae.Config.load(source, *overrides or ())
-        findings = checking.check(lambda: opened(config, Parts()))
+
+        @contextlib.contextmanager
+        def build() -> Iterator[Any]:
+            with opened([config], Parts()) as plan:
+                yield plan.algorithm
+
+        findings = checking.check(build)
     labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
     for label, lines in labelled.items():
         for line in lines:

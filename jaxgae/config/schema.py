@@ -1,7 +1,10 @@
-"""Every config key, with its type, range and default. docs/config.md explains them."""
+"""Every config key, with its type, range and default. docs/config.md explains them.
+
+Some defaults here are only those of the usual case: api/defaults.py fits them to the environment.
+"""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, StrictBool, ValidationError, field_validator, model_validator
@@ -26,8 +29,6 @@ from jaxgae.core.types import MeasureKind
 
 Layout = Literal["channels_last", "channels_first", "flat"]
 
-_A2C_DEFAULTS = {"epochs": 1, "minibatches": 1, "rollout_steps": 16, "learning_rate": 1e-3}
-
 
 class Hold(Section):
     ticks: Annotated[tuple[Count, ...], Field(min_length=1)]
@@ -37,7 +38,7 @@ class Hold(Section):
 
 class EnvSection(Section):
     id: str | None = None
-    num_envs: Count = 4
+    num_envs: Count = 32
     kwargs: dict[str, Any] = Field(default={})
     max_episode_steps: Annotated[Count, Field(lt=2**31)] | None = None
     reward_at: Literal["start", "end", "spread"] | None = None
@@ -74,11 +75,11 @@ class Time(Section):
     discount_rate: NonNegative | None = None
     half_life: Positive | None = None
     horizon_decisions: Positive | None = None
-    lam: Fraction = 0.95
-    lam_per: Literal["time", "decision"] = "time"
+    lam: Fraction = 0.85
+    lam_per: Literal["time", "decision"] = "decision"
     objective: Literal["discounted", "average"] = "discounted"
     use_durations: StrictBool = True
-    center_rewards: StrictBool = False
+    center_rewards: StrictBool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -88,7 +89,11 @@ class Time(Section):
         given = [key for key in DISCOUNT_KEYS if data.get(key) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} both set the discount: keep one")
-        return data if given else {**data, "gamma": 0.99}
+        return data
+
+    @property
+    def has_discount(self) -> bool:
+        return any(getattr(self, key) is not None for key in DISCOUNT_KEYS)
 
     @property
     def beta(self) -> float:
@@ -106,19 +111,19 @@ class Learner(Section):
     optimizer: str = "adam"
     loss: ImportPath | None = None
     transform: ImportPath | None = None
-    rollout_steps: Count = 128
-    epochs: Count = 4
-    minibatches: Count = 4
+    rollout_steps: Count = 256
+    epochs: Count = 2
+    minibatches: Count = 8
     sequence_length: Count | None = None
-    learning_rate: NonNegative = 2.5e-4
+    learning_rate: NonNegative = 3e-3
     learning_rate_schedule: Schedule = "linear"
     clip: Positive = 0.2
     clip_schedule: Schedule = "constant"
     value_clip: Positive | None = None
     value_weight: NonNegative = 0.5
     baseline_weight: NonNegative = 0.25
-    entropy_weight: NonNegative = 0.01
-    entropy_schedule: Schedule = "constant"
+    entropy_weight: NonNegative = 0.1
+    entropy_schedule: Schedule = "cosine"
     max_gradient_norm: Positive = 0.5
     target_kl: Positive | None = None
     critic_target: Literal["lambda", "return"] = "lambda"
@@ -126,6 +131,7 @@ class Learner(Section):
     normalize_observations: StrictBool = True
     scale_rewards: StrictBool = True
     warmup_steps: Annotated[Whole, Field(ge=0)] = 0
+    restarts: StrictBool = True
     imitation_steps: Count | None = None
 
 
@@ -133,7 +139,8 @@ class Network(Section):
     id: ImportPath | None = None
     model: ImportPath | None = None
     hidden: tuple[Count, ...] = (64, 64)
-    activation: Literal["tanh", "relu", "silu"] = "tanh"
+    activation: Literal["tanh", "relu", "silu"] = "relu"
+    compress: StrictBool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     shared: StrictBool = False
     critic_only: tuple[str, ...] | None = None
@@ -193,15 +200,17 @@ class Limit(Section):
 class Config(Section):
     """The settings of a run. Build one from nested dicts, or read a file with `Config.load`.
 
+    A key that was left out may be chosen anew for the environment; config.json has the outcome.
+
     >>> import jaxgae
-    >>> jaxgae.Config(env={"id": "CartPole"}).time.gamma
-    0.99
+    >>> jaxgae.Config(env={"id": "CartPole"}).env.id
+    'CartPole'
     >>> jaxgae.Config.load("cartpole", "time.lam=0.9").time.lam
     0.9
     """
 
     algorithm: Literal["ppo", "a2c", "mappo", "poca"] = "ppo"
-    total_steps: Count = 500_000
+    total_steps: Count = 2**22
     seed: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
     num_seeds: Count = 1
     log_every: Count | None = None
@@ -229,27 +238,17 @@ class Config(Section):
         except ValidationError as error:
             raise ConfigError(explain(error, cls)) from None
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _a2c_defaults(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
-        is_a2c = isinstance(data, dict) and data.get("algorithm") == "a2c"
-        if not (is_a2c and isinstance(learner := data.get("learner"), dict | None)):
-            return validate(data)
-        learner = learner or {}
-        defaults = {key: value for key, value in _A2C_DEFAULTS.items() if learner.get(key) is None}
-        config = validate({**data, "learner": {**learner, **defaults}})
-        # They are not the user's choices, so an override of `algorithm` must drop them.
-        config.learner.model_fields_set.difference_update(defaults)
-        return config
-
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
-        learner = self.learner
-        if self.algorithm == "a2c" and (learner.epochs, learner.minibatches) != (1, 1):
+        """Sizes that are left out will be chosen to fit."""
+        learner, given = self.learner, self.learner.model_fields_set
+        passes = given & {"epochs", "minibatches"}
+        if self.algorithm == "a2c" and any(getattr(learner, key) != 1 for key in passes):
             raise ValueError(
                 "a2c takes one step a rollout: learner.epochs and minibatches must be 1"
             )
-        self.sequence_length_for(has_memory=self.network.memory != "none")
+        if {"rollout_steps", "minibatches"} <= given and "num_envs" in self.env.model_fields_set:
+            self.sequence_length_for(has_memory=self.network.memory != "none")
         if self.iterations >= 2**31:
             raise ValueError("total_steps needs 2**31 iterations or more: raise env.num_envs")
         return self

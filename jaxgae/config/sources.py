@@ -44,6 +44,16 @@ def with_values(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, An
     return data
 
 
+def with_defaults(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Read settings, and give values to those of some dotted keys that they leave out."""
+    data = read_settings(source)
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        if ((data.get(section) or {}) if section else data).get(name) is None:
+            _assign(data, key, value)
+    return data
+
+
 def read_settings(source: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Return only what was written, as yet without defaults or checks."""
     if isinstance(source, Section | Mapping):

@@ -95,7 +95,7 @@ def _random_rows(algorithm: Algorithm) -> list[Rollout]:
     agent = algorithm.agent
     run = random_rollouts(algorithm.driver, agent, STEPS)
     rows = run()
-    fault = first_fault(agent, rows, may_terminate=not algorithm.settings.center_rewards)
+    fault = first_fault(agent, rows, may_terminate=algorithm.settings.objective != "average")
     raise_fault(np.asarray(fault), 0, "acting at random")
     return jax.device_get([rows, run()])
 

@@ -48,6 +48,11 @@ class Evaluation:
     _terminated: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     @property
+    def terminates(self) -> bool:
+        """Whether any episode terminated, as opposed to being truncated or cut."""
+        return self._terminated is not None and bool(self._terminated.any())
+
+    @property
     def mean_return(self) -> float | None:
         """None where no episode ends. Cut episodes count, or the mean would favour short ones."""
         return float(self.returns.mean()) if self.ended.any() else None

@@ -26,7 +26,7 @@ def time_unit_warnings(
         ]
     warnings = []
     typical = f"the mean decision lasts {duration:.3g} units of time"
-    remedy = f"Try time.half_life = {70 * duration:.3g} (70 decisions), or change the unit of time"
+    remedy = f"Leave the discount out, or try time.half_life = {200 * duration:.3g} (200 decisions)"
     per_decision = discount_rate * duration
     if 1 < per_decision < math.inf:
         warnings.append(

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxgae.core import backend
+from jaxgae.core import across, backend
 from jaxgae.core.types import EnvParameters, Key, Metrics, Statistics
 from jaxgae.envs.driver import Driver
+from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.learners.faults import first_fault
 from jaxgae.learners.following import collector_for
 from jaxgae.learners.learner import Learner
 from jaxgae.learners.measures import figure_metrics, initial_figures
 from jaxgae.learners.metrics import episode_metrics, initial_totals
+from jaxgae.learners.restarts import is_restart_due
 from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.strays import first_stray
@@ -88,7 +90,14 @@ class Algorithm:
         """Collect one rollout and learn from it."""
         collect_key, learn_key, key = _three_keys(state.key)
         position, rollout = self.learner.collect(state.replace(key=collect_key))
-        return self._compiled_learn(state.replace(position=position, key=key), rollout, learn_key)
+        state = state.replace(position=position, key=key)
+        state, metrics, due = self._compiled_learn(state, rollout, learn_key)
+        if not self.settings.restarts:
+            return state, metrics
+        if isinstance(self.driver, SimulatorDriver):
+            due = self.driver.sharing.as_on_first(due)
+            return self.restart_episodes(state) if due else state, metrics
+        return jax.lax.cond(due, self.restart_episodes, lambda state: state, state), metrics
 
     def policy(self, state: State) -> Policy:
         """Return the policy of one state, as `train` and `load_policy` give it."""
@@ -103,10 +112,14 @@ class Algorithm:
         """Reset every environment, and keep all that has been learned."""
         env_key, key = jax.random.split(state.key)
         position = self.learner.setup.collector.start(state.env_parameters, env_key)
-        state = state.replace(position=position, episode_totals=self._no_totals(), key=key)
+        fresh = position, self._no_totals()
+        if across.devices() > 1:
+            own = across.numbering(len(state.position.context.first))
+            fresh = jax.tree.map(lambda x: x[own], fresh)
+        state = state.replace(position=fresh[0], episode_totals=fresh[1], key=key)
         return state.replace(per_environment=self.learner.init(state).per_environment)
 
-    def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics]:
+    def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics, jax.Array]:
         hyper = state.hyperparameters.scheduled(self.settings, state.iteration)
         learned, metrics = self.learner.learn(
             state.replace(hyperparameters=hyper, key=key), rollout
@@ -121,8 +134,8 @@ class Algorithm:
             iteration=state.iteration + 1,
             key=state.key,
         )
-        fault = first_fault(self.agent, rollout, may_terminate=not self.settings.center_rewards)
-        return state, {
+        fault = first_fault(self.agent, rollout, self.settings.objective != "average")
+        metrics = {
             **progress,
             **figures,
             **metrics,
@@ -131,6 +144,7 @@ class Algorithm:
             "stray_part": first_stray(self.agent.observation_space, rollout),
             "fault": jnp.where(fault[0] >= 0, fault, metrics.get("fault", fault)),
         }
+        return state, metrics, is_restart_due(rollout, totals["episode_steps"], state.iteration)
 
     def _no_totals(self) -> Metrics:
         count = self.driver.num_envs

@@ -21,9 +21,8 @@ FAULTS = (
     "an action mask that allows nothing",
     "a reward that is not finite",
     "a duration that is negative or not finite",
-    "a termination (or, without a central critic, a member's leaving), but centring and the "
-    "average objective are sound only for tasks that never terminate: "
-    'use time.objective = "discounted" and time.center_rewards = false',
+    "a termination (or, without a central critic, a member's leaving), but the average objective "
+    "is for tasks that never terminate: leave time.objective out",
     "reward_parts that do not add up to its reward",
     "reward_offsets or reward_spans that are negative or not finite",
 )

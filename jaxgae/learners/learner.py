@@ -106,11 +106,11 @@ class Learner:
         rate = state.hyperparameters.discount_rate
         reward_at = self.setup.spec.reward_at if settings.use_durations else "start"
         rewards = present_value(steps, rate, reward_at)
-        if not settings.center_rewards:
+        if settings.objective != "average":
             return rewards
         durations = spread(steps.duration, rewards)
         earned, elapsed = across.average((rewards.mean(), durations.mean()))
-        return rewards - jnp.where((rate == 0) & (elapsed > 0), earned / elapsed, 0) * durations
+        return rewards - jnp.where(elapsed > 0, earned / elapsed, 0) * durations
 
     def descend(self, state: State, objective: Objective) -> tuple[State, Metrics]:
         """Take one step of the run's optimiser on `objective(params) -> (total, terms)`."""

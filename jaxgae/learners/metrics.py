@@ -14,7 +14,8 @@ EPISODE_METRICS = ("return", "episode_steps", "episode_time")
 # Every run logs these itself.
 _TAKEN = {
     *EPISODE_METRICS,
-    *("episodes", "reward", "duration", "reward_rate", "elapsed", "fault", "stray_part"),
+    *("episodes", "terminations", "reward", "duration", "reward_rate", "elapsed"),
+    *("fault", "stray_part"),
     *("learning_rate", "parameter_norm", "step", "seed", "time", "wall_time", "steps_per_second"),
 }
 _TAKEN_STARTS = "info.", "eval.", "constraint.", "multiplier.", "_"
@@ -30,11 +31,13 @@ def episode_metrics(totals: Metrics, rollout: Rollout) -> tuple[Metrics, Metrics
     amounts = dict(zip(EPISODE_METRICS, (rewards, rollout.step_counts, durations), strict=True))
     totals, so_far = running_totals({name: totals[name] for name in amounts}, amounts, done)
     sums = {name: values.sum(where=done) for name, values in so_far.items()}
-    sums, episodes = across.total((sums, done.sum(dtype=jnp.int32)))
+    counts = [x.sum(dtype=jnp.int32) for x in (done, rollout.timestep.terminated)]
+    sums, (episodes, terminations) = across.total((sums, counts))
     reward, duration = (across.mean(x, rollout.context.real) for x in (rewards, durations))
     return totals, {
         **{name: value / episodes for name, value in sums.items()},
         "episodes": episodes,
+        "terminations": terminations,
         "reward": reward,
         "duration": duration,
         "reward_rate": reward / duration,

@@ -27,12 +27,14 @@ class Settings:
     epochs: int
     minibatches: int
     lam_per: Literal["time", "decision"]
+    objective: Literal["discounted", "average"]
     use_durations: bool
     center_rewards: bool
     scale_rewards: bool
     normalize_advantages: bool
     critic_target: str
     warmup_steps: int
+    restarts: bool
     learning_rate_schedule: str
     clip_schedule: str
     entropy_schedule: str

@@ -268,7 +268,8 @@ class Agent:
             if name == "action":
                 features += self.actions.features(value)
             else:
-                # Rewards and durations come in any unit, so compress them.
+                # Rewards and durations may span orders of magnitude, so compress them.
+                value = value / getattr(self.architecture.conventions, f"{name}_unit")
                 features.append((jnp.sign(value) * jnp.log1p(jnp.abs(value)))[..., None])
         return select(shown, features)
 

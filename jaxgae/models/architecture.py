@@ -12,11 +12,14 @@ class Conventions:
         padded_choices: In features and noise, each discrete entry is as wide as the widest.
         unit_free: Normalisation adds no constant to a variance, and leaves out outliers.
         inside_bounds: A half-bounded action starts inside its range, and a whole one is exact.
+        reward_unit, duration_unit: A reward or duration that is an input counts in these.
     """
 
     padded_choices: bool = False
     unit_free: bool = True
     inside_bounds: bool = True
+    reward_unit: float = 1.0
+    duration_unit: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Architecture:
     squash: bool = False
     initial_std: float = 1.0
     normalize_observations: bool = True
+    compress: bool = False
     masked: bool = False
     members: int | None = None
     own_clocks: bool = False

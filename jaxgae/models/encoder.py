@@ -27,6 +27,7 @@ class Encoder:
 
     def __init__(self, space: Space, architecture: Architecture) -> None:
         self._space, self._unit_free = space, architecture.conventions.unit_free
+        self._compress = architecture.compress
         leaves = [leaf for (leaf,) in spaces.leaves(space)]
         self.layouts = architecture.images or tuple(map(_usual_layout, leaves))
         self._counted = [name in architecture.counts for name, _ in spaces.named_leaves(space)]
@@ -93,6 +94,9 @@ class Encoder:
         normalized = []
         if statistics is not None:
             scores = statistics.normalize(self._joined(seen), self._unit_free)
+            if self._compress:
+                # Finer near the mean, and tame in the rare states where a policy can only guess.
+                scores = jnp.arcsinh(scores)
             normalized = jnp.split(scores, np.cumsum(self._sizes)[:-1], axis=-1)
         parts, kinds = (
             iter(normalized),

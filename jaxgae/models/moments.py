@@ -14,10 +14,24 @@ _UNUSUAL = 16
 _FURTHEST = 30
 # Squares of larger numbers would overflow.
 _LARGEST = 1e17
+_FORGETTING, _TOO_WIDE = 8, 2
+
+
+def newest_share(batches: jax.Array) -> jax.Array:
+    """Return the weight of a new batch in an average of that many, which forgets its early ones.
+
+    The first n of N batches keep about (n / N) ** 8 of the weight. So what a random policy brought
+    about is soon gone, however far it ran away, and yet the average settles as a run goes on.
+    """
+    return _FORGETTING / (batches.astype(jnp.float32) + _FORGETTING)
 
 
 class Moments(Record):
-    """The mean and variance [F] of all rows so far, with an equal weight for each batch."""
+    """The mean and variance [F] of all rows so far, with an equal weight for each batch.
+
+    A feature forgets its early batches only while they make it look much wider than it now is.
+    Moments that always followed the latest rows would shift a controller's inputs under it.
+    """
 
     mean: jax.Array
     variance: jax.Array
@@ -27,7 +41,10 @@ class Moments(Record):
     def update(self, rows: Features, where: Flags = None) -> "Moments":
         """Add the rows [N, F] that `where` [N] chooses."""
         mean, variance = across.moments(rows, where)
-        shift, share = mean - self.mean, 1 / (self.batches + 1).astype(jnp.float32)
+        shift = mean - self.mean
+        outgrown = (variance > 0) & (_TOO_WIDE**2 * (variance + shift**2) < self.variance)
+        equal = 1 / (self.batches + 1).astype(jnp.float32)
+        share = jnp.where(outgrown, newest_share(self.batches), equal)
         variance = (1 - share) * (self.variance + share * shift**2) + share * variance
         # The first mean must be exact, or a constant would seem to have varied.
         mean = jnp.where(self.batches > 0, self.mean + share * shift, mean)

@@ -21,7 +21,7 @@ def summarize(metrics: dict[str, np.ndarray]) -> Row:
         weights *= metrics.get(WEIGHT + name, 1)
         total = weights.sum()
         row[name] = float(np.where(weights > 0, values, 0) @ weights / total) if total else math.nan
-    row["episodes"] = int(metrics["episodes"].sum())
+    row |= {name: int(metrics[name].sum()) for name in ("episodes", "terminations")}
     row["elapsed"] = float(metrics["elapsed"].sum(dtype=float))
     row["reward_rate"] = row["reward"] / row["duration"] if row["duration"] else math.nan
     return {name: value if math.isfinite(value) else None for name, value in row.items()}

@@ -1,9 +1,11 @@
 """Showing how a run is getting on."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from statistics import fmean
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -42,6 +44,14 @@ def wait_display(text: str, wanted: bool | None) -> Iterator[Callable[[float], N
         yield show
         if bars:
             show(1)
+
+
+def show_trends(summary: dict[str, Any], wanted: bool | None) -> None:
+    """Say how each seed's training ended, wherever its progress was shown."""
+    console = Console(stderr=True)
+    if wanted or (wanted is None and (console.is_jupyter or console.is_terminal)):
+        for seed, trend in zip(summary["seeds"], summary["trend"], strict=True):
+            print(f"seed {seed}: {trend}", file=sys.stdout if console.is_jupyter else sys.stderr)
 
 
 @contextlib.contextmanager

@@ -31,11 +31,10 @@ Case = tuple[Journal, int, Weights]
 
 @dataclasses.dataclass
 class Judge:
-    """Without an evaluator, nothing is scored. `by_rate` is for a task that never terminates."""
+    """Without an evaluator, nothing is scored."""
 
     evaluator: Evaluator | None
     constraints: Sequence[Constraint]
-    by_rate: bool
 
     def __post_init__(self) -> None:
         self._last: dict[tuple[int, int], Evaluation] = {}
@@ -69,8 +68,10 @@ class Judge:
     def periodic(self, journal: Journal, seed: int, weights: Weights, chunk: Row) -> Row:
         """Return what the log's row gains. Always the same episodes, so that luck cancels."""
         score = self._score(journal, seed, weights, "periodic", lambda share: None)
-        episodic = any(own["episodes"] for own in (chunk, *journal.rows))
-        if episodic and not (self.by_rate or score.ended.all()):
+        log = chunk, *journal.rows
+        episodic = any(own["episodes"] for own in log)
+        by_rate = not (score.terminates or any(own.get("terminations") for own in log))
+        if not (by_rate or score.ended.all()):
             warnings.warn(
                 "some episodes were cut short in evaluation, so the best step is chosen on "
                 "incomplete returns: raise eval.max_steps",
@@ -78,7 +79,7 @@ class Judge:
             )
         row = as_row(score, episodic)
         best = journal.best.get(seed)
-        improved = not best or is_better(row, best.row, self.constraints, self.by_rate)
+        improved = not best or is_better(row, best.row, self.constraints, by_rate)
         return {**row, "eval.best": int(improved)}
 
     def final(

@@ -122,7 +122,7 @@ class SimulatorDriver:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Meanwhile, steps repeat the last reset and leave the environments alone."""
+        """Meanwhile, steps and resets repeat the last reset, and leave the environments alone."""
         self._rehearsing = True
         try:
             yield
@@ -140,7 +140,8 @@ class SimulatorDriver:
     def reset(self, key: Key) -> tuple[None, TimeStep]:
         _refuse_tracers(key)
         with self.sharing.together():
-            self._reset(jax.random.key_data(key).tolist())
+            if not self._rehearsing:
+                self._reset(jax.random.key_data(key).tolist())
             start = self._batched(self._starts)[1]
         return None, self.sharing.joined(start)
 

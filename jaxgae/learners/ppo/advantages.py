@@ -48,37 +48,39 @@ class Advantages:
     def __call__(
         self, state: State, rollout: Rollout, values: Values, next_values: Values, baseline: Numbers
     ) -> tuple[State, Targets]:
-        hyper, settings = state.hyperparameters, self.stream.settings
-        units = self.stream.units(state.shared, hyper.discount_rate)
-        restored = jax.tree.map(units.restore, (values, next_values, baseline))
-        steps = self._trajectory(rollout, *restored)
-        valued = self.credit.valued(rollout.context.observed)
-        averages, running, rewards = self.stream(
-            state.shared, state.per_environment["running_return"], hyper, steps, valued
-        )
+        hyper, stream, settings = state.hyperparameters, self.stream, self.stream.settings
+        rate, valued = hyper.discount_rate, self.credit.valued(rollout.context.observed)
+        units = stream.units(state.shared, rate)
+        scale = select(stream.is_informed(state.shared), units.scale)
+        centred = jax.tree.map(lambda x: scale * x, (values, next_values, baseline))
+        steps = self._trajectory(rollout, *jax.tree.map(lambda x: x + units.offset, centred))
+        averages, rewards = stream.centred(state.shared, rate, steps, *centred[:2], valued)
 
         def estimate(trace_rate: Scalar) -> tuple[Values, Values]:
             return gae_from_rates(
                 rewards,
-                units.scale * values,
-                units.scale * next_values,
+                centred[0],
+                centred[1],
                 steps.duration,
                 steps.terminated,
                 steps.truncated,
-                discount_rate=hyper.discount_rate,
+                discount_rate=rate,
                 trace_rate=trace_rate,
                 lam_per=settings.lam_per,
                 method=backend.profile().scan_method,
             )
 
         advantage, target = estimate(hyper.trace_rate)
-        scaled_baseline = None if baseline is None else units.scale * baseline
-        advantage = self.credit.share(advantage, target, scaled_baseline, rollout.log_prob)
+        advantage = self.credit.share(advantage, target, centred[2], rollout.log_prob)
         if settings.critic_target == "return":
             _, target = estimate(jnp.zeros_like(hyper.trace_rate))
         if steps.advantage is not None:
             advantage = steps.advantage
-        new = self.stream.units(averages, hyper.discount_rate)
+        running = state.per_environment["running_return"]
+        averages, running, target = stream.fitted(
+            averages, running, rate, steps, rewards, target, valued
+        )
+        new = stream.units(averages, rate)
         state = state.replace(
             shared=averages, per_environment={"running_return": running}, units=new
         )

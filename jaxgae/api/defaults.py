@@ -1,0 +1,149 @@
+"""The settings that a user leaves out, chosen to suit the environment. See docs/config.md.
+
+Nothing here has a unit of time or money, or looks at a name or at the wall clock.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium.spaces import Box
+
+from jaxgae.api.parts import Parts
+from jaxgae.api.survey import Findings
+from jaxgae.config import Config
+from jaxgae.config.sources import with_defaults, with_values
+from jaxgae.core import masks, spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.envs.driver import Driver
+from jaxgae.learners.optimizer import adam
+from jaxgae.models.architecture import Architecture
+from jaxgae.models.encoder import image_layouts
+
+Values = dict[str, Any]
+
+# A JAX environment's steps cost less than learning from them, and a simulator's cost more.
+_JAX_STEPS, _SIMULATOR_STEPS, _LARGE_NETWORK_STEPS = 2**22, 2**21, 2**20
+_MOST_ENVS, _FEWEST_ENVS = 32, 4
+# A batch holds whole episodes where it can: one of only their starts unlearns their ends.
+_ROLLOUT_STEPS = 256
+# In decisions. A return is not discounted at all, so its horizon only has to keep values finite.
+_RATE_HORIZON, _RETURN_HORIZON = 300, 10_000
+_LEARNING_RATE, _CAUTIOUS_LEARNING_RATE, _USUAL_WIDTH = 3e-3, 1e-3, 64
+_ENTROPY, _CAUTIOUS_ENTROPY = 0.1, 0.01
+
+
+def most_envs(config: Config) -> int:
+    """Return how many environments a run can use, before it is known what they are."""
+    steps = config.total_steps if "total_steps" in config.model_fields_set else _JAX_STEPS
+    return max(_batch(steps, _MOST_ENVS) // _ROLLOUT_STEPS, _FEWEST_ENVS)
+
+
+def with_sizes_and_rates(
+    config: Config, parts: Parts, driver: Driver, earlier: Architecture | None
+) -> Config:
+    """Choose all but the discount. `parts` are complete, and `earlier` is any starting policy's."""
+    config = Config.checked(with_values(config, {"env.num_envs": driver.num_envs}))
+    config = Config.checked(with_defaults(config, {"total_steps": _total_steps(config, driver)}))
+    chosen = {
+        **_batches(config, parts, driver),
+        "learner.learning_rate": _learning_rate(config, parts, driver.spec),
+        "learner.entropy_weight": _entropy_weight(parts, driver.spec),
+        # A learner of the user's may carry episodes over from one rollout to the next.
+        "learner.restarts": parts.learner is None,
+        "network.compress": parts.network is None and parts.model is None,
+    }
+    if earlier:
+        chosen |= {"network.activation": earlier.activation, "network.compress": earlier.compress}
+    return Config.checked(with_defaults(config, chosen))
+
+
+def with_discount(config: Config, survey: Callable[[], Findings]) -> Config:
+    """Return the config with the rate at which gamma ** (a horizon of mean durations) = 1 / e."""
+    time = config.time
+    horizon = time.horizon_decisions
+    if time.objective == "average" or (time.has_discount and horizon is None):
+        return config
+    duration = survey().duration if time.use_durations else 1
+    if horizon and not duration:
+        raise ConfigError(
+            "time.horizon_decisions needs decisions that take time, but no random one did: "
+            "set time.half_life instead"
+        )
+    horizon = horizon or (_RETURN_HORIZON if survey().terminates else _RATE_HORIZON)
+    rate = 1 / (horizon * duration) if duration else 0.0
+    return Config.checked(with_values(config, {"time.discount_rate": rate}))
+
+
+def _total_steps(config: Config, driver: Driver) -> int:
+    """Each member of a team, and each step of a memory or an image, costs the network more."""
+    is_large = config.network.memory != "none" or _has_images(config, driver.spec)
+    steps = (
+        _LARGE_NETWORK_STEPS if is_large else _JAX_STEPS if driver.compiled else _SIMULATOR_STEPS
+    )
+    if members := driver.spec.members:
+        return max(steps // _power_of_two(2 * members), 2**18)
+    return steps
+
+
+def _batch(total_steps: int, num_envs: int) -> int:
+    """Return the steps of one rollout of all environments: a short run needs its updates too."""
+    return min(max(_power_of_two(total_steps // 128), 512), max(num_envs, 16) * _ROLLOUT_STEPS)
+
+
+def _batches(config: Config, parts: Parts, driver: Driver) -> Values:
+    learner, num_envs, given = config.learner, driver.num_envs, config.learner.model_fields_set
+    length = learner.sequence_length or 1
+    if config.algorithm == "a2c":
+        steps = math.lcm(16, length)
+        return {"learner.rollout_steps": steps, "learner.epochs": 1, "learner.minibatches": 1}
+    steps = learner.rollout_steps
+    if "rollout_steps" not in given:
+        batch = _batch(config.total_steps, min(num_envs, _MOST_ENVS))
+        steps = min(max(_power_of_two(batch // num_envs), 128), 1024)
+        whole = length * learner.minibatches if "minibatches" in given else length
+        whole = max(whole // math.gcd(whole // length, num_envs), 1)
+        steps = math.ceil(steps / whole) * whole
+    # Only its model knows whether it has a memory.
+    whole_sequences = config.network.memory != "none" or parts.model is not None
+    pieces = num_envs * steps // ((learner.sequence_length or steps) if whole_sequences else 1)
+    # With steps to spare, a fresh one teaches more than another pass over an old one.
+    plentiful = driver.compiled and config.total_steps >= _JAX_STEPS
+    return {
+        "learner.rollout_steps": steps,
+        "learner.epochs": 2 if plentiful else 4,
+        "learner.minibatches": math.gcd(8 if num_envs * steps >= 2048 else 4, pieces),
+    }
+
+
+def _learning_rate(config: Config, parts: Parts, spec: Spec) -> float:
+    """One step of Adam moves a layer's outputs in proportion to its width."""
+    is_ours = parts.network is None and parts.model is None and parts.optimizer is adam
+    plain = is_ours and parts.start_from is None and not _has_images(config, spec)
+    width = max([_USUAL_WIDTH, *config.network.hidden])
+    return min(
+        _LEARNING_RATE * _USUAL_WIDTH / width, math.inf if plain else _CAUTIOUS_LEARNING_RATE
+    )
+
+
+def _entropy_weight(parts: Parts, spec: Spec) -> float:
+    """An action that looks bad under the first policy may be the best under a later one.
+
+    So the bonus starts large, unless it would scramble a policy that was learned before, or widen
+    a Gaussian without bound. Entropy adds up over an action's entries, and its advantage does not.
+    """
+    is_continuous = any(isinstance(leaf, Box) for (leaf,) in spaces.leaves(spec.action_space))
+    if is_continuous or parts.start_from is not None:
+        return _CAUTIOUS_ENTROPY
+    return max(_ENTROPY / max(len(masks.branch_sizes(spec.action_space)), 1), _CAUTIOUS_ENTROPY)
+
+
+def _has_images(config: Config, spec: Spec) -> bool:
+    setting = config.network.images if spec.roster is None else None
+    return set(image_layouts(spec.observation_space, setting, warn=False)) != {"flat"}
+
+
+def _power_of_two(number: int) -> int:
+    """Round down to one, or up to 1."""
+    return 1 << max(number.bit_length() - 1, 0)

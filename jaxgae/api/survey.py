@@ -1,0 +1,101 @@
+"""What some random steps show of an environment, for the defaults that its spec cannot give."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgae.api.kinds import agent_by_kind
+from jaxgae.config import Config
+from jaxgae.core.backend import compiler_options
+from jaxgae.core.spec import Spec
+from jaxgae.core.types import EnvParameters, Key, PyTree
+from jaxgae.envs.driver import Driver
+from jaxgae.learners.collecting import Collector, Position
+from jaxgae.learners.faults import first_fault, raise_fault
+from jaxgae.learners.rollout import Rollout
+from jaxgae.models.agent import Agent, Weights, bare_agent
+from jaxgae.models.sets.naming import chosen_set, set_leaves
+
+# Enough for a mean duration. After that, each environment looks this far for an episode's end.
+_DECISIONS, _MOST_STEPS = 4096, 1024
+# A simulator may be slow, so the survey takes at most this share of a run's steps, or one block.
+_SHARE, _BLOCK_STEPS = 1 / 16, 16
+
+
+class Findings(NamedTuple):
+    """The mean duration and size of reward of a decision, and whether any episode terminated."""
+
+    duration: float
+    reward: float
+    terminates: bool
+
+
+class Survey:
+    """Takes the same random steps at every call, so a seed never changes what is chosen."""
+
+    def __init__(self, config: Config, driver: Driver) -> None:
+        if config.network.choose_from is None:
+            agent = bare_agent(driver.spec)
+        else:
+            agent = agent_by_kind(config, driver.spec, _choosing_rows)
+        collector = Collector(driver, agent, _BLOCK_STEPS, "random")
+        self._num_envs, self._agent = driver.num_envs, agent
+        self._most_steps = min(_SHARE * config.total_steps / driver.num_envs, _MOST_STEPS)
+
+        @jax.jit
+        def read(rows: Rollout) -> PyTree:
+            real, steps = rows.step_counts > 0, rows.timestep
+            amounts = real, steps.duration, abs(rows.total_reward), steps.terminated, rows.done
+            return [x.sum(where=real) for x in amounts], first_fault(agent, rows)
+
+        def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
+            rollout_key, key = jax.random.split(key)
+            at, rows = collector(weights, parameters, at, rollout_key)
+            return at, key, read(rows)
+
+        self._start, self._block = collector.start, block
+        self._found: dict[bytes, Findings] = {}
+        if driver.compiled:
+            self._start, self._block = (
+                jax.jit(own, compiler_options=compiler_options(0)) for own in (self._start, block)
+            )
+
+    def __call__(self, parameters: EnvParameters) -> Findings:
+        values = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(parameters))
+        if values not in self._found:
+            self._found[values] = self._measured(parameters)
+        return self._found[values]
+
+    def _measured(self, parameters: EnvParameters) -> Findings:
+        # Random actions ignore the weights, which are slow to draw.
+        shapes = jax.eval_shape(self._agent.init, jax.random.key(0))
+        weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        position, key = self._start(parameters, jax.random.key(0)), jax.random.key(1)
+        totals = np.zeros(5)
+        for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
+            position, key, block = self._block(weights, parameters, position, key)
+            amounts, fault = jax.device_get(block)
+            raise_fault(fault, steps, "acting at random")
+            totals += amounts
+            decisions, time, paid, terminations, endings = totals.tolist()
+            if decisions >= _DECISIONS and endings >= self._num_envs:
+                break
+        return Findings(time / decisions, paid / decisions, terminations > 0)
+
+
+def _choosing_rows(config: Config, spec: Spec) -> Agent:
+    """Return a bare agent that also knows which of its choices are padding."""
+    seen, taken = spec.observation_space, spec.action_space
+    sets = set_leaves(seen, config.network.sets)
+    chosen, others = chosen_set(config.network.choose_from, sets, seen, taken)
+    rows = dataclasses.replace(
+        bare_agent(spec).architecture,
+        sets=sets,
+        choose_from=chosen,
+        other_choices=others,
+        set_hidden=(1,),
+        message_steps=0,
+    )
+    return Agent(seen, taken, rows)

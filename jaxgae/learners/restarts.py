@@ -1,0 +1,38 @@
+"""When training starts every episode afresh, so that it does not inherit an early policy's mess.
+
+Random actions let queues and stocks run away. There the critic cannot tell one action from
+another, and a better policy might need most of the run to work off the backlog.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxgae.core import across
+from jaxgae.core.types import PerEnv
+from jaxgae.learners.rollout import Rollout
+
+# An episode is too old at a share of all steps so far, and at least a number of them. So restarts
+# grow rare, and long episodes are played to their end for most of a run.
+_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.5, 2048)
+_STANDARD_ERRORS = 3
+
+
+def is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:
+    """`ages` are the steps of each episode, and `iterations` the rollouts, with this one."""
+    steps, oldest = iterations.astype(jnp.float32) * len(rollout.done), -across.least(-ages.max())
+    soon, late = (
+        oldest >= jnp.maximum(share * steps, least)
+        for share, least in (_WHILE_WORSENING, _IN_ANY_CASE)
+    )
+    # A trap, such as a machine that stays broken, is bad without getting worse.
+    return late | (soon & _is_worsening(rollout))
+
+
+def _is_worsening(rollout: Rollout) -> jax.Array:
+    """Whether the second half earned clearly less than its share of time would suggest."""
+    rewards, durations = rollout.total_reward, rollout.timestep.duration
+    earned, elapsed = across.total((rewards.sum(), durations.sum()))
+    surplus = rewards - jnp.where(elapsed > 0, earned / elapsed, 0) * durations
+    half = len(surplus) // 2
+    fall, variance = across.total((surplus[:half].sum() - surplus[half:].sum(), (surplus**2).sum()))
+    return fall > _STANDARD_ERRORS * jnp.sqrt(variance)
