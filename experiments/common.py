@@ -24,8 +24,6 @@ import jaxgae
 
 RUNS = Path("runs/experiments")
 SEEDS = "num_seeds=5"
-# Settings are chosen on a seed that no reported result uses.
-TUNING_SEED = "seed=100"
 
 Key = TypeVar("Key")
 
@@ -71,13 +69,23 @@ def run_all(configs: Mapping[Key, jaxgae.Config]) -> dict[Key, Run]:
     runs = {key: Run(_folder(config)) for key, config in configs.items()}
     todo = [configs[key] for key, run in runs.items() if not (run.path / "summary.json").exists()]
     workers = int(os.environ.get("WORKERS", os.cpu_count() or 1))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, _take_a_core, (context.Value("i"),)) as pool:
         list(pool.map(_train, {_folder(config): config for config in todo}.values()))
     return runs
 
 
+def _take_a_core(taken: Any) -> None:
+    """On one core, the seconds that a run reports are CPU seconds."""
+    if sys.platform == "linux":
+        cores = sorted(os.sched_getaffinity(0))
+        with taken.get_lock():
+            os.sched_setaffinity(0, {cores[taken.value % len(cores)]})
+            taken.value += 1
+
+
 def _folder(config: jaxgae.Config) -> Path:
-    digest = hashlib.sha256(config.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    digest = hashlib.sha256(config.model_dump_json(exclude_unset=True).encode()).hexdigest()
     return RUNS / f"{str(config.env.id).rpartition(':')[2]}-{digest[:12]}"
 
 

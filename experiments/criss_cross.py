@@ -16,7 +16,7 @@ PUBLISHED = {
     "BM": (2.829, 2.833),
 }
 # Heavy traffic has too many states for the solver, so it is simulated: 38M decisions a seed.
-HEAVY = "total_steps=8_388_608", "time.lam=0.9", "eval.episodes=64", "eval.max_steps=600_000"
+HEAVY = "total_steps=8_388_608", "eval.episodes=64", "eval.max_steps=600_000"
 LIGHT = ("eval.max_steps=100",)
 
 

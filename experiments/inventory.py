@@ -1,4 +1,4 @@
-"""A SimPy inventory model, and PPO against the best reorder rule.
+"""A SimPy inventory model, and a search for its best reorder rule.
 
 Customers arrive at random, six times as fast in the busy season. Each buys one item if there is
 stock, and is lost if not. The manager decides after every customer, delivery and change of season.
@@ -99,36 +99,16 @@ def reorder_rules() -> dict[str, Callable[[np.ndarray, np.ndarray], int]]:
     }
 
 
-def table(policies: list[Any], tuning_years: int = 30, years: int = 200) -> list[dict[str, Any]]:
-    """Choose the best rule on some years, and compare the policies with it on others."""
-
-    def compare(players: dict[str, Any], episodes: int, seed: int) -> list[dict[str, Any]]:
-        config = jaxgae.Config.load(CONFIG, f"eval.episodes={episodes}")
-        return jaxgae.compare(players, config, seed=seed).table
-
-    rules = reorder_rules()
-    best = max(compare(rules, tuning_years, 100), key=lambda row: row["mean"])["name"]
-    learned = {f"PPO, seed {seed}": policy for seed, policy in enumerate(policies)}
-    return compare({best: rules[best], **learned}, years, 1000)
+# The winner of `best_rule`.
+BEST_RULE = reorder_rule(8, ORDERS.index(20))
 
 
-def main() -> None:
-    from experiments.common import print_table, run_all
-
-    def a_day(mean: float, half_width: float) -> str:
-        return f"{mean / EPISODE_DAYS:.2f} ± {half_width / EPISODE_DAYS:.2f}"
-
-    (run,) = run_all({0: jaxgae.Config.load(CONFIG, "num_seeds=3")}).values()
-    rows = [
-        (
-            row["name"],
-            a_day(row["mean"], row["half_width"]),
-            a_day(row["gain"], row["gain_half_width"]) if index else "",
-        )
-        for index, row in enumerate(table(run.policies()))
-    ]
-    print_table(("policy", "profit a day", "gain in the same years"), rows)
+def best_rule(years: int = 30) -> str:
+    """Search on other years than the policies are compared on."""
+    config = jaxgae.Config.load(CONFIG, f"eval.episodes={years}")
+    table = jaxgae.compare(reorder_rules(), config, seed=100).table
+    return max(table, key=lambda row: row["mean"])["name"]
 
 
 if __name__ == "__main__":
-    main()
+    print(best_rule())

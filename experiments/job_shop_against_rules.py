@@ -13,6 +13,8 @@ from experiments.job_shop import RULES
 CONFIG = "experiments/configs/simpy_job_shop.toml"
 BEST_RULE = "patient atcs"
 LOOK_EVERY = 16_384
+# An eighth of the default run, since the question is who passes the rule first.
+BUDGET = "total_steps=262_144", "learner.imitation_steps=32_768"
 # Progress is watched on one set of episodes, and the last policies are scored on another.
 WATCHING_SEED, SCORING_SEED = 1000, 2000
 
@@ -27,7 +29,6 @@ class Snapshot(NamedTuple):
 
 def snapshots(config: jaxgae.Config, seed: int, rule: Any) -> list[Snapshot]:
     """Train, and keep the policy after the first update, every LOOK_EVERY steps and at the end."""
-    rollout = config.env.num_envs * config.learner.rollout_steps
     imitated = config.learner.imitation_steps if rule else 0
     kept, started = [], time.perf_counter()
 
@@ -36,7 +37,7 @@ def snapshots(config: jaxgae.Config, seed: int, rule: Any) -> list[Snapshot]:
             seconds = time.perf_counter() - started
             kept.append(Snapshot(imitated + report.steps, seconds, report.policy()))
 
-    config = jaxgae.Config.load(config, f"seed={seed}", f"log_every={rollout}", "eval.episodes=0")
+    config = jaxgae.Config.load(config, f"seed={seed}", "log_every=1", "eval.episodes=0")
     jaxgae.train(config, start_from=rule, callbacks=[keep], progress=False)
     return kept
 
@@ -55,7 +56,7 @@ def first_to_pass(
 
 
 def main(*overrides: str, seeds: Sequence[int] = (0, 1, 2)) -> None:
-    config = jaxgae.Config.load(CONFIG, *overrides)
+    config = jaxgae.Config.load(CONFIG, *BUDGET, *overrides)
     episodes = config.eval.episodes
     watching = jaxgae.Config.load(config, f"env.num_envs={episodes}")
     baseline = jaxgae.evaluate(RULES[BEST_RULE], watching, seed=WATCHING_SEED).returns

@@ -7,7 +7,6 @@ from experiments.common import print_table, run_all
 
 # The number of seeds, and a published score.
 TASKS = {
-    "lunar_lander": (3, "242 (SB3 zoo, LunarLander-v2, 1M)"),
     "hopper": (3, "2383 (CleanRL, Hopper-v4, 1M)"),
     "breakout": (1, "28 (gymnax, 10M)"),
 }

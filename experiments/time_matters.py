@@ -1,4 +1,4 @@
-"""Time-aware PPO against per-step PPO against the exact optimum, on equal tuning budgets."""
+"""Time-aware PPO against per-step PPO against the exact optimum, with default settings."""
 
 import itertools
 
@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 import jaxgae
 from experiments.common import (
     SEEDS,
-    TUNING_SEED,
     Run,
     draw_band,
     print_table,
@@ -30,15 +29,13 @@ LEARNERS = {
     "average": "time.objective=average",
     "per-step": "time.use_durations=false",
 }
-# Every learner tries these, and keeps the one with the best true rate: the config's, in a tie.
-LEARNING_RATES = 1e-3, 3e-3, 3e-4
+BUDGET = "total_steps=524_288"
 # The solver does the scoring, so a token simulation is enough.
 BRIEF_EVALUATION = "eval.max_steps=100"
 
 
-def config(problem: str, learner: str, learning_rate: float, seeds: str) -> jaxgae.Config:
-    rate = f"learner.learning_rate={learning_rate}"
-    return jaxgae.Config.load(problem, LEARNERS[learner], rate, seeds, BRIEF_EVALUATION)
+def config(problem: str, learner: str) -> jaxgae.Config:
+    return jaxgae.Config.load(problem, LEARNERS[learner], SEEDS, BUDGET, BRIEF_EVALUATION)
 
 
 def percent_of_optimum(rates: np.ndarray, optimum: float) -> np.ndarray:
@@ -68,19 +65,7 @@ def draw(runs: dict[tuple[str, str], Run]) -> None:
 
 def main() -> None:
     cases = list(itertools.product(PROBLEMS, LEARNERS))
-    trials = run_all(
-        {
-            (case, rate): config(*case, rate, TUNING_SEED)
-            for rate in LEARNING_RATES
-            for case in cases
-        }
-    )
-    chosen = {}
-    for case in cases:
-        env, shipped = PROBLEMS[case[0]](), jaxgae.Config.load(case[0]).learner.learning_rate
-        scores = {rate: trials[case, rate].exact_rates(env)[0] for rate in LEARNING_RATES}
-        chosen[case] = max(LEARNING_RATES, key=lambda rate: (scores[rate], rate == shipped))
-    runs = run_all({case: config(*case, chosen[case], SEEDS) for case in cases})
+    runs = run_all({case: config(*case) for case in cases})
 
     rows = []
     for (problem, learner), run in runs.items():
@@ -88,10 +73,10 @@ def main() -> None:
         rates = run.exact_rates(env)
         shares = percent_of_optimum(rates, optimal_rate(env))
         seconds = summary["steps"] / summary["steps_per_second"]
-        names = type(env).__name__, learner, chosen[problem, learner]
+        names = type(env).__name__, learner
         figures = f"{rates.mean():.5g}", with_interval(shares, 1), f"{shares.min():.1f}"
         rows.append((*names, *figures, f"{seconds:.0f}"))
-    header = "problem", "learner", "learning rate", "rate", "% of optimum", "worst seed", "s a seed"
+    header = "problem", "learner", "rate", "% of optimum", "worst seed", "s a seed"
     print_table(header, rows)
     draw(runs)
 

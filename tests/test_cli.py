@@ -14,6 +14,8 @@ from jaxgae.core import backend
 
 pytestmark = pytest.mark.slow
 
+BRIEF = "num_seeds=2", "seed=5", "total_steps=524288"
+
 
 def invoke(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments])
@@ -23,10 +25,11 @@ def invoke(*arguments):
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "größe [b] 1"
     with backend.forced(backend.CPU):
-        outcome = invoke("train", "job_selection", "num_seeds=2", "seed=5", "--out", out)
+        outcome = invoke("train", "job_selection", *BRIEF, "--out", out)
     assert outcome.exit_code == 0, outcome.output
     assert "100%" in outcome.output
     assert str(out) in outcome.output
+    assert "seed 6: no longer improving" in outcome.output
     return out
 
 
@@ -53,7 +56,9 @@ def test_the_run_folder(run):
 def test_the_policy_loads_without_an_environment(run):
     policy = jaxgae.load_policy(run, seed_index=1)
     assert policy.act([0, 1, 2])[0].tolist() == [1, 0, 0]
-    assert policy.value(0) == pytest.approx(69.564, rel=0.03)
+    rate = json.loads((run / "config.json").read_text())["time"]["discount_rate"]
+    best = jaxgae.exact.solve(jaxgae.envs.JobSelection().tables(), discount_rate=rate)
+    assert policy.value(0) == pytest.approx(best.values[0], rel=0.03)
     assert policy.action_space.contains(policy.act(0)[0])
     with pytest.raises(jaxgae.ConfigError, match="2 seed"):
         jaxgae.load_policy(run, seed_index=2)

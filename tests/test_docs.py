@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import jaxgae
-from jaxgae.api import sizes
+from jaxgae.api import defaults, sizes
 from jaxgae.config.messages import all_keys
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +37,8 @@ def assert_says(printed, answer):
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Only the README's example leaves the length of its run to the default.
+    monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 65_536)
     run_examples(page)
 
 

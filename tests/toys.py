@@ -15,7 +15,14 @@ def settings(*overrides):
     small = {
         "total_steps": 10_240,
         "max_devices": 1,
-        "learner": {"rollout_steps": 64, "epochs": 10, "learning_rate": 3e-3},
+        "env": {"num_envs": 4},
+        "time": {"gamma": 0.99, "lam": 0.95},
+        "learner": {
+            "rollout_steps": 64,
+            "epochs": 10,
+            "learning_rate": 3e-3,
+            "entropy_weight": 0.01,
+        },
         "network": {"hidden": [32]},
         "eval": {"episodes": 16, "max_steps": 100},
     }

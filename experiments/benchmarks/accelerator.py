@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxgae
 from experiments.benchmarks import estimator, plain_ppo
-from experiments.benchmarks.alternating import median_and_range, ratios, seconds_in_turn
+from experiments.benchmarks.alternating import USUAL_PPO, median_and_range, ratios, seconds_in_turn
 
 METHODS, ROUNDS = ("scan", "associative"), 7
 # Environments and seeds, and then the steps of all seeds in a round.
@@ -35,7 +35,8 @@ def check_known_answers() -> None:
         np.testing.assert_allclose(found.advantages[:, 0], (1 - 0.81**left) / 0.19, rtol=1e-5)
     print("GAE sums a geometric series, by each method.")
 
-    config = jaxgae.Config.load("job_selection", "num_seeds=2", "eval.episodes=0", "max_devices=1")
+    brief = "total_steps=524_288", "num_seeds=2", "eval.episodes=0", "max_devices=1"
+    config = jaxgae.Config.load("job_selection", *brief)
     whole = jaxgae.train(config, progress=False)
     with tempfile.TemporaryDirectory() as out:
         jaxgae.train(config, out=out, callbacks=[lambda report: True], progress=False)
@@ -99,7 +100,7 @@ def measure_ppo(envs: int, seeds: int, round_steps: int) -> str:
         "num_seeds": seeds,
         "max_devices": 1,
         "env": {"id": "CartPole", "num_envs": envs},
-        "learner": {"learning_rate_schedule": "constant"},
+        **USUAL_PPO,
         "eval": {"episodes": 0},
     }
     result = jaxgae.train(config, callbacks=[take_turn], progress=False)

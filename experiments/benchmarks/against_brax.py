@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 
-from experiments.benchmarks.alternating import Options, install, median_and_range, ratios
+from experiments.benchmarks.alternating import USUAL_PPO, Options, install, median_and_range, ratios
 from experiments.benchmarks.turns import started, turn
 
 TASK, BACKEND, HIDDEN = "inverted_pendulum", "positional", (256, 256)
@@ -44,13 +44,14 @@ def run_jaxgae(options: Options, as_command: bool) -> float:
         "total_steps": (_UNTIMED + options.rounds) * STEPS,
         "log_every": STEPS,
         "env": {"id": f"brax:{TASK}", "num_envs": options.envs, "kwargs": {"backend": BACKEND}},
+        "time": USUAL_PPO["time"],
         "learner": {
+            **USUAL_PPO["learner"],
             "rollout_steps": ROLLOUT_STEPS,
             "epochs": EPOCHS,
             "minibatches": MINIBATCHES,
-            "learning_rate_schedule": "constant",
         },
-        "network": {"hidden": HIDDEN, "activation": "silu"},
+        "network": {"hidden": HIDDEN, "activation": "silu", "compress": False},
         "eval": {"episodes": 1},
     }
     return jaxgae.train(config, callbacks=[take_turns], progress=False).summary["eval"]["return"][0]

@@ -47,7 +47,7 @@ def one_round(first: Path, second: Path, options: argparse.Namespace) -> tuple[f
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("config", nargs="?", default="cartpole")
+    parser.add_argument("config", nargs="?", default="cartpole_quick")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--steps", type=int, default=2**15, help="in a chunk: whole iterations")
     parser.add_argument("--chunks", type=int, default=20)

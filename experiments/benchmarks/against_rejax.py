@@ -13,7 +13,14 @@ import sys
 import time
 from typing import Any
 
-from experiments.benchmarks.alternating import Figures, Options, last_line, main, train_timed
+from experiments.benchmarks.alternating import (
+    USUAL_PPO,
+    Figures,
+    Options,
+    last_line,
+    main,
+    train_timed,
+)
 
 # As the command counts them.
 CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 8)
@@ -30,7 +37,7 @@ def time_jaxgae(options: Options, as_command: bool) -> Figures:
         "total_steps": steps_per_seed(options),
         "num_seeds": options.seeds,
         "env": {"id": "CartPole", "num_envs": options.envs},
-        "learner": {"learning_rate_schedule": "constant"},
+        **USUAL_PPO,
         # Like the peer, one seed gets one accelerator.
         "max_devices": 1 if options.seeds == 1 and not as_command else None,
     }

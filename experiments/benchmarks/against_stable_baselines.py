@@ -11,7 +11,7 @@ import functools
 import time
 from importlib.metadata import version
 
-from experiments.benchmarks.alternating import Figures, Options, main, train_timed
+from experiments.benchmarks.alternating import USUAL_PPO, Figures, Options, main, train_timed
 
 
 def total_steps(num_envs: int) -> int:
@@ -45,7 +45,7 @@ def time_jaxgae(options: Options, as_command: bool) -> Figures:
     config = {
         "total_steps": total_steps(options.envs),
         "env": {"id": "gymnasium:CartPole-v1", "num_envs": options.envs},
-        "learner": {"learning_rate_schedule": "constant"},
+        **USUAL_PPO,
     }
     result, figures = train_timed(config, as_command)
     returns = [row["return"] for row in result.metrics for _ in range(row["episodes"])][-100:]

@@ -15,6 +15,22 @@ from typing import Any
 Figures = dict[str, float]
 Options = argparse.Namespace
 
+# The usual settings of PPO, which the peers have too. jaxgae's own would follow the environment.
+USUAL_PPO: dict[str, Any] = {
+    "time": {"gamma": 0.99, "lam": 0.95, "center_rewards": False},
+    "learner": {
+        "rollout_steps": 128,
+        "epochs": 4,
+        "minibatches": 4,
+        "learning_rate": 2.5e-4,
+        "learning_rate_schedule": "constant",
+        "entropy_weight": 0.01,
+        "entropy_schedule": "constant",
+        "restarts": False,
+    },
+    "network": {"activation": "tanh", "compress": False},
+}
+
 
 def main(
     module: str,

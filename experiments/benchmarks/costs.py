@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgae
-from experiments.benchmarks.alternating import peak_megabytes, ratios, seconds_in_turn
+from experiments.benchmarks.alternating import USUAL_PPO, peak_megabytes, ratios, seconds_in_turn
 
 # The matrix products of 64x64 actors and critics: one forward pass, then 4 epochs of three each.
 FLOP_A_STEP = 233_000
@@ -22,7 +22,7 @@ def durations(num_envs: int) -> None:
     for flag in ("true", "false"):
         overrides = f"env.num_envs={num_envs}", f"time.use_durations={flag}"
         algorithm = jaxgae.make_algorithm(
-            jaxgae.Config.load({"env": {"id": "JobSelection"}}, *overrides)
+            jaxgae.Config.load({**USUAL_PPO, "env": {"id": "JobSelection"}}, *overrides)
         )
         state = jax.jit(algorithm.init)(jax.random.key(0))
         calls[flag] = functools.partial(jax.jit(algorithm.step), state)
@@ -44,7 +44,8 @@ def peak(num_envs: int, rollout_steps: int, total_steps: int) -> None:
     config = {
         "total_steps": total_steps,
         "env": {"id": "CartPole", "num_envs": num_envs},
-        "learner": {"rollout_steps": rollout_steps},
+        **USUAL_PPO,
+        "learner": {**USUAL_PPO["learner"], "rollout_steps": rollout_steps},
     }
     jaxgae.train(config, progress=False)
     print(

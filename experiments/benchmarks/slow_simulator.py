@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import gymnasium
 
-from experiments.benchmarks.alternating import Options, median_and_range, ratios
+from experiments.benchmarks.alternating import USUAL_PPO, Options, median_and_range, ratios
 
 
 class Slow(gymnasium.Wrapper):
@@ -69,7 +69,8 @@ def measure(options: Options, num_envs: int, pool: ProcessPoolExecutor) -> str:
         "total_steps": steps * (options.rounds + 1),
         "log_every": steps,
         "env": {"num_envs": num_envs, "workers": workers},
-        "learner": {"rollout_steps": options.rollout_steps},
+        **USUAL_PPO,
+        "learner": {**USUAL_PPO["learner"], "rollout_steps": options.rollout_steps},
         "eval": {"episodes": 0},
     }
     jaxgae.train(config, env=make, callbacks=[take_a_turn], progress=False)

@@ -10,13 +10,14 @@ from experiments.benchmarks.alternating import peak_megabytes
 
 SIZES = (2, 8, 32)
 MEMBER_STEPS = 2**19
+CONFIG = "experiments/configs/large_crew.toml"
 
 
 def measure(algorithm: str, members: int) -> str:
     import jaxgae
 
     overrides = f"algorithm={algorithm}", f"env.kwargs.num_members={members}", "eval.max_steps=1"
-    config = jaxgae.Config.load("job_crew", *overrides, f"total_steps={MEMBER_STEPS // members}")
+    config = jaxgae.Config.load(CONFIG, *overrides, f"total_steps={MEMBER_STEPS // members}")
     speed = jaxgae.train(config, progress=False).summary["steps_per_second"]
     return f"{speed:,.0f}; {peak_megabytes():,.0f} MB"
 

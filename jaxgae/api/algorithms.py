@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxgae.api.defaults import with_discount, with_sizes_and_rates
+from jaxgae.api.defaults import with_measured_settings, with_sizes_and_rates
 from jaxgae.api.environments import make_driver
 from jaxgae.api.kinds import agent_by_kind
 from jaxgae.api.measures import constraints_of, watched_measures
@@ -67,7 +67,8 @@ def make_plan(
         parameters = driver.parameters
         if index and parameters:
             parameters = make_driver(config.env, parts.env).parameters
-        configs[index] = config = with_discount(config, functools.partial(survey, parameters))
+        measure = functools.partial(survey, parameters)
+        configs[index] = config = with_measured_settings(config, own_parts, driver.spec, measure)
         scalars.append(Start(hyperparameters=hyperparameters_of(config), env_parameters=parameters))
     # Weights that were learned before keep the conventions that they were learned with.
     conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)

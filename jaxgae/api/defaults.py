@@ -28,10 +28,14 @@ _JAX_STEPS, _SIMULATOR_STEPS, _LARGE_NETWORK_STEPS = 2**22, 2**21, 2**20
 _MOST_ENVS, _FEWEST_ENVS = 32, 4
 # A batch holds whole episodes where it can: one of only their starts unlearns their ends.
 _ROLLOUT_STEPS = 256
+_LARGEST_BATCH = _MOST_ENVS * _ROLLOUT_STEPS
 # In decisions. A return is not discounted at all, so its horizon only has to keep values finite.
 _RATE_HORIZON, _RETURN_HORIZON = 300, 10_000
+# A user's learner has to find the level of its values itself, so it looks less far ahead.
+_UNCENTRED_HORIZON = 100
 _LEARNING_RATE, _CAUTIOUS_LEARNING_RATE, _USUAL_WIDTH = 3e-3, 1e-3, 64
 _ENTROPY, _CAUTIOUS_ENTROPY = 0.1, 0.01
+_SPARSE = 0.02
 
 
 def most_envs(config: Config) -> int:
@@ -43,13 +47,12 @@ def most_envs(config: Config) -> int:
 def with_sizes_and_rates(
     config: Config, parts: Parts, driver: Driver, earlier: Architecture | None
 ) -> Config:
-    """Choose all but the discount. `parts` are complete, and `earlier` is any starting policy's."""
+    """Choose what needs no survey. `parts` are complete, and `earlier` is any starting policy's."""
     config = Config.checked(with_values(config, {"env.num_envs": driver.num_envs}))
     config = Config.checked(with_defaults(config, {"total_steps": _total_steps(config, driver)}))
     chosen = {
         **_batches(config, parts, driver),
         "learner.learning_rate": _learning_rate(config, parts, driver.spec),
-        "learner.entropy_weight": _entropy_weight(parts, driver.spec),
         # A learner of the user's may carry episodes over from one rollout to the next.
         "learner.restarts": parts.learner is None,
         "network.compress": parts.network is None and parts.model is None,
@@ -59,7 +62,17 @@ def with_sizes_and_rates(
     return Config.checked(with_defaults(config, chosen))
 
 
-def with_discount(config: Config, survey: Callable[[], Findings]) -> Config:
+def with_measured_settings(
+    config: Config, parts: Parts, spec: Spec, survey: Callable[[], Findings]
+) -> Config:
+    """Choose the rest. The environment is surveyed only if that is needed."""
+    if "entropy_weight" not in config.learner.model_fields_set:
+        weight = _entropy_weight(parts, spec, survey)
+        config = Config.checked(with_values(config, {"learner.entropy_weight": weight}))
+    return _with_discount(config, parts, survey)
+
+
+def _with_discount(config: Config, parts: Parts, survey: Callable[[], Findings]) -> Config:
     """Return the config with the rate at which gamma ** (a horizon of mean durations) = 1 / e."""
     time = config.time
     horizon = time.horizon_decisions
@@ -71,6 +84,8 @@ def with_discount(config: Config, survey: Callable[[], Findings]) -> Config:
             "time.horizon_decisions needs decisions that take time, but no random one did: "
             "set time.half_life instead"
         )
+    if parts.learner is not None:
+        horizon = horizon or _UNCENTRED_HORIZON
     horizon = horizon or (_RETURN_HORIZON if survey().terminates else _RATE_HORIZON)
     rate = 1 / (horizon * duration) if duration else 0.0
     return Config.checked(with_values(config, {"time.discount_rate": rate}))
@@ -96,7 +111,7 @@ def _batches(config: Config, parts: Parts, driver: Driver) -> Values:
     learner, num_envs, given = config.learner, driver.num_envs, config.learner.model_fields_set
     length = learner.sequence_length or 1
     if config.algorithm == "a2c":
-        steps = math.lcm(16, length)
+        steps = math.lcm(learner.rollout_steps, length)
         return {"learner.rollout_steps": steps, "learner.epochs": 1, "learner.minibatches": 1}
     steps = learner.rollout_steps
     if "rollout_steps" not in given:
@@ -109,7 +124,9 @@ def _batches(config: Config, parts: Parts, driver: Driver) -> Values:
     whole_sequences = config.network.memory != "none" or parts.model is not None
     pieces = num_envs * steps // ((learner.sequence_length or steps) if whole_sequences else 1)
     # With steps to spare, a fresh one teaches more than another pass over an old one.
-    plentiful = driver.compiled and config.total_steps >= _JAX_STEPS
+    plentiful = (
+        driver.compiled and config.total_steps >= _JAX_STEPS and num_envs * steps >= _LARGEST_BATCH
+    )
     return {
         "learner.rollout_steps": steps,
         "learner.epochs": 2 if plentiful else 4,
@@ -127,14 +144,15 @@ def _learning_rate(config: Config, parts: Parts, spec: Spec) -> float:
     )
 
 
-def _entropy_weight(parts: Parts, spec: Spec) -> float:
+def _entropy_weight(parts: Parts, spec: Spec, survey: Callable[[], Findings]) -> float:
     """An action that looks bad under the first policy may be the best under a later one.
 
-    So the bonus starts large, unless it would scramble a policy that was learned before, or widen
-    a Gaussian without bound. Entropy adds up over an action's entries, and its advantage does not.
+    So the bonus starts large, unless it would widen a Gaussian without bound, scramble a policy
+    that was learned before, or drown a rare reward. Entropy adds up over an action's entries, and
+    its advantage does not.
     """
     is_continuous = any(isinstance(leaf, Box) for (leaf,) in spaces.leaves(spec.action_space))
-    if is_continuous or parts.start_from is not None:
+    if is_continuous or parts.start_from is not None or survey().rewarded < _SPARSE:
         return _CAUTIOUS_ENTROPY
     return max(_ENTROPY / max(len(masks.branch_sizes(spec.action_space)), 1), _CAUTIOUS_ENTROPY)
 

@@ -184,10 +184,15 @@ def _from_gymnasium(
 
 def _copies(make: Callable[[], gymnasium.Env], most: int) -> list[gymnasium.Env]:
     """Make as many as can be had: a simulator may hold a licence, a port or a device."""
-    made = []
-    with contextlib.suppress(Exception):  # The first was made, so their number is the cause.
+    made: list[gymnasium.Env] = []
+    try:
         while len(made) < most:
             made.append(make())
+    except Exception as error:  # The first was made, so their number is the likely cause.
+        warnings.warn(
+            f"env.num_envs is {len(made) + 1}, as one more could not be made: {error!r}",
+            stacklevel=2,
+        )
     return made
 
 

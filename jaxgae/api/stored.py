@@ -10,7 +10,7 @@ import numpy as np
 from jaxgae.api.environments import is_factory
 from jaxgae.api.parts import Parts
 from jaxgae.config import Config, ConfigSource
-from jaxgae.config.sources import read_settings, with_defaults, with_values
+from jaxgae.config.sources import read_settings, with_defaults
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource
 from jaxgae.storage.store import FORMAT_VERSION
@@ -28,9 +28,7 @@ _EARLIER_DEFAULTS = {
     "learner.learning_rate": 2.5e-4,
     "learner.entropy_weight": 0.01,
     "learner.entropy_schedule": "constant",
-    "learner.restarts": False,
     "network.activation": "tanh",
-    "network.compress": False,
 }
 _EARLIER_A2C_DEFAULTS = {
     "learner.rollout_steps": 16,
@@ -97,14 +95,14 @@ def with_earlier_defaults(source: ConfigSource) -> Config:
         settings = with_defaults(settings, _EARLIER_A2C_DEFAULTS)
     unit = {"time.lam_per": "decision" if time.horizon_decisions else "time"}
     discount = {} if time.has_discount else {"time.gamma": 0.99}
-    return Config.checked(with_defaults(settings, _EARLIER_DEFAULTS | unit | discount))
+    return Config.checked(_upgraded(with_defaults(settings, _EARLIER_DEFAULTS | unit | discount)))
 
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """A run from before these keys did without them, and centred with no discount for a rate."""
-    settings = with_values(settings, {"learner.restarts": False, "network.compress": False})
+    settings = with_defaults(settings, {"learner.restarts": False, "network.compress": False})
     time = settings["time"]
-    if time["center_rewards"] and (time["gamma"] == 1 or time["discount_rate"] == 0):
+    if time["center_rewards"] and (time.get("gamma") == 1 or time.get("discount_rate") == 0):
         time["objective"] = "average"
     return settings
 

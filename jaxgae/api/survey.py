@@ -9,6 +9,8 @@ import numpy as np
 from jaxgae.api.kinds import agent_by_kind
 from jaxgae.config import Config
 from jaxgae.core.backend import compiler_options
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import is_traced
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
@@ -25,10 +27,11 @@ _SHARE, _BLOCK_STEPS = 1 / 16, 16
 
 
 class Findings(NamedTuple):
-    """The mean duration and size of reward of a decision, and whether any episode terminated."""
+    """Means over decisions, of which `rewarded` is the share with a reward other than 0."""
 
     duration: float
     reward: float
+    rewarded: float
     terminates: bool
 
 
@@ -47,7 +50,8 @@ class Survey:
         @jax.jit
         def read(rows: Rollout) -> PyTree:
             real, steps = rows.step_counts > 0, rows.timestep
-            amounts = real, steps.duration, abs(rows.total_reward), steps.terminated, rows.done
+            paid = abs(rows.total_reward)
+            amounts = real, steps.duration, paid, paid > 0, steps.terminated, rows.done
             return [x.sum(where=real) for x in amounts], first_fault(agent, rows)
 
         def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
@@ -63,9 +67,13 @@ class Survey:
             )
 
     def __call__(self, parameters: EnvParameters) -> Findings:
+        if is_traced(parameters):
+            raise ConfigError("a traced environment cannot be measured: set time.half_life")
         values = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(parameters))
         if values not in self._found:
-            self._found[values] = self._measured(parameters)
+            # An algorithm may be made inside a function that is being compiled.
+            with jax.core.eval_context():
+                self._found[values] = self._measured(parameters)
         return self._found[values]
 
     def _measured(self, parameters: EnvParameters) -> Findings:
@@ -73,16 +81,16 @@ class Survey:
         shapes = jax.eval_shape(self._agent.init, jax.random.key(0))
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         position, key = self._start(parameters, jax.random.key(0)), jax.random.key(1)
-        totals = np.zeros(5)
+        totals = np.zeros(6)
         for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
             position, key, block = self._block(weights, parameters, position, key)
             amounts, fault = jax.device_get(block)
             raise_fault(fault, steps, "acting at random")
             totals += amounts
-            decisions, time, paid, terminations, endings = totals.tolist()
+            decisions, *sums, terminations, endings = totals.tolist()
             if decisions >= _DECISIONS and endings >= self._num_envs:
                 break
-        return Findings(time / decisions, paid / decisions, terminations > 0)
+        return Findings._make([*(x / decisions for x in sums), terminations > 0])
 
 
 def _choosing_rows(config: Config, spec: Spec) -> Agent:

@@ -102,7 +102,7 @@ def resume(
     >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
     >>> stopped = jaxgae.train(config, out=tempfile.mkdtemp(), callbacks=[lambda report: True])
     >>> stopped.steps, jaxgae.resume(stopped.run_dir).steps
-    (4096, 131072)
+    (1024, 131072)
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     changes = {"total_steps": total_steps, "max_devices": max_devices, "env.num_envs": num_envs}

@@ -4,7 +4,7 @@ Some defaults here are only those of the usual case: api/defaults.py fits them t
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, StrictBool, ValidationError, field_validator, model_validator
@@ -28,6 +28,8 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import MeasureKind
 
 Layout = Literal["channels_last", "channels_first", "flat"]
+
+_A2C_DEFAULTS = {"epochs": 1, "minibatches": 1, "rollout_steps": 16}
 
 
 class Hold(Section):
@@ -205,8 +207,8 @@ class Config(Section):
     >>> import jaxgae
     >>> jaxgae.Config(env={"id": "CartPole"}).env.id
     'CartPole'
-    >>> jaxgae.Config.load("cartpole", "time.lam=0.9").time.lam
-    0.9
+    >>> jaxgae.Config.load("cartpole", "seed=3").seed
+    3
     """
 
     algorithm: Literal["ppo", "a2c", "mappo", "poca"] = "ppo"
@@ -238,12 +240,24 @@ class Config(Section):
         except ValidationError as error:
             raise ConfigError(explain(error, cls)) from None
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _a2c_defaults(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        is_a2c = isinstance(data, dict) and data.get("algorithm") == "a2c"
+        if not (is_a2c and isinstance(learner := data.get("learner"), dict | None)):
+            return validate(data)
+        learner = learner or {}
+        defaults = {key: value for key, value in _A2C_DEFAULTS.items() if learner.get(key) is None}
+        config = validate({**data, "learner": {**learner, **defaults}})
+        # They are not the user's choices, so an override of `algorithm` must drop them.
+        config.learner.model_fields_set.difference_update(defaults)
+        return config
+
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:
         """Sizes that are left out will be chosen to fit."""
         learner, given = self.learner, self.learner.model_fields_set
-        passes = given & {"epochs", "minibatches"}
-        if self.algorithm == "a2c" and any(getattr(learner, key) != 1 for key in passes):
+        if self.algorithm == "a2c" and (learner.epochs, learner.minibatches) != (1, 1):
             raise ValueError(
                 "a2c takes one step a rollout: learner.epochs and minibatches must be 1"
             )

@@ -32,8 +32,8 @@ class Env(Protocol):
     ...
     ...     def step(self, key, state, action):
     ...         return (), jaxgae.TimeStep(observation=0, reward=1, duration=1 + action)
-    >>> jaxgae.make_algorithm({}, env=Wait()).steps_per_iteration
-    512
+    >>> jaxgae.make_algorithm(env=Wait()).steps_per_iteration
+    8192
     """
 
     @property

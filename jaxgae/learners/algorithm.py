@@ -97,7 +97,15 @@ class Algorithm:
         if isinstance(self.driver, SimulatorDriver):
             due = self.driver.sharing.as_on_first(due)
             return self.restart_episodes(state) if due else state, metrics
-        return jax.lax.cond(due, self.restart_episodes, lambda state: state, state), metrics
+        env_key, key = jax.random.split(state.key)
+        state = state.replace(key=key)
+        # Only what changes goes through the branches, which vmap turns into a select.
+        fresh = jax.lax.cond(
+            due,
+            lambda: self._restarted(state, env_key).of_environments,
+            lambda: state.of_environments,
+        )
+        return state.replace(**fresh), metrics
 
     def policy(self, state: State) -> Policy:
         """Return the policy of one state, as `train` and `load_policy` give it."""
@@ -111,12 +119,15 @@ class Algorithm:
     def restart_episodes(self, state: State) -> State:
         """Reset every environment, and keep all that has been learned."""
         env_key, key = jax.random.split(state.key)
-        position = self.learner.setup.collector.start(state.env_parameters, env_key)
+        return self._restarted(state.replace(key=key), env_key)
+
+    def _restarted(self, state: State, key: Key) -> State:
+        position = self.learner.setup.collector.start(state.env_parameters, key)
         fresh = position, self._no_totals()
         if across.devices() > 1:
             own = across.numbering(len(state.position.context.first))
             fresh = jax.tree.map(lambda x: x[own], fresh)
-        state = state.replace(position=fresh[0], episode_totals=fresh[1], key=key)
+        state = state.replace(position=fresh[0], episode_totals=fresh[1])
         return state.replace(per_environment=self.learner.init(state).per_environment)
 
     def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics, jax.Array]:

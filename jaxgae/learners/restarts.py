@@ -13,7 +13,7 @@ from jaxgae.learners.rollout import Rollout
 
 # An episode is too old at a share of all steps so far, and at least a number of them. So restarts
 # grow rare, and long episodes are played to their end for most of a run.
-_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.5, 2048)
+_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.2, 1024)
 _STANDARD_ERRORS = 3
 
 

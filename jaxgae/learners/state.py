@@ -65,6 +65,10 @@ class State(Record):
         return Weights(params=self.params, statistics=self.statistics, units=self.units)
 
     @property
+    def of_environments(self) -> dict[str, PyTree]:
+        return {name: getattr(self, name) for name in PER_ENVIRONMENT}
+
+    @property
     def progress(self) -> Scalar:
         """The share of `total_steps` that is done."""
         return self.hyperparameters.progress(self.iteration)

@@ -21,6 +21,7 @@ from PIL import Image
 
 import jaxgae
 from jaxgae import TimeStep, envs, exact
+from jaxgae.api.stored import with_earlier_defaults
 
 pytestmark = pytest.mark.slow
 
@@ -178,7 +179,7 @@ def test_configs_and_their_errors(config_file):
     assert isinstance(config, jaxgae.Config)
     assert (config.env.id, config.time.lam, *config.network.hidden) == ("CartPole", 0.9, 32, 32)
     assert jaxgae.Config.load(config, "seed=3").time.lam == 0.9
-    assert jaxgae.Config.load({"env": {"id": "Acrobot"}}).total_steps == 500_000
+    assert jaxgae.Config.load({"env": {"id": "Acrobot"}}).total_steps == 2**22
     assert jaxgae.Config.load(config_file, "max_devices=null").max_devices is None
     with pytest.raises(jaxgae.ConfigError, match="lam"):
         jaxgae.Config.load(config, "time.lam=2")
@@ -378,7 +379,9 @@ def core():
         jax.debug.callback(seen.append, trajectory)
         return trajectory.replace(advantage=jnp.full_like(trajectory.log_prob, 2))
 
-    algorithm = jaxgae.make_algorithm(TEAM, env=Relay(), network=Features(), transform=transform)
+    # With the changelog's upgrade step.
+    config = with_earlier_defaults(TEAM)
+    algorithm = jaxgae.make_algorithm(config, env=Relay(), network=Features(), transform=transform)
     return algorithm, jax.jit(algorithm.init)(jax.random.key(0)), jax.jit(algorithm.step), seen
 
 

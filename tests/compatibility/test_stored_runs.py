@@ -58,14 +58,15 @@ def test_a_stored_run_opens_and_acts_as_it_did(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != SWEEP])
-def test_a_stored_run_resumes_as_it_did(name, tmp_path):
-    folder = shutil.copytree(RUNS / name, tmp_path / name)
+def test_a_stored_run_resumes_as_it_did(name, tmp_path, as_recorded):
+    folder = as_recorded(shutil.copytree(RUNS / name, tmp_path / name))
     assert_resumed(jaxgae.resume(folder, **CASES[name].arguments), name)
 
 
 @pytest.mark.slow
-def test_a_stored_sweep_is_finished_by_running_it_again(tmp_path):
+def test_a_stored_sweep_is_finished_by_running_it_again(tmp_path, as_recorded):
     folder = shutil.copytree(RUNS / "sweep", tmp_path / "sweep")
+    as_recorded(folder / "0")
     with pytest.warns(UserWarning, match="this sweep"):
         ranked = jaxgae.sweep(cases.SWEEP_CONFIG, cases.SWEEP_GRID, out=folder)
     algorithms = {row["folder"]: row["settings"]["algorithm"] for row in ranked.table}
@@ -76,3 +77,22 @@ def test_a_stored_sweep_is_finished_by_running_it_again(tmp_path):
     assert_resumed(results["0"], SWEEP)
     # The second is a new run, whose numbers are not promised.
     assert (results["1"].steps, results["1"].summary["failures"]) == (TOTAL_STEPS, [None])
+    begun, new = (json.loads((folder / f"{i}/config.json").read_text()) for i in "01")
+    for section in ("time", "learner", "network"):
+        assert begun[section].items() <= new[section].items()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["clocks_ppo", "simulator"])
+def test_a_stored_run_goes_on_under_todays_rules_with_its_own_settings(name, tmp_path):
+    folder = shutil.copytree(RUNS / name, tmp_path / name)
+    result = jaxgae.resume(folder, **CASES[name].arguments)
+    assert (result.steps, any(result.summary["failures"])) == (TOTAL_STEPS, False)
+    # The first new rollout is that of the stored policy.
+    found, recorded = (
+        cases.new_rows(result.metrics, STORED_STEPS),
+        RECORDED[name]["resumed"]["rows"],
+    )
+    assert found["reward"][0] == pytest.approx(recorded["reward"][0], rel=TOLERANCE)
+    before, after = (json.loads((own / "config.json").read_text()) for own in (RUNS / name, folder))
+    assert after == {**before, "format_version": after["format_version"]}

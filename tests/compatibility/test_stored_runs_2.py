@@ -30,9 +30,10 @@ def test_a_stored_run_and_its_saved_policy_open_and_act_as_they_did(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_a_stored_run_resumes_as_it_did(name, tmp_path):
+def test_a_stored_run_resumes_as_it_did(name, tmp_path, as_recorded):
     case, recorded = CASES[name], RECORDED[name]["resumed"]
-    result = jaxgae.resume(shutil.copytree(RUNS / name, tmp_path / name), **case.arguments)
+    folder = as_recorded(shutil.copytree(RUNS / name, tmp_path / name))
+    result = jaxgae.resume(folder, **case.arguments)
     assert (result.steps, result.summary["failures"]) == (TOTAL_STEPS, [None])
     assert_close(new_rows(result.metrics, STORED_STEPS), recorded["rows"])
     assert_close(behaviour(result.policy(), case), recorded["behaviour"])

@@ -58,7 +58,10 @@ def test_a_bad_file_is_explained(tmp_path, name, content, message):
         ("env.num_envs=2.5", "env.num_envs: should be a valid integer"),
         ("time.lam_per=step", "'time' or 'decision'"),
         ("network.hidden=64", "a list"),
-        ("learner.minibatches=7", r"minibatches \(7\) must divide the 512 rows"),
+        (
+            "learner={minibatches=7, rollout_steps=16}",
+            r"minibatches \(7\) must divide the 512 rows",
+        ),
         ("time.gama=null", "unknown key time.gama"),
         ("env.hold.tick=null", "unknown key env.hold.tick"),
         ("env.hold.chosen_by=chance", "env.hold.ticks: Field required"),
@@ -127,7 +130,7 @@ def test_null_undoes_what_was_set():
         "learner": {"rollout_steps": 8},
     }
     assert Config.load(chosen, "learner.rollout_steps=null").learner.rollout_steps == 16
-    assert Config.load(chosen, "algorithm=null").learner.epochs == 4
+    assert Config.load(chosen, "algorithm=null").learner.epochs == Config().learner.epochs > 1
     assert Config.load(chosen, "env.hold.decision_cost=null").env.hold.ticks == (2,)
     assert Config.load(chosen, "env.hold.ticks=null").env.hold is None
     assert Config.load(chosen, "env.kwargs=null").env.kwargs == {}
@@ -137,7 +140,7 @@ def test_null_undoes_what_was_set():
 def test_null_unsets_only_the_discount_that_it_names():
     base = {"time": {"discount_rate": 0.25}}
     assert Config.load(base, "time.gamma=null", "time.half_life=None").time.beta == 0.25
-    assert Config.load(base, "time.discount_rate=null").time.gamma == 0.99
+    assert Config.load(base, "time.discount_rate=null").time == Config().time
 
 
 def typed(text):

@@ -18,7 +18,8 @@ def column(*values):
 
 
 def estimate(*overrides, reward_at="start", transform=None, **fields):
-    config = settings("time.gamma=0.5", "time.lam=0.5", "learner.scale_rewards=false", *overrides)
+    time = "time={gamma=0.5, lam=0.5, lam_per='time', center_rewards=false}"
+    config = settings(time, "learner.scale_rewards=false", *overrides)
     algorithm = jaxgae.make_algorithm(config, env=Bandit(reward_at=reward_at), transform=transform)
     timestep = TimeStep(
         observation=None,
@@ -47,8 +48,6 @@ def estimate(*overrides, reward_at="start", transform=None, **fields):
         (("time.lam_per=decision",), "start", [1.125, 5, -0.25]),
         ((), "end", [-0.25 + 3.5 / 16, 3.5, -2.875]),
         (("time.use_durations=false",), "end", [1 + 5 / 4, 5, 2]),
-        # The rate is 7 / 6, so the residuals are 2 - 14 / 6, 9 - 7 / 6 and 5 - 21 / 6.
-        (("time.objective=average",), "start", [-1 / 3 + 47 / 24, 47 / 6, 1.5]),
     ],
 )
 def test_advantages(overrides, reward_at, expected):
@@ -57,10 +56,24 @@ def test_advantages(overrides, reward_at, expected):
     assert_allclose(targets.value_target[:, 0], np.add(expected, [1, 2, 4]), rtol=1e-5)
 
 
-def test_centring_charges_the_rate_for_the_discounted_span():
-    _, targets = estimate("time.center_rewards=true", "time.lam=0")
-    charge = 7 / 6 * (1 - 0.5 ** np.array([2, 1, 3])) / np.log(2)
-    assert_allclose(targets.advantage[:, 0], [0.5, 5, -0.25] - charge, rtol=1e-5)
+def test_the_average_objective_charges_the_rate_at_which_the_residuals_cancel():
+    # Uncharged they are 2, 9 and 5, over 6 units of time. The trace over the first step is 1 / 4.
+    first, second, third = np.array([2, 9, 5]) - 16 / 6 * np.array([2, 1, 3])
+    _, targets = estimate("time.objective=average")
+    assert_allclose(targets.advantage[:, 0], [first + second / 4, second, third], rtol=1e-5)
+
+
+@pytest.mark.parametrize("terminated", [False, True])
+def test_centring_only_offsets_the_critic(terminated):
+    flags = {"terminated": column(False, terminated, False)}
+    state, targets = estimate("time.center_rewards=true", "time.lam=0", **flags)
+    kept = 0.5 ** np.array([2, 1, 3]) * [1, not terminated, 1]
+    plain = np.array([1, 3, 3]) + kept * [2, 8, 6] - [1, 2, 4]
+    offset = plain.sum() / (1 - kept).sum()
+    values, next_values = offset + np.array([[1, 2, 4], [2, 8, 6]])
+    expected = np.array([1, 3, 3]) + kept * next_values
+    assert_allclose(targets.advantage[:, 0], expected - values, rtol=1e-5)
+    assert_allclose(state.units.restore(targets.value_target[:, 0]), expected, rtol=1e-5)
 
 
 def test_the_critic_can_regress_on_the_bootstrapped_return():
@@ -69,11 +82,16 @@ def test_the_critic_can_regress_on_the_bootstrapped_return():
     assert_allclose(targets.advantage[:, 0], [0.8125, 5, -0.25], rtol=1e-6)
 
 
-def test_the_scale_follows_a_return_that_decays_with_time_and_restarts_with_episodes():
-    state, targets = estimate("learner.scale_rewards=true")
-    scale = np.sqrt(np.mean(np.square([1, 0.25 + 3, 3])))
+@pytest.mark.parametrize(
+    ("rewards", "smaller"), [((1.0, 3, 3), [1 + 3 / 16, 3, 3]), ((-4.0, 4, 3), [-4, 3, 3])]
+)
+def test_the_scale_is_that_of_the_targets_or_of_a_running_return(rewards, smaller):
+    # A critic counts for nothing until it has a scale. The running return decays by 1 / 4.
+    state, targets = estimate("learner.scale_rewards=true", reward=column(*rewards))
+    expected = np.array([rewards[0] + rewards[1] / 16, *rewards[1:]])
+    scale = np.sqrt(np.mean(np.square(smaller)))
     assert_allclose(state.units.scale, scale, rtol=1e-6)
-    assert_allclose(targets.advantage[:, 0] * scale, [0.8125, 5, -0.25], rtol=1e-5)
+    assert_allclose(targets.advantage[:, 0] * scale, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("span", "worth"), [(None, 1), (1.0, 0.5 / np.log(2))])

@@ -104,7 +104,7 @@ def test_a_masked_hybrid_action_from_an_image():
 
 @pytest.mark.usefixtures("tuned")
 def test_a2c_balances_the_pole():
-    result = jaxgae.train(jaxgae.Config.load("cartpole_a2c", "max_devices=1"))
+    result = jaxgae.train(jaxgae.Config.load("cartpole_a2c", "total_steps=524288", "max_devices=1"))
     assert result.summary["eval"]["return"][0] >= 450
 
 

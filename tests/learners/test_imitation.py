@@ -30,7 +30,8 @@ def test_the_policy_starts_as_the_rule_with_its_values_and_only_improves():
     first = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
     assert first.act(offers)[0].tolist() == [1, 1, 0]
     chances = first.probabilities(offers)
-    values = exact.evaluate(tables, chances, discount_rate=0.02).values
+    rate = algorithm.starts[0].hyperparameters.discount_rate
+    values = exact.evaluate(tables, chances, discount_rate=rate).values
     assert np.asarray(first.value(offers)) == pytest.approx(values, rel=0.05)
 
     jaxgae.train(config, start_from=short_and_medium, callbacks=[note])

@@ -52,6 +52,7 @@ def test_episode_totals_carry_across_rollouts(collected):
             "episode_steps": 3,
             "episode_time": 3,
             "episodes": 2,
+            "terminations": 0,
             "reward": 13 / 7,
             "duration": 6.5 / 7,
             "reward_rate": 2,

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
@@ -13,6 +14,7 @@ from jaxgae import TimeStep
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.encoder import Encoder, image_layouts
+from jaxgae.models.moments import Moments
 
 RANDOM = np.random.default_rng(0)
 PAIR = Encoder(Box(-np.inf, np.inf, (2,)), Architecture())
@@ -121,3 +123,16 @@ def test_dict_key_order_does_not_change_the_network():
 def test_differences_that_float32_loses_are_named():
     with pytest.warns(UserWarning, match="hardly varied, so float32 may have lost"):
         PAIR.warn_if_coarse(after([1.8e9 + RANDOM.integers(50, size=(50, 2))]))
+
+
+def test_statistics_forget_a_runaway_and_otherwise_weigh_all_batches_alike():
+    rng = np.random.default_rng(0)
+    batches = rng.normal([8, 0], [3, 1], (200, 256, 2))
+    batches[:5, :, 0] = rng.uniform(0, 2000, (5, 256))
+    batches[:, :, 1] += np.linspace(0, 2, 200)[:, None]
+    start = Moments(mean=jnp.zeros(2), variance=jnp.ones(2), batches=jnp.int32(0))
+    found, _ = jax.lax.scan(lambda own, rows: (own.update(rows), None), start, batches)
+    assert found.mean[0] == pytest.approx(8, abs=1)
+    assert 3 < np.sqrt(found.variance[0]) < 2.2 * 3
+    assert found.mean[1] == pytest.approx(batches[..., 1].mean(), abs=1e-4)
+    assert found.variance[1] == pytest.approx(batches[..., 1].var(), rel=1e-4)

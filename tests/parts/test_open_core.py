@@ -401,7 +401,7 @@ def test_the_core_starts_from_a_policy_that_fits(origin):
     assert algorithm.policy(state).value([1800.0]) == policy.value([1800.0])
     assert (state.iteration, state.optimizer[0].count) == (0, 0)
     for override, other, message in [
-        ("network.activation=relu", env, "activation = tanh, but this run has relu"),
+        ("network.activation=tanh", env, "activation = relu, but this run has tanh"),
         ("seed=0", Bandit(), r"action space Discrete\(2\), but the environment has Discrete\(1\)"),
     ]:
         with pytest.raises(jaxgae.ConfigError, match=message):

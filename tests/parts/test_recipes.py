@@ -86,6 +86,7 @@ def test_q_lambda_reaches_the_optimum(objective, tmp_path):
         *Q_LAMBDA,
         *SMALLER,
         f"time.objective={objective}",
+        "time.discount_rate=0.02",
         "--out",
     )
     outcome = CliRunner().invoke(app, [*arguments, str(tmp_path)])

@@ -110,7 +110,7 @@ def test_a_refused_resume_changes_nothing(whole, copy, arguments, message):
 
 def test_only_damaged_checkpoints_are_an_error_and_stay(copy):
     for description in copy.glob("checkpoints/*/agent.json"):
-        description.write_text(description.read_text().replace("tanh", "relu"))
+        description.write_text(description.read_text().replace("relu", "tanh"))
     with pytest.raises(jaxgae.ConfigError, match=r"checksum.*no good one"):
         jaxgae.resume(copy)
     assert steps_saved(copy) == [768, 1536, 2048]

@@ -84,7 +84,8 @@ def test_the_critic_sees_an_action_in_progress_and_its_age(critic):
 
 def advantages(algorithm, value, next_value, baseline=None, **fields):
     """One step of duration 1 in which member 0 leaves."""
-    config = settings(f"algorithm={algorithm}", "time.gamma=0.9", "learner.scale_rewards=false")
+    plain = "time.center_rewards=false", "learner.scale_rewards=false"
+    config = settings(f"algorithm={algorithm}", "time.gamma=0.9", *plain)
     built = jaxgae.make_algorithm(config, env=JaxTeam())
     everyone = jnp.ones((1, 3), bool)
     step = {"reward": [0.0] * 3, "group_reward": 0.0, "duration": 1.0, "present": [NO, YES, YES]}

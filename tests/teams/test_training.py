@@ -107,7 +107,9 @@ def test_devices_with_unequal_numbers_of_decisions_agree_with_one():
 
 @pytest.mark.usefixtures("tuned")
 def test_poca_wins_the_sacrifice_game_and_its_policy_loads(tmp_path):
-    config = jaxgae.Config.load("sacrifice", *SMALL, "network.attention_size=16", "max_devices=1")
+    config = jaxgae.Config.load(
+        "sacrifice", "total_steps=163840", *SMALL, "network.attention_size=16", "max_devices=1"
+    )
     assert jaxgae.train(config, out=tmp_path).summary["eval"]["return"][0] >= 0.95
     policy, env = jaxgae.load_policy(tmp_path), Sacrifice()
     state, timestep = env.reset(jax.random.key(0))
@@ -134,7 +136,9 @@ class Alone:
 
 @pytest.mark.usefixtures("tuned")
 def test_a_crew_on_its_own_clocks_reaches_the_optimal_rate():
-    config = jaxgae.Config.load("job_crew", "algorithm=ppo", "max_devices=1", "eval.max_steps=2000")
+    config = jaxgae.Config.load(
+        "job_crew", "algorithm=ppo", "total_steps=131072", "max_devices=1", "eval.max_steps=2000"
+    )
     result = jaxgae.train(config)
     assert result.summary["eval"]["reward_rate"][0] > 0.97 * 16 / 3
     pair = jaxgae.evaluate(result.policy(), config, env=JobCrew(num_members=2), explore="random")

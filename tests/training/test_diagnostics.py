@@ -21,7 +21,7 @@ BETA, TRACE = -math.log(0.99), -math.log(0.95)
         (1000, 0, None, []),
         (60, BETA, TRACE, [r"lam \*\* dt is 0.046 .* time.lam = 0.9991"]),
         (150, BETA, None, [r"gamma \*\* dt is 0.22 "]),
-        (600, BETA, None, [r"gamma \*\* dt is 0.0024 .* time.half_life = 4.2e\+04"]),
+        (600, BETA, None, [r"gamma \*\* dt is 0.0024 .* time.half_life = 1.2e\+05"]),
         (1e-4, BETA, TRACE, ["horizon is 9.9e\\+05 decisions"]),
         (0, BETA, TRACE, ["no decision has taken any time"]),
     ],
@@ -45,6 +45,7 @@ def test_a_log_row_weighs_returns_by_episode_and_rates_by_time():
         {
             "return": np.array([10, np.nan, 2]),
             "episodes": np.array([1, 0, 3]),
+            "terminations": np.array([1, 0, 1]),
             "reward": np.array([1.0, 1, 1]),
             "duration": np.array([1.0, 1, 4]),
             "elapsed": np.array([8.0, 8, 32]),

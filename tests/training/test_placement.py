@@ -44,7 +44,7 @@ def test_seeds_are_split_first_and_only_evenly(seeds, num_envs, grid):
 
 
 def test_a_small_minibatch_is_not_split():
-    algorithm = jaxgae.make_algorithm("cartpole")
+    algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", "learner.rollout_steps=128"))
     sizes = [Placement.choose(algorithm, 1, jax.devices(), rows).mesh.size for rows in (64, 65)]
     assert sizes == [2, 1]
 

@@ -17,8 +17,6 @@ from jaxgae.learners.settings import Settings
 from jaxgae.models.agent import ValueUnits
 from jaxgae.models.moments import newest_share
 
-# The reward rate follows the policy: it averages over a few iterations.
-_RATE_MEMORY = 0.8
 # With no discount, a running return would wander off for ever.
 _LONGEST_MEMORY = 0.999
 _ROUNDING = 4e-6
@@ -100,9 +98,9 @@ class RewardStream:
         earned, elapsed = across.average(
             (across.local_mean(errors, valued), across.local_mean(charged, valued))
         )
-        averages = averages.copy()
-        averages["recent_reward"] = _RATE_MEMORY * averages["recent_reward"] + earned
-        averages["recent_duration"] = _RATE_MEMORY * averages["recent_duration"] + elapsed
+        averages, kept = averages.copy(), 1 - newest_share(averages["batches"])
+        averages["recent_reward"] = kept * averages["recent_reward"] + earned
+        averages["recent_duration"] = kept * averages["recent_duration"] + elapsed
         centred = rewards - _rate(averages) * charged
         # Of a constant reward only rounding is left, which normalising would blow up to a signal.
         is_constant = across.least((abs(centred) <= _ROUNDING * abs(rewards)).all().astype(int))

@@ -1,0 +1,271 @@
+"""With no settings: the right aim, in any unit, after any first policy, on any simulator."""
+
+import dataclasses
+import json
+import re
+import threading
+import tomllib
+from pathlib import Path
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import jaxgae
+from experiments.panel.lost_sales import LostSales
+from experiments.panel.scores import share_of_optimum
+from experiments.panel.units import InUnits
+from jaxgae import TimeStep, envs
+from jaxgae.api.stored import with_earlier_defaults
+
+
+def short(steps, *overrides):
+    brief = "eval.episodes=4", "eval.max_steps=100", "max_devices=1"
+    return jaxgae.Config.load({"total_steps": steps}, *brief, *overrides)
+
+
+@dataclasses.dataclass(frozen=True)
+class Harvest:
+    """Sell now for 1, or wait through 3 long steps and sell for 1.2. Either ends the episode."""
+
+    observation_space, action_space = Discrete(4), Discrete(2)
+
+    def reset(self, key):
+        return jnp.int32(0), TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        sells = (action == 0) | (state == 3)
+        reward = jnp.where(state == 3, 1.2, 1.0) * sells
+        following = jnp.minimum(state + 1, 3)
+        duration = jnp.where(sells, 1.0, 1000.0)
+        return following, TimeStep(
+            observation=following, reward=reward, duration=duration, terminated=sells
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Mortal:
+    """Pays `pay` at the start of each step of length 2, and terminates with a chance of 1 in 10."""
+
+    pay: float
+    observation_space = action_space = Discrete(1)
+
+    def reset(self, key):
+        return (), TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        ends = jax.random.uniform(key) < 0.1
+        return (), TimeStep(observation=0, reward=self.pay, duration=2.0, terminated=ends)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fuse:
+    """Earns 1 a step. Action 1 earns 1.5 once, and then nothing is ever earned again."""
+
+    observation_space = action_space = Discrete(2)
+
+    def reset(self, key):
+        return jnp.int32(0), TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        blown = jnp.maximum(state, action)
+        return blown, TimeStep(observation=blown, reward=(1 - state) * (1 + action / 2))
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides"),
+    [
+        (envs.Admission(), []),
+        (envs.Replacement(), ["time.half_life={time}e4"]),
+        (envs.JobSelection(), ["time.objective=average", "network.previous=[reward, duration]"]),
+        (envs.JobCrew(), ["algorithm=mappo"]),
+        (Harvest(), ["algorithm=a2c"]),
+    ],
+    ids=["plain", "half_life", "previous", "own clocks", "terminating"],
+)
+def test_the_units_of_time_and_money_change_nothing_that_is_learned(env, overrides):
+    def learned(time, money):
+        given = [text.format(time=f"{time:.20f}") for text in overrides]
+        algorithm = jaxgae.make_algorithm(short(2048, *given), env=InUnits(env, time, money))
+        state, step = jax.jit(algorithm.init)(jax.random.key(0)), jax.jit(algorithm.step)
+        for _ in range(3):
+            state, _ = step(state)
+        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(state.params)])
+
+    # Powers of two round alike, so that a ReLU's kink cannot part two runs that agree.
+    powers = np.random.default_rng(len(repr(env))).integers(6, 20, 2) * [1, -1]
+    time, money = 2.0 ** powers[:: 1 if overrides else -1]
+    np.testing.assert_allclose(learned(time, money), learned(1.0, 1.0), atol=1e-4)
+
+
+@pytest.mark.parametrize("time", [60.0, 1 / 365])
+def test_a_task_that_never_ends_gets_the_best_rate(time):
+    env = InUnits(envs.JobSelection(), time, money=1000.0)
+    assert jaxgae.train(short(65_536), env=env).policy().act([0, 1, 2])[0].tolist() == [1, 0, 0]
+
+
+def test_a_task_that_ends_gets_the_best_return_however_long_it_takes():
+    result = jaxgae.train(short(65_536), env=Harvest())
+    assert result.summary["eval"]["return"] == [pytest.approx(1.2)]
+
+
+@pytest.mark.parametrize("pay", [3.0, -3.0])
+def test_centring_leaves_the_value_of_a_task_that_terminates(pay):
+    policy = jaxgae.train(short(65_536, "time.gamma=0.95"), env=Mortal(pay)).policy()
+    assert policy.value(0) == pytest.approx(pay / (1 - 0.9 * 0.95**2), rel=0.03)
+
+
+def test_a_constant_reward_leaves_the_policy_free_to_explore():
+    class Desert(Fuse):
+        def step(self, key, state, action):
+            return action, TimeStep(observation=action, reward=-0.3, duration=0.7)
+
+    policy = jaxgae.train(short(16_384), env=Desert()).policy()
+    np.testing.assert_allclose(policy.probabilities([0, 1]), 0.5, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["discounted", "average"])
+def test_it_survives_a_stock_that_runs_away(objective, tuned):
+    env = LostSales(cap=None)
+    result = jaxgae.train(short(2**20, f"time.objective={objective}"), env=env)
+    assert result.metrics[0]["reward_rate"] < -100
+    assert share_of_optimum(env, result.policy()) > 98
+    assert result.summary["trend"][0].startswith(("no longer improving", "still improving"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [True, False])
+def test_environments_are_taken_out_of_a_state_that_they_would_never_leave(restarts, tuned):
+    result = jaxgae.train(short(2**22, f"learner.restarts={restarts}"), env=Fuse())
+    assert result.metrics[-1]["reward_rate"] == pytest.approx(float(restarts), abs=0.1)
+    assert not any(row["episodes"] for row in result.metrics)
+
+
+def test_restarts_are_the_same_on_two_devices():
+    sizes = "env.num_envs=16", "learner.rollout_steps=256"
+    one, two = (
+        jaxgae.train(short(32_768, *sizes, f"max_devices={count}"), env=Fuse()) for count in (1, 2)
+    )
+    rates = [[row["reward_rate"] for row in result.metrics] for result in (one, two)]
+    assert np.count_nonzero(rates[0]) > 1
+    np.testing.assert_allclose(*rates, rtol=0.02)
+
+
+class Backlog(gymnasium.Env):
+    """Its cost grows with every step, until any limit ends the episode."""
+
+    observation_space, action_space = Box(0, np.inf, (1,)), Discrete(2)
+
+    def __init__(self, limit=None):
+        self.limit = limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.age += 1
+        return np.float32([self.age]), -float(self.age), self.age == self.limit, False, {}
+
+
+def test_a_simulator_is_restarted_while_it_worsens_and_still_plays_long_episodes_out():
+    sizes = "env.num_envs=1", "learner.rollout_steps=256", "log_every=1", "time.gamma=0.99"
+    rows = jaxgae.train(short(8192, *sizes), env=Backlog(limit=600)).metrics
+    assert [row["reward"] for row in rows[:3]] == [-128.5] * 3
+    assert {row["return"] for row in rows} == {None, -600 * 601 / 2}
+
+
+def chosen(folder, config=None, **parts):
+    jaxgae.train(config or short(512), out=folder, **parts)
+    return json.loads((folder / "config.json").read_text())
+
+
+def test_a_simulator_that_allows_few_copies_gets_as_many_as_it_allows(tmp_path):
+    made = []
+
+    def licensed():
+        if len(made) == 3:
+            raise OSError("no licence is free")
+        made.append(Backlog(limit=5))
+        return made[-1]
+
+    with pytest.warns(UserWarning, match="no licence is free"):
+        assert chosen(tmp_path / "three", env=licensed)["env"]["num_envs"] == 3
+    locked = Backlog(limit=5)
+    locked.lock = threading.Lock()
+    with pytest.warns(UserWarning, match="cannot copy"):
+        assert chosen(tmp_path / "one", env=locked)["env"]["num_envs"] == 1
+
+
+def test_a_short_run_on_a_slow_simulator_spends_few_steps_on_the_survey():
+    steps = []
+
+    class Counted(Backlog):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    jaxgae.train(short(2048, "eval.episodes=0"), env=Counted)
+    assert 2048 < len(steps) <= 2048 * 17 / 16
+
+
+def test_a_run_records_what_was_chosen_and_resumes_with_it(tmp_path):
+    first = chosen(tmp_path, env=Mortal(1.0))
+    assert first["time"]["discount_rate"] == pytest.approx(1 / (10_000 * 2))
+    assert (first["env"]["num_envs"], first["learner"]["rollout_steps"]) == (4, 128)
+    # A run that began so long, on this clock, would have had other sizes and another discount.
+    stop = [lambda report: True]
+    jaxgae.resume(tmp_path, env=InUnits(Mortal(1.0)), total_steps=2**20, callbacks=stop)
+    assert json.loads((tmp_path / "config.json").read_text()) == {**first, "total_steps": 2**20}
+
+
+def test_a_sweep_measures_each_environment_and_is_still_one_program(tmp_path):
+    config = short(512, "env.id=JobSelection", "env.kwargs.work_times=[0, 0, 0]")
+    found = jaxgae.sweep(config, {"env.kwargs.offer_rate": [1.0, 64.0]}, out=tmp_path)
+    slow, fast = (json.loads((tmp_path / f"{i}/config.json").read_text())["time"] for i in (0, 1))
+    assert fast["discount_rate"] == pytest.approx(64 * slow["discount_rate"])
+    assert len({result.summary["compile_seconds"] for result in found.results}) == 1
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["env.num_envs=3", "network.memory=gru"],
+        ["learner.minibatches=5"],
+        ["learner.minibatches=3", "learner.sequence_length=48", "network.memory=lstm"],
+        ["learner.rollout_steps=7", "env.num_envs=3"],
+        ["algorithm=a2c", "learner.sequence_length=5", "network.memory=gru"],
+    ],
+    ids=" ".join,
+)
+def test_the_sizes_that_are_left_out_fit_those_that_are_given(given):
+    config = jaxgae.Config.load("cartpole", "time.gamma=0.9", *given)
+    settings = jaxgae.make_algorithm(config).settings
+    sequences, cut = divmod(settings.rollout_steps, settings.sequence_length)
+    assert (cut, settings.num_envs * sequences % settings.minibatches) == (0, 0)
+    assert all(
+        getattr(settings, key) == getattr(config.learner, key)
+        for key in config.learner.model_fields_set
+    )
+
+
+def test_a_warm_start_takes_the_policy_as_it_was_trained():
+    plain = short(512, "network.activation=tanh", "network.compress=false")
+    policy = jaxgae.train(plain, env=envs.CartPole()).policy()
+    algorithm = jaxgae.make_algorithm(short(512), env=envs.CartPole(), start_from=policy)
+    same = algorithm.policy(algorithm.init(jax.random.key(0)))
+    np.testing.assert_allclose(*(own.probabilities([0.1, 1, 0, -1]) for own in (same, policy)))
+
+
+def test_the_changelog_restores_the_earlier_defaults():
+    text = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
+    restored = tomllib.loads(re.search(r"```toml\n(.*?)```", text, re.S)[1])
+    assert (
+        jaxgae.Config.load(restored, "env.id=null").model_dump()
+        == with_earlier_defaults({}).model_dump()
+    )
