@@ -37,7 +37,13 @@ EXACT = {
     "batch server": BatchServer,
     "lost sales": LostSales,
 }
+# time_matters.py has the average objective on the five small problems.
+AVERAGED = "polling", "lost sales, no cap", "criss-cross BM", "production"
 CLOCKS = {"x 3,600": 3600.0, "/ 365": 1 / 365}
+CONTROL = {
+    "LunarLander": ("gymnasium:LunarLander-v3", "num_seeds=3"),
+    **{name: (name, SEEDS) for name in ("CartPole", "Acrobot", "Pendulum")},
+}
 HOUR, DAY = 3600.0, 86_400.0
 # The solver does the scoring, so a token simulation is enough.
 BRIEF_EVALUATION = "eval.episodes=2", "eval.max_steps=100"
@@ -70,13 +76,15 @@ def exact(*overrides: str, names: Sequence[str] = tuple(EXACT)) -> None:
     for name in names:
         configs[name, 0] = config(factory, *common, name=name)
         configs[name, 1] = config(factory, *common, name=name, time=CLOCKS[clocks[name]])
-        configs[name, 2] = config(factory, *common, "time.objective=average", name=name)
+        if name in AVERAGED:
+            configs[name, 2] = config(factory, *common, "time.objective=average", name=name)
     runs, rows = run_all(dict(sorted(configs.items(), key=lambda item: item[0][1]))), []
     for name in names:
         env, cells = EXACT[name](), []
         for variant in range(3):
-            shares = [share_of_optimum(env, own) for own in runs[name, variant].policies()]
-            cells.append(f"{np.mean(shares):.1f} ({min(shares):.1f})")
+            run = runs.get((name, variant))
+            shares = [share_of_optimum(env, own) for own in run.policies()] if run else []
+            cells.append(f"{np.mean(shares):.1f} ({min(shares):.1f})" if shares else "")
         cells[1] += f", times {clocks[name]}"
         rows.append((name, role(name), *cells, seconds_a_seed(runs[name, 0])))
     header = "defaults", "in other units", "average objective", "seconds a seed"
@@ -114,15 +122,8 @@ def simpy(*overrides: str, seeds: Sequence[int] = (0, 1, 2), episodes: int = 200
     print_table(("model", "", "the rule's return", "gain of each seed, %", "seconds"), rows)
 
 
-def control(*overrides: str, lander: bool = True) -> None:
-    configs = {
-        name: config(name, SEEDS, *overrides) for name in ("CartPole", "Acrobot", "Pendulum")
-    }
-    if lander:
-        configs = {
-            "LunarLander": config("gymnasium:LunarLander-v3", "num_seeds=3", *overrides),
-            **configs,
-        }
+def control(*overrides: str, names: Sequence[str] = tuple(CONTROL)) -> None:
+    configs = {name: config(*CONTROL[name], *overrides) for name in names}
     rows = [
         (name, role(name), ", ".join(f"{x:.0f}" for x in run.scores("return")), seconds_a_seed(run))
         for name, run in run_all(configs).items()
@@ -130,12 +131,12 @@ def control(*overrides: str, lander: bool = True) -> None:
     print_table(("task", "", "return of each seed", "seconds a seed"), rows)
 
 
-def teams(*overrides: str) -> None:
+def teams(*overrides: str, algorithms: Sequence[str] = ("poca", "mappo")) -> None:
     games = {"Sacrifice": ("return", 1), "JobCrew": ("reward_rate", 16 / 3)}
     configs = {
         (name, algorithm): config(name, SEEDS, f"algorithm={algorithm}", *overrides)
         for name in games
-        for algorithm in ("poca", "mappo")
+        for algorithm in algorithms
     }
     rows = []
     for (name, algorithm), run in run_all(configs).items():

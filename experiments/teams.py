@@ -8,6 +8,7 @@ import jaxgae
 from experiments.common import SEEDS, draw_band, print_table, run_all, save, with_interval
 
 ALGORITHMS = ("poca", "mappo", "ppo")
+BUDGET = "total_steps=131_072"
 CREW_OPTIMUM = 16 / 3
 SPREAD_AGENTS = 3
 
@@ -17,7 +18,7 @@ def built_in() -> None:
     crew_cases = {**cases, "poca, per step": ["time.use_durations=false"]}
     runs = run_all(
         {
-            (game, name): jaxgae.Config.load(game, SEEDS, *overrides)
+            (game, name): jaxgae.Config.load(game, SEEDS, BUDGET, *overrides)
             for game, own in (("job_crew", crew_cases), ("sacrifice", cases))
             for name, overrides in own.items()
         }

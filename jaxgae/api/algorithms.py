@@ -77,9 +77,9 @@ def make_plan(
 
 
 def _conventions(config: Config, driver: Driver, survey: Survey) -> Conventions:
-    if not (driver.spec.own_clocks or {"reward", "duration"} & {*config.network.previous}):
+    are_inputs = driver.spec.own_clocks or {"reward", "duration"} & {*config.network.previous}
+    if not (are_inputs and (found := survey(driver.parameters))):
         return Conventions()
-    found = survey(driver.parameters)
     return Conventions(reward_unit=found.reward or 1.0, duration_unit=found.duration or 1.0)
 
 

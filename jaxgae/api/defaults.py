@@ -22,6 +22,7 @@ from jaxgae.models.architecture import Architecture
 from jaxgae.models.encoder import image_layouts
 
 Values = dict[str, Any]
+Measure = Callable[[], Findings | None]
 
 # A JAX environment's steps cost less than learning from them, and a simulator's cost more.
 _JAX_STEPS, _SIMULATOR_STEPS, _LARGE_NETWORK_STEPS = 2**22, 2**21, 2**20
@@ -62,9 +63,7 @@ def with_sizes_and_rates(
     return Config.checked(with_defaults(config, chosen))
 
 
-def with_measured_settings(
-    config: Config, parts: Parts, spec: Spec, survey: Callable[[], Findings]
-) -> Config:
+def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Measure) -> Config:
     """Choose the rest. The environment is surveyed only if that is needed."""
     if "entropy_weight" not in config.learner.model_fields_set:
         weight = _entropy_weight(parts, spec, survey)
@@ -72,13 +71,15 @@ def with_measured_settings(
     return _with_discount(config, parts, survey)
 
 
-def _with_discount(config: Config, parts: Parts, survey: Callable[[], Findings]) -> Config:
+def _with_discount(config: Config, parts: Parts, survey: Measure) -> Config:
     """Return the config with the rate at which gamma ** (a horizon of mean durations) = 1 / e."""
     time = config.time
     horizon = time.horizon_decisions
     if time.objective == "average" or (time.has_discount and horizon is None):
         return config
-    duration = survey().duration if time.use_durations else 1
+    if (found := survey()) is None:
+        raise ConfigError("an environment of traced values cannot be measured: set time.half_life")
+    duration = found.duration if time.use_durations else 1
     if horizon and not duration:
         raise ConfigError(
             "time.horizon_decisions needs decisions that take time, but no random one did: "
@@ -86,7 +87,7 @@ def _with_discount(config: Config, parts: Parts, survey: Callable[[], Findings])
         )
     if parts.learner is not None:
         horizon = horizon or _UNCENTRED_HORIZON
-    horizon = horizon or (_RETURN_HORIZON if survey().terminates else _RATE_HORIZON)
+    horizon = horizon or (_RETURN_HORIZON if found.terminates else _RATE_HORIZON)
     rate = 1 / (horizon * duration) if duration else 0.0
     return Config.checked(with_values(config, {"time.discount_rate": rate}))
 
@@ -144,7 +145,7 @@ def _learning_rate(config: Config, parts: Parts, spec: Spec) -> float:
     )
 
 
-def _entropy_weight(parts: Parts, spec: Spec, survey: Callable[[], Findings]) -> float:
+def _entropy_weight(parts: Parts, spec: Spec, survey: Measure) -> float:
     """An action that looks bad under the first policy may be the best under a later one.
 
     So the bonus starts large, unless it would widen a Gaussian without bound, scramble a policy
@@ -152,7 +153,9 @@ def _entropy_weight(parts: Parts, spec: Spec, survey: Callable[[], Findings]) ->
     its advantage does not.
     """
     is_continuous = any(isinstance(leaf, Box) for (leaf,) in spaces.leaves(spec.action_space))
-    if is_continuous or parts.start_from is not None or survey().rewarded < _SPARSE:
+    if is_continuous or parts.start_from is not None:
+        return _CAUTIOUS_ENTROPY
+    if (found := survey()) and found.rewarded < _SPARSE:
         return _CAUTIOUS_ENTROPY
     return max(_ENTROPY / max(len(masks.branch_sizes(spec.action_space)), 1), _CAUTIOUS_ENTROPY)
 

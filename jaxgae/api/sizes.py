@@ -72,7 +72,9 @@ def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) ->
     # An update holds a layer's outputs and their gradients, for a minibatch.
     layer = 2 * 4 * max(inputs, *widths) if widths else 0
     row = _ROW_BYTES + observation + layer / max(config.learner.minibatches, 2)
-    rows = envs * config.learner.rollout_steps
+    # Until it is chosen, a rollout is only known to have a step.
+    is_chosen = "rollout_steps" in config.learner.model_fields_set
+    rows = envs * (config.learner.rollout_steps if is_chosen else 1)
     resources.check_fits(states + rows * row, len(jax.devices()[: config.max_devices]))
     check_evaluation_memory(config)
 

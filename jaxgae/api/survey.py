@@ -9,8 +9,6 @@ import numpy as np
 from jaxgae.api.kinds import agent_by_kind
 from jaxgae.config import Config
 from jaxgae.core.backend import compiler_options
-from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import is_traced
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
@@ -66,14 +64,16 @@ class Survey:
                 jax.jit(own, compiler_options=compiler_options(0)) for own in (self._start, block)
             )
 
-    def __call__(self, parameters: EnvParameters) -> Findings:
-        if is_traced(parameters):
-            raise ConfigError("a traced environment cannot be measured: set time.half_life")
-        values = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(parameters))
-        if values not in self._found:
-            # An algorithm may be made inside a function that is being compiled.
-            with jax.core.eval_context():
-                self._found[values] = self._measured(parameters)
+    def __call__(self, parameters: EnvParameters) -> Findings | None:
+        """Return None for an environment that was made from traced values, and so cannot run."""
+        try:
+            values = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(parameters))
+            if values not in self._found:
+                # An algorithm may be made inside a function that is being compiled.
+                with jax.core.eval_context():
+                    self._found[values] = self._measured(parameters)
+        except (jax.errors.TracerArrayConversionError, jax.errors.UnexpectedTracerError):
+            return None
         return self._found[values]
 
     def _measured(self, parameters: EnvParameters) -> Findings:

@@ -154,27 +154,27 @@ def _claimed(root: RunFolder, configs: list[Config], parts: Parts) -> Iterator[N
     given = {name: _kind(getattr(parts, name)) for name in ("env", "network", "transform")}
     given |= {name: _details(getattr(parts, name)) for name in parts.objects if name not in given}
     given |= {name: _kind(x) for name, x in vars(parts).items() if name not in given and x}
+    settings = [config.model_dump(exclude_unset=True) for config in configs]
+    text = as_json({**given, "configs": settings, "version": 2})
+    # An object's address differs in every process.
+    plan = json.loads(re.sub(r" at 0x[0-9a-f]+", "", text))
     if not root.sweep_plan.exists():
         root.check_unused()
     with root.locked():
-        plan = _as_plan(given, configs)
-        if (stored := _stored_plan(root)) and "version" not in stored:
-            stored = _as_plan(stored, map(with_earlier_defaults, stored.get("configs", ())))
-        if stored is None:
+        if (stored := _stored_plan(root)) is None:
             write_json(root.sweep_plan, plan)
-        elif stored != plan:
+        elif _spelled_out(stored) != _spelled_out(plan):
             raise ConfigError(f"{root.path} holds a different sweep: choose another folder")
         else:
             warnings.warn(f"{root.path} holds this sweep already, so it goes on", stacklevel=5)
         yield
 
 
-def _as_plan(parts: dict[str, Any], configs: Iterable[Config]) -> dict[str, Any]:
+def _spelled_out(plan: dict[str, Any]) -> dict[str, Any]:
     """Plans without a version are from when the defaults were the same for every environment."""
-    settings = [config.model_dump() for config in configs]
-    plan = as_json({**parts, "configs": settings, "version": 2})
-    # An object's address differs in every process.
-    return json.loads(re.sub(r" at 0x[0-9a-f]+", "", plan))
+    read = Config.load if "version" in plan else with_earlier_defaults
+    configs = [read(own).model_dump() for own in plan.get("configs", ())]
+    return {**plan, "configs": configs, "version": None}
 
 
 def _stored_plan(root: RunFolder) -> dict[str, Any] | None:

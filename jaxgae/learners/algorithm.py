@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jaxgae.core import across, backend
 from jaxgae.core.types import EnvParameters, Key, Metrics, Statistics
 from jaxgae.envs.driver import Driver
+from jaxgae.envs.jax_driver import KeyBits
 from jaxgae.envs.simulators.driver import SimulatorDriver
 from jaxgae.learners.faults import first_fault
 from jaxgae.learners.following import collector_for
@@ -98,11 +99,11 @@ class Algorithm:
             due = self.driver.sharing.as_on_first(due)
             return self.restart_episodes(state) if due else state, metrics
         env_key, key = jax.random.split(state.key)
-        state = state.replace(key=key)
-        # Only what changes goes through the branches, which vmap turns into a select.
+        # Under vmap both branches get every argument, which JAX would take for a key's reuse.
+        state, bits = state.replace(key=key), KeyBits.of(env_key)
         fresh = jax.lax.cond(
             due,
-            lambda: self._restarted(state, env_key).of_environments,
+            lambda: self._restarted(state, bits.keys()).of_environments,
             lambda: state.of_environments,
         )
         return state.replace(**fresh), metrics

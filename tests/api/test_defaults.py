@@ -254,6 +254,18 @@ def test_the_sizes_that_are_left_out_fit_those_that_are_given(given):
     )
 
 
+def test_an_algorithm_can_be_made_under_jit_and_a_traced_environment_needs_its_discount():
+    def rate(offer_rate, *overrides):
+        env = envs.JobSelection(offer_rate=offer_rate)
+        algorithm = jaxgae.make_algorithm(short(512, *overrides), env=env)
+        return algorithm.starts[0].hyperparameters.discount_rate
+
+    assert jax.jit(lambda: rate(2.0))() == pytest.approx(rate(2.0))
+    assert jax.jit(lambda x: rate(x, "time.discount_rate=0.5"))(2.0) == 0.5
+    with pytest.raises(jaxgae.ConfigError, match=r"set time\.half_life"):
+        jax.jit(rate)(2.0)
+
+
 def test_a_warm_start_takes_the_policy_as_it_was_trained():
     plain = short(512, "network.activation=tanh", "network.compress=false")
     policy = jaxgae.train(plain, env=envs.CartPole()).policy()

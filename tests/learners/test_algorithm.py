@@ -139,7 +139,8 @@ def test_a_transform_sees_the_value_of_the_final_observation_at_a_termination():
         jax.debug.callback(lambda *pair: seen.extend(pair), trajectory.value, trajectory.next_value)
         return trajectory
 
-    config = settings("learner.normalize_observations=false")
+    raw = "learner.normalize_observations=false", "learner.scale_rewards=false"
+    config = settings(*raw, "network.activation=tanh")
     algorithm = jaxgae.make_algorithm(config, env=Mirror(observation=1.0), transform=spy)
     jax.jit(lambda key: algorithm.step(algorithm.init(key))[1]["reward"])(jax.random.key(0))
     jax.effects_barrier()

@@ -53,14 +53,15 @@ class Advantages:
         units = stream.units(state.shared, rate)
         scale = select(stream.is_informed(state.shared), units.scale)
         centred = jax.tree.map(lambda x: scale * x, (values, next_values, baseline))
+        now, following, scaled_baseline = centred
         steps = self._trajectory(rollout, *jax.tree.map(lambda x: x + units.offset, centred))
-        averages, rewards = stream.centred(state.shared, rate, steps, *centred[:2], valued)
+        averages, rewards = stream.centred(state.shared, rate, steps, now, following, valued)
 
         def estimate(trace_rate: Scalar) -> tuple[Values, Values]:
             return gae_from_rates(
                 rewards,
-                centred[0],
-                centred[1],
+                now,
+                following,
                 steps.duration,
                 steps.terminated,
                 steps.truncated,
@@ -71,7 +72,7 @@ class Advantages:
             )
 
         advantage, target = estimate(hyper.trace_rate)
-        advantage = self.credit.share(advantage, target, centred[2], rollout.log_prob)
+        advantage = self.credit.share(advantage, target, scaled_baseline, rollout.log_prob)
         if settings.critic_target == "return":
             _, target = estimate(jnp.zeros_like(hyper.trace_rate))
         if steps.advantage is not None:
