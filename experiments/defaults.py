@@ -22,7 +22,7 @@ from jaxgae import envs
 
 TUNED_ON = {
     *("JobSelection", "Replacement", "Admission", "polling", "lost sales, no cap"),
-    *("job shop", "ambulances", "Acrobot", "Pendulum", "Sacrifice"),
+    *("job shop", "ambulances", "Acrobot", "Pendulum", "LunarLander", "Sacrifice"),
 }
 EXACT = {
     "JobSelection": envs.JobSelection,

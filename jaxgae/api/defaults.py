@@ -37,6 +37,8 @@ _UNCENTRED_HORIZON = 100
 _LEARNING_RATE, _CAUTIOUS_LEARNING_RATE, _USUAL_WIDTH = 3e-3, 1e-3, 64
 _ENTROPY, _CAUTIOUS_ENTROPY = 0.1, 0.01
 _SPARSE = 0.02
+# What a goal pays must reach back over many steps. Elsewhere a long trace mostly adds luck.
+_GOAL_LAM = 0.95
 
 
 def most_envs(config: Config) -> int:
@@ -68,6 +70,8 @@ def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Mea
     if "entropy_weight" not in config.learner.model_fields_set:
         weight = _entropy_weight(parts, spec, survey)
         config = Config.checked(with_values(config, {"learner.entropy_weight": weight}))
+    if "lam" not in config.time.model_fields_set and (found := survey()) and found.has_goal:
+        config = Config.checked(with_values(config, {"time.lam": _GOAL_LAM}))
     return _with_discount(config, parts, survey)
 
 
@@ -149,13 +153,13 @@ def _entropy_weight(parts: Parts, spec: Spec, survey: Measure) -> float:
     """An action that looks bad under the first policy may be the best under a later one.
 
     So the bonus starts large, unless it would widen a Gaussian without bound, scramble a policy
-    that was learned before, or drown a rare reward. Entropy adds up over an action's entries, and
-    its advantage does not.
+    that was learned before, drown a rare reward, or keep a goal out of reach. Entropy adds up over
+    an action's entries, and its advantage does not.
     """
     is_continuous = any(isinstance(leaf, Box) for (leaf,) in spaces.leaves(spec.action_space))
     if is_continuous or parts.start_from is not None:
         return _CAUTIOUS_ENTROPY
-    if (found := survey()) and found.rewarded < _SPARSE:
+    if (found := survey()) and (found.has_goal or found.rewarded < _SPARSE):
         return _CAUTIOUS_ENTROPY
     return max(_ENTROPY / max(len(masks.branch_sizes(spec.action_space)), 1), _CAUTIOUS_ENTROPY)
 

@@ -25,12 +25,20 @@ _SHARE, _BLOCK_STEPS = 1 / 16, 16
 
 
 class Findings(NamedTuple):
-    """Means over decisions, of which `rewarded` is the share with a reward other than 0."""
+    """What random decisions came to.
+
+    Attributes:
+        duration, reward: Their mean duration, and the mean size of their rewards.
+        rewarded: The share of them with a reward other than 0.
+        terminates: Some episode terminated.
+        has_goal: Some did at a step where others did not, as at a goal or a crash.
+    """
 
     duration: float
     reward: float
     rewarded: float
     terminates: bool
+    has_goal: bool
 
 
 class Survey:
@@ -49,7 +57,8 @@ class Survey:
         def read(rows: Rollout) -> PyTree:
             real, steps = rows.step_counts > 0, rows.timestep
             paid = abs(rows.total_reward)
-            amounts = real, steps.duration, paid, paid > 0, steps.terminated, rows.done
+            alone = steps.terminated & ~steps.terminated.all(1, keepdims=True)
+            amounts = real, steps.duration, paid, paid > 0, steps.terminated, alone, rows.done
             return [x.sum(where=real) for x in amounts], first_fault(agent, rows)
 
         def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
@@ -81,16 +90,16 @@ class Survey:
         shapes = jax.eval_shape(self._agent.init, jax.random.key(0))
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         position, key = self._start(parameters, jax.random.key(0)), jax.random.key(1)
-        totals = np.zeros(6)
+        totals = np.zeros(7)
         for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
             position, key, block = self._block(weights, parameters, position, key)
             amounts, fault = jax.device_get(block)
             raise_fault(fault, steps, "acting at random")
             totals += amounts
-            decisions, *sums, terminations, endings = totals.tolist()
+            decisions, *sums, terminations, alone, endings = totals.tolist()
             if decisions >= _DECISIONS and endings >= self._num_envs:
                 break
-        return Findings._make([*(x / decisions for x in sums), terminations > 0])
+        return Findings._make([*(x / decisions for x in sums), terminations > 0, alone > 0])
 
 
 def _choosing_rows(config: Config, spec: Spec) -> Agent:

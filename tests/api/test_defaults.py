@@ -217,6 +217,7 @@ def test_a_short_run_on_a_slow_simulator_spends_few_steps_on_the_survey():
 def test_a_run_records_what_was_chosen_and_resumes_with_it(tmp_path):
     first = chosen(tmp_path, env=Mortal(1.0))
     assert first["time"]["discount_rate"] == pytest.approx(1 / (10_000 * 2))
+    assert (first["time"]["lam"], first["learner"]["entropy_weight"]) == (0.95, 0.01)
     assert (first["env"]["num_envs"], first["learner"]["rollout_steps"]) == (4, 128)
     # A run that began so long, on this clock, would have had other sizes and another discount.
     stop = [lambda report: True]
