@@ -11,13 +11,21 @@ _FEWEST_ROWS, _STANDARD_ERRORS = 12, 3
 _NOTABLE = 0.05
 
 
-def describe_trend(rows: Sequence[Row]) -> str:
-    """Judge one seed's log by its last quarter, against the one before and against its start."""
-    terminates = any(row.get("terminations") for row in rows)
+def describe_trend(rows: Sequence[Row], can_terminate: bool = False) -> str:
+    """Judge one seed's log by its last quarter, against the one before and against its start.
+
+    `can_terminate` is whether an episode terminated in evaluation.
+    """
+    terminates = any(row.get("terminations", can_terminate) for row in rows)
     key, name = ("return", "return") if terminates else ("reward_rate", "reward rate")
     scores = np.array([row[key] for row in rows if row[key] is not None])
     if len(scores) < _FEWEST_ROWS:
         return f"too short to tell whether it was still improving: the log has {len(scores)} scores"
+    if can_terminate and not terminates:
+        return (
+            "blind to how episodes end: they terminate in evaluation, but none did in training, "
+            "so raise total_steps or set learner.restarts = false"
+        )
     quarter = len(scores) // 4
     before, last = scores[-2 * quarter : -quarter], scores[-quarter:]
     # From neighbours, so that a steady rise does not count as noise.
@@ -33,6 +41,8 @@ def describe_trend(rows: Sequence[Row]) -> str:
     if change < -least:
         return f"getting worse: {lately} in the last quarter, so set eval.every to keep the best"
     overall = f"its {name} in training began at {scores[0]:.4g} and ended at {last.mean():.4g}"
+    if -gain > max(_STANDARD_ERRORS * noise, _NOTABLE * abs(scores[0])):
+        return f"worse than at the start: {overall}"
     if gain <= _STANDARD_ERRORS * noise:
         return f"no clear improvement at any time: {overall}"
     return f"no longer improving: {overall}, and had levelled off by the last quarter"

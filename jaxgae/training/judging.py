@@ -21,6 +21,7 @@ from jaxgae.evaluation.verdicts import (
 )
 from jaxgae.learners.constraints import Constraint
 from jaxgae.models.agent import Weights
+from jaxgae.reports.trends import describe_trend
 from jaxgae.storage.folder import Row
 from jaxgae.training.journal import Journal
 
@@ -108,6 +109,11 @@ class Judge:
                     stacklevel=2,
                 )
         return None
+
+    def trend(self, journal: Journal, seed: int) -> str:
+        score = self._last.get((journal.slots[0], seed))
+        rows = [row for row in journal.rows if row["seed"] == seed]
+        return describe_trend(rows, score is not None and score.terminates)
 
     def summary(self, journal: Journal) -> dict[str, Any]:
         def scored(scores: dict[tuple[int, int], Evaluation]) -> tuple[dict[str, Any], ...]:

@@ -11,7 +11,6 @@ from jaxgae.core.errors import TrainingError
 from jaxgae.learners.state import State
 from jaxgae.reports.logs import summarize
 from jaxgae.reports.progress import progress_display, wait_display
-from jaxgae.reports.trends import describe_trend
 from jaxgae.storage.folder import Row, write_json
 from jaxgae.training import diagnostics, machines
 from jaxgae.training.advising import Adviser
@@ -233,10 +232,7 @@ class Run:
             "steps_per_second": journal.steps_per_second,
             "compile_seconds": self._compile_seconds,
             **self._judge.summary(journal),
-            "trend": [
-                describe_trend([row for row in journal.rows if row["seed"] == seed])
-                for seed in journal.seeds
-            ],
+            "trend": [self._judge.trend(journal, seed) for seed in journal.seeds],
             "failures": [journal.failures.get(seed) for seed in journal.seeds],
         }
         if journal.folder:

@@ -196,6 +196,9 @@ def test_a_simulator_that_allows_few_copies_gets_as_many_as_it_allows(tmp_path):
 
     with pytest.warns(UserWarning, match="no licence is free"):
         assert chosen(tmp_path / "three", env=licensed)["env"]["num_envs"] == 3
+    made.clear()
+    with pytest.raises(jaxgae.ConfigError, match=r"no licence.*lower env\.num_envs"):
+        jaxgae.train(short(512, "num_seeds=2", "env.num_envs=2"), env=licensed)
     locked = Backlog(limit=5)
     locked.lock = threading.Lock()
     with pytest.warns(UserWarning, match="cannot copy"):

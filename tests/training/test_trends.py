@@ -20,6 +20,7 @@ def log(scores, key="reward_rate", **others):
         (np.r_[-1e4, (10 * PROGRESS - 20)[1:]], "still improving"),
         (np.minimum(30 * PROGRESS, 10), "no longer improving"),
         (np.minimum(30 * PROGRESS, 28 - 24 * PROGRESS), "getting worse"),
+        (np.maximum(20 - 100 * PROGRESS, 10), "worse than at the start"),
         (0 * PROGRESS, "no clear improvement"),
     ],
 )
@@ -31,6 +32,11 @@ def test_a_noisy_curve_gets_the_right_words(curve, verdict):
 def test_a_task_that_terminates_is_judged_by_its_return():
     rows = log(500 * PROGRESS, "return", terminations=1)
     assert describe_trend(rows).startswith("still improving: its return")
+
+
+def test_a_rate_is_no_success_where_training_never_saw_an_ending():
+    rows = log(np.minimum(30 * PROGRESS, 10), terminations=0)
+    assert describe_trend(rows, can_terminate=True).startswith("blind to how episodes end")
 
 
 def test_a_run_ends_by_saying_so_where_progress_is_shown(capsys):

@@ -115,7 +115,7 @@ class SimulatorDriver:
         """Direct `reset` and `step` to one seed's group."""
         while len(self._groups) <= index:
             with self.sharing.together():
-                self._groups.append(self._make_group())
+                self._groups.append(self._another_group())
             if self.spec.info:
                 self._groups[-1].keep_info(self._kept, self.spec.info)
         self._group = self._groups[index]
@@ -188,6 +188,17 @@ class SimulatorDriver:
     def _examining(self) -> bool:
         first = self._groups[0]
         return self._group is first and self._step_counts[first][0] < _SEEDING_STEPS[-1]
+
+    def _another_group(self) -> Group:
+        try:
+            return self._make_group()
+        except (ConfigError, TrainingError):
+            raise
+        except Exception as error:  # The environment's own code, which worked the first time.
+            raise ConfigError(
+                f"each seed needs {self.num_envs} simulators of its own, and so does eval.every, "
+                f"but no more could be made ({error!r}): lower env.num_envs"
+            ) from error
 
     def _reset(self, entropy: list[int]) -> None:
         group, seeds = self._group, self.sharing.own(_seeds(entropy, self.num_envs)).tolist()
