@@ -30,7 +30,7 @@ _MOST_ENVS, _FEWEST_ENVS = 32, 4
 # A batch holds whole episodes where it can: one of only their starts unlearns their ends.
 _ROLLOUT_STEPS = 256
 _LARGEST_BATCH = _MOST_ENVS * _ROLLOUT_STEPS
-# In decisions. A return is not discounted at all, so its horizon only has to keep values finite.
+# In decisions. A scored return has no discount, so its horizon only has to keep values finite.
 _RATE_HORIZON, _RETURN_HORIZON = 300, 10_000
 # A user's learner has to find the level of its values itself, so it looks less far ahead.
 _UNCENTRED_HORIZON = 100
