@@ -36,7 +36,7 @@ _RATE_HORIZON, _RETURN_HORIZON = 300, 10_000
 _UNCENTRED_HORIZON = 100
 _LEARNING_RATE, _CAUTIOUS_LEARNING_RATE, _USUAL_WIDTH = 3e-3, 1e-3, 64
 _ENTROPY, _CAUTIOUS_ENTROPY = 0.1, 0.01
-_SPARSE = 0.02
+_SPARSE = 0.001
 # What a goal pays must reach back over many steps. Elsewhere a long trace mostly adds luck.
 _GOAL_LAM = 0.95
 
@@ -103,7 +103,7 @@ def _total_steps(config: Config, driver: Driver) -> int:
         _LARGE_NETWORK_STEPS if is_large else _JAX_STEPS if driver.compiled else _SIMULATOR_STEPS
     )
     if members := driver.spec.members:
-        return max(steps // _power_of_two(2 * members), 2**18)
+        return max(steps // _power_of_two(4 * members), 2**18)
     return steps
 
 

@@ -173,7 +173,7 @@ def test_a_backend_that_the_installed_mujoco_breaks_is_explained(monkeypatch):
 
 
 def test_check_and_sweep():
-    output = command("check", "brax:fast", "env.kwargs.episode_length=10")
+    output = command("check", "brax:fast", "env.kwargs.episode_length=10", "env.num_envs=4")
     assert "0 terminations, 400 truncations" in output
     physics.assert_sweeps("brax:fast")
 
