@@ -36,6 +36,9 @@ _RATE_HORIZON, _RETURN_HORIZON = 300, 10_000
 _UNCENTRED_HORIZON = 100
 _LEARNING_RATE, _CAUTIOUS_LEARNING_RATE, _USUAL_WIDTH = 3e-3, 1e-3, 64
 _ENTROPY, _CAUTIOUS_ENTROPY = 0.1, 0.01
+# Once a team always wins, its advantages are the critic's noise, and at our learning rate one
+# unchecked update on those can undo a joint plan that chance will never find again.
+_TEAM_KL = 0.03
 _SPARSE = 0.001
 # What a goal pays must reach back over many steps. Elsewhere a long trace mostly adds luck.
 _GOAL_LAM = 0.95
@@ -60,6 +63,8 @@ def with_sizes_and_rates(
         "learner.restarts": parts.learner is None,
         "network.compress": parts.network is None and parts.model is None,
     }
+    if driver.spec.members and "learning_rate" not in config.learner.model_fields_set:
+        chosen["learner.target_kl"] = _TEAM_KL
     if earlier:
         chosen |= {"network.activation": earlier.activation, "network.compress": earlier.compress}
     return Config.checked(with_defaults(config, chosen))

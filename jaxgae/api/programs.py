@@ -35,7 +35,9 @@ def _static_settings(config: Config) -> Hashable:
     }
     scalars_used = jax.tree.structure(hyperparameters_of(config))
     given = config.model_dump(exclude=left_out, exclude_unset=True)
-    return repr({key: value for key, value in given.items() if value != {}}), scalars_used
+    sections = {key: value for key, value in given.items() if value != {}}
+    # Whether a learning rate is given decides whether a team gets a target_kl.
+    return repr(sections), scalars_used, "learning_rate" in config.learner.model_fields_set
 
 
 def _env_arguments(config: Config) -> Hashable:

@@ -24,6 +24,9 @@ from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
 
 _FORM = "loss(minibatch) -> (total, {name: scalar})"
+# In the critic's units. Where every episode goes alike, advantages are only the critic's errors,
+# and at full size those would walk a perfect policy off its path.
+_LEAST_SPREAD = 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +80,9 @@ class Update:
         if not self.setup.settings.normalize_advantages or advantage.size * across.devices() == 1:
             return targets
         mean, variance = across.flat_moments(advantage, rollout.context.decided)
-        return targets.replace(advantage=(advantage - mean) / (jnp.sqrt(variance) + 1e-8))
+        least = _LEAST_SPREAD * self.setup.settings.scale_rewards
+        spread = jnp.maximum(jnp.sqrt(variance), least) + 1e-8
+        return targets.replace(advantage=(advantage - mean) / spread)
 
     def _judged(self, minibatch: Minibatch) -> tuple[Scalar, Metrics]:
         """Return the loss, and its terms with those that every loss gets."""
