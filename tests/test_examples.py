@@ -99,6 +99,7 @@ def test_a_simpy_config_trains_through_the_command(name, tmp_path):
 def test_the_job_shop_experiment_prints_its_tables():
     # In a process of its own, since the experiments choose their own compilation cache.
     short = ["total_steps=128", "env.num_envs=2", "eval.episodes=2", "learner.imitation_steps=512"]
+    short.append("learner.rollout_steps=64")
     code = f"from experiments.job_shop_against_rules import main; main(*{short}, seeds=[0])"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
     assert "| PPO from scratch, seed 0 | never |" in printed

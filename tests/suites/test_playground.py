@@ -78,7 +78,9 @@ def test_domain_randomization_is_refused():
 
 
 def test_check():
-    output = command("check", f"playground:{TASK}", "env.kwargs.episode_length=10", "env.num_envs=4")
+    output = command(
+        "check", f"playground:{TASK}", "env.kwargs.episode_length=10", "env.num_envs=4"
+    )
     assert "0 terminations, 400 truncations" in output
 
 
