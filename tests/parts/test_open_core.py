@@ -386,7 +386,7 @@ def test_a_run_starts_from_the_seeds_of_another_with_a_critic_that_is_still_righ
     after = jaxgae.train(config, env=env, start_from=before.run_dir, out=tmp_path)
     for seed in range(2):
         chex.assert_trees_all_equal(after.policy(seed).params, before.policy(seed).params)
-        pay = after.policy(seed).probabilities([1800.0]) @ np.array(env.rewards)
+        pay = float(np.dot(after.policy(seed).probabilities([1800.0]), env.rewards))
         assert pay > 195
         assert after.policy(seed).value([1800.0]) == pytest.approx(pay / (1 - 0.9), rel=0.02)
     stored = json.loads((tmp_path / "config.json").read_text())
