@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from jaxgae.envs import Env
     from jaxgae.learners.learner import Learner
     from jaxgae.learners.ppo.loss import default_loss
-    from jaxgae.learners.ppo.trajectory import Trajectory
+    from jaxgae.learners.trajectory import Trajectory
 
 __version__ = "0.1.0"
 
@@ -69,7 +69,7 @@ _HOMES = {
     "Config": "config",
     "Env": "envs",
     "Learner": "learners.learner",
-    "Trajectory": "learners.ppo.trajectory",
+    "Trajectory": "learners.trajectory",
     "default_loss": "learners.ppo.loss",
 }
 

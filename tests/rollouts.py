@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import jax
 
-from jaxgae.learners.collecting import Collector, Position
-from jaxgae.learners.ppo.values import critic_values
+from jaxgae.learners.collector import Collector, Position
+from jaxgae.learners.ppo.advantages import critic_values
 from jaxgae.learners.state import State
 
 

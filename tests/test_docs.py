@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import jaxgae
-from jaxgae.api import defaults, sizes
-from jaxgae.config.messages import all_keys
+from jaxgae.api import defaults, limits
+from jaxgae.config.fields import all_keys
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -75,5 +75,5 @@ def test_the_api_reference_lists_every_name():
 
 def test_the_limits_page_states_the_limits():
     text = (ROOT / "docs/limits.md").read_text("utf-8")
-    limits = [value for name, value in vars(sizes).items() if name.startswith("MOST_")]
-    assert [f"{limit:,}" for limit in limits] == re.findall(r"\| ([\d,]+) \|$", text, re.M)
+    largest = [value for name, value in vars(limits).items() if name.startswith("MOST_")]
+    assert [f"{limit:,}" for limit in largest] == re.findall(r"\| ([\d,]+) \|$", text, re.M)

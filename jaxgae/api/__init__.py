@@ -1,7 +1,6 @@
 """The public functions."""
 
-from jaxgae.api.comparing import compare
-from jaxgae.api.evaluating import evaluate
+from jaxgae.api.evaluation import compare, evaluate
 from jaxgae.api.policies import load_policy, plot
 from jaxgae.api.sweeps import sweep
 from jaxgae.api.training import make_algorithm, resume, train

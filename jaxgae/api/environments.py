@@ -3,39 +3,118 @@
 import contextlib
 import copy
 import functools
+import importlib
 import inspect
+import os
+import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
-from jaxgae.api.factories import call_factory, find_factory
+from jaxgae.adapters.simulators.driver import SimulatorDriver
+from jaxgae.adapters.simulators.groups import Group, LocalGroup
+from jaxgae.adapters.simulators.ragged import with_padding
+from jaxgae.adapters.simulators.reading import TimeKeys
+from jaxgae.adapters.simulators.sharing import ALONE, Sharing
+from jaxgae.adapters.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.vector import VectorGroup
+from jaxgae.adapters.simulators.workers import WorkerGroup
+from jaxgae.adapters.suites import envpool
+from jaxgae.adapters.suites import registry as suites
+from jaxgae.adapters.suites.registry import adapted
 from jaxgae.config.schema import EnvSection
-from jaxgae.core.errors import ConfigError
+from jaxgae.core.errors import ConfigError, nearest, require
 from jaxgae.core.padding import Limits
 from jaxgae.core.types import EnvSource
 from jaxgae.envs import ChosenHold, RandomHold
-from jaxgae.envs.by_member import stacker
 from jaxgae.envs.driver import Driver
-from jaxgae.envs.fixed_duration import FixedDuration
 from jaxgae.envs.jax_driver import JaxDriver
-from jaxgae.envs.protocol import Env, declared
-from jaxgae.envs.recognising import check_protocol
-from jaxgae.envs.simulators.driver import SimulatorDriver
-from jaxgae.envs.simulators.groups import Group, LocalGroup
-from jaxgae.envs.simulators.ragged import with_padding
-from jaxgae.envs.simulators.reading import TimeKeys
-from jaxgae.envs.simulators.sharing import ALONE, Sharing
-from jaxgae.envs.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
-from jaxgae.envs.simulators.vector import VectorGroup
-from jaxgae.envs.simulators.workers import WorkerGroup
-from jaxgae.envs.suites import envpool
-from jaxgae.envs.suites.registry import adapted
-from jaxgae.envs.time_limit import with_time_limit
+from jaxgae.envs.members import stacker
+from jaxgae.envs.protocol import Env, check_protocol, declared
+from jaxgae.envs.wrappers import FixedDuration, with_time_limit
+from jaxgae.problems import BUILT_IN
 from jaxgae.training import machines
-from jaxgae.training.among_machines import AmongMachines
+from jaxgae.training.machines import AmongMachines
+
+_FORMS = (
+    f"{', '.join(BUILT_IN)}, gymnasium:ID, {', '.join(f'{name}:ID' for name in suites.SUITES)}, "
+    "pettingzoo:MODULE or python:MODULE:FACTORY"
+)
+
+
+def find_factory(env_id: str | None) -> Callable[..., EnvSource]:
+    if env_id is None:
+        raise ConfigError(f"env.id is required: one of {_FORMS}")
+    if env_id in BUILT_IN:
+        return BUILT_IN[env_id]
+    kind, _, name = env_id.partition(":")
+    if kind == "python":
+        return _import_factory(name)
+    if kind == "gymnasium":
+        # The spec travels to workers, which know nothing of what this process has registered.
+        return functools.partial(_make_gymnasium, gymnasium.registry.get(name, name))
+    if kind in suites.SUITES:
+        return functools.partial(suites.make, kind, name)
+    if kind == "pettingzoo":
+        require("pettingzoo", "pettingzoo")
+        return _import_factory(f"{name}:parallel_env")
+    hint = nearest(env_id, [*BUILT_IN])
+    if env_id in gymnasium.registry:
+        hint = f" (did you mean gymnasium:{env_id}?)"
+    raise ConfigError(f"unknown env.id {env_id!r}{hint}: use one of {_FORMS}")
+
+
+def call_factory(factory: Callable[..., EnvSource], kwargs: dict[str, Any]) -> EnvSource:
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(**kwargs)
+    except TypeError as error:
+        if {"sim", "agent", "rng"} <= signature.parameters.keys():
+            raise ConfigError("a SimPy model must go through jaxgae.envs.from_simpy") from None
+        known = ", ".join(signature.parameters) or "none"
+        raise ConfigError(f"env.kwargs: {error}; the environment's parameters: {known}") from None
+    try:
+        return factory(**kwargs)
+    except ValueError as error:
+        # Where the fault may lie in a user's own code, they need its traceback.
+        if factory in BUILT_IN.values():
+            raise ConfigError(f"env.kwargs: {error}") from error
+        raise
+
+
+def import_named(path: str, key: str) -> Any:
+    """Import python:MODULE:NAME, from the working directory too. `key` is for messages."""
+    module_name, _, name = path.removeprefix("python:").partition(":")
+    if not (module_name and name):
+        raise ConfigError(f"{key} must have the form python:MODULE:NAME, not {path}")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ConfigError(f"{key}: cannot import {module_name}: {error}") from None
+    if not hasattr(module, name):
+        raise ConfigError(f"{key}: {module_name} has no {name}{nearest(name, dir(module))}")
+    return getattr(module, name)
+
+
+def _import_factory(path: str) -> Callable[..., EnvSource]:
+    if not callable(factory := import_named(f"python:{path}", "env.id")):
+        raise ConfigError(f"env.id: {path} is no class or function that makes an environment")
+    return factory
+
+
+def _make_gymnasium(spec: Any, /, **kwargs: Any) -> gymnasium.Env:
+    try:
+        # Gymnasium's checker would hide which environment and step went wrong.
+        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+    except (gymnasium.error.Error, ImportError, TypeError) as error:
+        raise ConfigError(f"Gymnasium cannot make {getattr(spec, 'id', spec)}: {error}") from error
+
 
 # Beyond this, more copies of a simulator add little speed and take as much memory again.
 _MOST_SIMULATORS = 16

@@ -7,12 +7,12 @@ import warnings
 import jax
 import numpy as np
 
-from jaxgae.api.algorithms import advantages_of
 from jaxgae.api.parts import Parts
+from jaxgae.api.plan import advantages_of
 from jaxgae.config import Config
 from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.collector import RuleCollector
 from jaxgae.learners.faults import raise_fault
-from jaxgae.learners.following import RuleCollector
 from jaxgae.learners.optimizer import Optimizer
 from jaxgae.learners.ppo.imitation import Imitation, imitation_loss
 from jaxgae.learners.ppo.loss import policy_gradient

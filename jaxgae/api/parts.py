@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import flax.linen as nn
 import optax
 
-from jaxgae.api.factories import import_named
+from jaxgae.api.environments import import_named
 from jaxgae.config import Config
 from jaxgae.config.sources import with_values
 from jaxgae.core.errors import ConfigError, blamed, nearest
@@ -18,7 +18,7 @@ from jaxgae.core.types import EnvSource
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory, adam
 from jaxgae.learners.ppo.loss import Loss
-from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.learners.trajectory import Transform
 from jaxgae.policies.policy import Policy
 from jaxgae.policies.rules import RuleFunction
 

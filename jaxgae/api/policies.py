@@ -13,7 +13,7 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.policies.kinds import read_policy
 from jaxgae.policies.policy import Policy
 from jaxgae.reports import plots
-from jaxgae.storage.choosing import Step, chosen
+from jaxgae.storage.checkpoints import Step, chosen
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training.results import Report
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgae.api.kinds import agent_by_kind
+from jaxgae.api.agents import agent_by_kind
 from jaxgae.config import Config
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.collecting import Collector, Position
+from jaxgae.learners.collector import Collector, Position
 from jaxgae.learners.faults import first_fault, raise_fault
-from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent, Weights, bare_agent
 from jaxgae.models.sets.naming import chosen_set, set_leaves
 

@@ -1,4 +1,4 @@
-"""Training every combination of some settings, and ranking them."""
+"""Training many combinations of settings in as few programs as can be, and ranking them."""
 
 import contextlib
 import dataclasses
@@ -9,35 +9,86 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxgae.api.algorithms import try_parts
-from jaxgae.api.launching import check_loggers, opened, train_afresh
+from jaxgae.api.environments import make_driver
+from jaxgae.api.launch import check_loggers, opened, train_afresh
+from jaxgae.api.limits import MOST_COMBINATIONS, check_limit
 from jaxgae.api.parts import KEYS, Origin, Parts
-from jaxgae.api.programs import by_program
-from jaxgae.api.resuming import resume_run
-from jaxgae.api.sizes import MOST_COMBINATIONS, check_limit
-from jaxgae.api.stored import with_earlier_defaults
+from jaxgae.api.plan import hyperparameters_of, try_parts
+from jaxgae.api.resumption import resume_run
+from jaxgae.api.run_config import with_earlier_defaults
 from jaxgae.config import Config, ConfigSource
+from jaxgae.config.fields import DISCOUNT_KEYS
 from jaxgae.config.sources import with_values
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import EnvSource
-from jaxgae.evaluation.confidence import mean_and_half_width
+from jaxgae.envs.jax_driver import JaxDriver
+from jaxgae.evaluation.scores import mean_and_half_width
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
-from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.learners.state import Hyperparameters
+from jaxgae.learners.trajectory import Transform
 from jaxgae.policies.policy import Policy
 from jaxgae.reports import plots
 from jaxgae.storage.folder import RunFolder, as_json, write_json
 from jaxgae.training import machines
 from jaxgae.training.results import Result
+
+
+def by_program(configs: Sequence[Config], env: EnvSource) -> list[list[int]]:
+    """Return the configs' indices in groups."""
+    found: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, config in enumerate(configs):
+        found[_static_settings(config)][_env_arguments(config)].append(index)
+    return [group for each in found.values() for group in _merged([*each.values()], configs, env)]
+
+
+def _static_settings(config: Config) -> Hashable:
+    scalars = {field.name for field in dataclasses.fields(Hyperparameters)}
+    left_out: Any = {
+        "seed": True,
+        "learner": scalars,
+        "time": {"lam", *DISCOUNT_KEYS},
+        "env": {"kwargs"},
+    }
+    scalars_used = jax.tree.structure(hyperparameters_of(config))
+    given = config.model_dump(exclude=left_out, exclude_unset=True)
+    sections = {key: value for key, value in given.items() if value != {}}
+    # Whether a learning rate is given decides whether a team gets a target_kl.
+    return repr(sections), scalars_used, "learning_rate" in config.learner.model_fields_set
+
+
+def _env_arguments(config: Config) -> Hashable:
+    """A user's objects may print alike and differ."""
+    leaves = jax.tree.leaves(config.env.kwargs)
+    return repr(config.env.kwargs), *(id(x) for x in leaves if not isinstance(x, str | int | float))
+
+
+def _merged(
+    groups: list[list[int]], configs: Sequence[Config], env: EnvSource
+) -> Iterable[list[int]]:
+    """Join the groups whose environments differ only in the values of their parameters."""
+    if len(groups) == 1:
+        return groups
+    merged: dict[JaxDriver, list[int]] = {}
+    for group in groups:
+        with contextlib.closing(make_driver(configs[group[0]].env, env)) as driver:
+            if not isinstance(driver, JaxDriver):
+                return groups
+        twin = next(filter(driver.shares_a_program_with, merged), driver)
+        merged.setdefault(twin, []).extend(group)
+    return merged.values()
+
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 import flax.linen as nn
 
-from jaxgae.api.algorithms import make_plan, try_parts
 from jaxgae.api.defaults import most_envs
 from jaxgae.api.environments import make_driver
 from jaxgae.api.head_starts import give_head_start
-from jaxgae.api.launching import train_afresh
+from jaxgae.api.launch import train_afresh
 from jaxgae.api.parts import Origin, Parts
-from jaxgae.api.resuming import resume_run
+from jaxgae.api.plan import make_plan, try_parts
+from jaxgae.api.resumption import resume_run
 from jaxgae.config import Config, ConfigSource
 from jaxgae.core.types import EnvSource
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
-from jaxgae.learners.ppo.trajectory import Transform
+from jaxgae.learners.trajectory import Transform
 from jaxgae.reports.progress import show_trends
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines

@@ -110,18 +110,18 @@ def evaluate(
     step: StepName = None,
 ) -> None:
     """Score every seed of a run on fresh episodes."""
-    from jaxgae.api.evaluating import evaluate_all
-    from jaxgae.api.measures import constraints_of
-    from jaxgae.api.stored import stored_config
-    from jaxgae.cli import naming
+    from jaxgae.api.evaluation import evaluate_all
+    from jaxgae.api.plan import constraints_of
+    from jaxgae.api.run_config import stored_config
+    from jaxgae.cli import contestants
     from jaxgae.evaluation.scores import summarize_scores
     from jaxgae.evaluation.verdicts import summarize_constraints
     from jaxgae.storage.folder import RunFolder
 
     with plain_messages():
-        changes = naming.evaluation_overrides(overrides or (), episodes)
+        changes = contestants.evaluation_overrides(overrides or (), episodes)
         config = stored_config(RunFolder(run_dir).read_config(), *changes)
-        good, failures = naming.policies_of(run_dir, step)
+        good, failures = contestants.policies_of(run_dir, step)
         scored = evaluate_all([*good.values()], config, None, _WAYS[explore], seed, gif, True)
     scores = list(map(dict(zip(good, scored, strict=True)).get, range(len(failures))))
     seeds = range(config.seed, config.seed + len(failures))
@@ -149,15 +149,15 @@ def compare(
     out: Annotated[Path | None, typer.Option(help="An image of the gains to write.")] = None,
 ) -> None:
     """Score policies and rules on the same episodes, each against the first."""
-    from jaxgae.cli import naming
+    from jaxgae.cli import contestants
     from jaxgae.reports import plots
 
     with plain_messages():
-        contestants, settings = naming.contest(names, config, episodes, step)
+        players, settings = contestants.contest(names, config, episodes, step)
         if out:
             plots.check_kind(out)
         comparison = jaxgae.compare(
-            contestants, settings, seed=seed, measure=measure, explore=_WAYS[explore], progress=True
+            players, settings, seed=seed, measure=measure, explore=_WAYS[explore], progress=True
         )
         typer.echo(comparison)
         if out:
@@ -177,12 +177,12 @@ def export(
     ] = None,
 ) -> None:
     """Write a policy as an ONNX file, which runs without JAX."""
-    from jaxgae.cli import naming
+    from jaxgae.cli import contestants
 
     with plain_messages():
         if out.suffix.lower() != ".onnx":
             raise jaxgae.ConfigError(f"--out must end in .onnx, and {out} does not")
-        policy = naming.policy_at(source, step, seed_index)
+        policy = contestants.policy_at(source, step, seed_index)
         way = _WAYS[explore] if explore else policy._agent.architecture.constrained
         policy.to_onnx(out, explore=way, member=member)
     typer.echo(f"{'a sampling' if way else 'a greedy'} policy: {out}")
@@ -238,11 +238,11 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Try an environment with random actions, and say what is wrong with it."""
-    from jaxgae.api.launching import opened
+    from jaxgae.api.launch import opened
     from jaxgae.api.parts import Parts
     from jaxgae.config.sources import is_config
-    from jaxgae.envs.registry import BUILT_IN
-    from jaxgae.evaluation import checking
+    from jaxgae.evaluation import check
+    from jaxgae.problems import BUILT_IN
 
     with plain_messages():
         source = env_id if env_id not in BUILT_IN and is_config(env_id) else {"env": {"id": env_id}}
@@ -253,7 +253,7 @@ def check(
             with opened([config], Parts()) as plan:
                 yield plan.algorithm
 
-        findings = checking.check(build)
+        findings = check.check(build)
     labelled = {"": findings.facts, "warning: ": findings.warnings, "problem: ": findings.problems}
     for label, lines in labelled.items():
         for line in lines:

@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from jaxgae.core.errors import ConfigError, TrainingError
-from jaxgae.evaluation.confidence import half_width, mean_and_half_width
+from jaxgae.evaluation.scores import half_width, mean_and_half_width
 from jaxgae.reports import tables
 from jaxgae.training.machines import MachineLost
 

@@ -3,6 +3,7 @@
 Some defaults here are only those of the usual case: api/defaults.py fits them to the environment.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -21,11 +22,11 @@ from jaxgae.config.fields import (
     Section,
     Whole,
     WithoutNone,
+    explain,
 )
-from jaxgae.config.messages import explain
 from jaxgae.config.sources import ConfigSource, read_settings
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.types import MeasureKind
+from jaxgae.core.types import MeasureKind, Tree
 
 Layout = Literal["channels_last", "channels_first", "flat"]
 
@@ -285,6 +286,20 @@ class Config(Section):
                 f"({self.env.num_envs} x {learner.rollout_steps})"
             )
         return length
+
+    def as_record(self, record: type[Tree], **derived: object) -> Tree:
+        """Give each field of a dataclass the key of that name, unless it is `derived`."""
+        time = self.time
+        values = {
+            **dict(self.learner),
+            **dict(self.network),
+            **dict(time),
+            "algorithm": self.algorithm,
+            "center_rewards": time.center_rewards or time.objective == "average",
+            **derived,
+        }
+        fields = dataclasses.fields(record)  # type: ignore[arg-type]
+        return record(**{field.name: values[field.name] for field in fields})
 
     @property
     def iterations(self) -> int:

@@ -1,22 +1,29 @@
-"""The environment protocol, the built-in environments, held actions and SimPy models."""
+"""The environment protocol and held actions, with the built-in problems and SimPy's adapter."""
 
-from jaxgae.envs.holding import ChosenHold, RandomHold
-from jaxgae.envs.problems.acrobot import Acrobot
-from jaxgae.envs.problems.admission import Admission
-from jaxgae.envs.problems.cart_pole import CartPole
-from jaxgae.envs.problems.criss_cross import CrissCross
-from jaxgae.envs.problems.frozen_lake import FrozenLake
-from jaxgae.envs.problems.job_crew import JobCrew
-from jaxgae.envs.problems.job_selection import JobSelection
-from jaxgae.envs.problems.job_shop.shop import JobShop
-from jaxgae.envs.problems.maintenance import Maintenance
-from jaxgae.envs.problems.pendulum import Pendulum
-from jaxgae.envs.problems.queueing.network import QueueingNetwork
-from jaxgae.envs.problems.replacement import Replacement
-from jaxgae.envs.problems.sacrifice import Sacrifice
-from jaxgae.envs.problems.two_state import TwoState
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgae.envs.holds import ChosenHold, RandomHold
 from jaxgae.envs.protocol import Env
-from jaxgae.envs.simulators.simpy_env import from_simpy
+
+if TYPE_CHECKING:
+    from jaxgae.adapters.simulators.simpy_env import from_simpy
+    from jaxgae.problems import (
+        Acrobot,
+        Admission,
+        CartPole,
+        CrissCross,
+        FrozenLake,
+        JobCrew,
+        JobSelection,
+        JobShop,
+        Maintenance,
+        Pendulum,
+        QueueingNetwork,
+        Replacement,
+        Sacrifice,
+        TwoState,
+    )
 
 __all__ = [
     "Acrobot",
@@ -38,3 +45,15 @@ __all__ = [
     "TwoState",
     "from_simpy",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These are built on this package, so they load on first use.
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxgae.envs' has no attribute {name!r}")
+    home = "adapters.simulators.simpy_env" if name == "from_simpy" else "problems"
+    return getattr(importlib.import_module(f"jaxgae.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

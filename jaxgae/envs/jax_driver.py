@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,30 @@ from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree
-from jaxgae.envs import numeric
-from jaxgae.envs.by_member import roster_of
-from jaxgae.envs.conforming import conformed, warn_of_casts
-from jaxgae.envs.parameters import is_count
+from jaxgae.envs.driver import python_scan
+from jaxgae.envs.members import roster_of
+from jaxgae.envs.parameters import is_count, numeric_parameters, structure, with_parameters
 from jaxgae.envs.protocol import Env, declared, render
-from jaxgae.envs.reset_pool import Reset, pooled
-from jaxgae.envs.time_limit import TimeLimit, with_time_limit
+from jaxgae.envs.validation import conformed, warn_of_casts
+from jaxgae.envs.wrappers import TimeLimit, with_time_limit
 from jaxgae.estimators.decay import RewardAt
+
+Reset: TypeAlias = Callable[[Key], tuple[EnvState, TimeStep]]
+
+# No environment's stream has this number, so the pool shares no draws with one.
+_STREAM = 2**31
+
+
+def pooled(reset: Reset, size: int, key: Key) -> Reset:
+    """Draw `size` starts now, and return a reset that picks one of them at random."""
+    starts = jax.vmap(reset)(jax.random.split(jax.random.fold_in(key, _STREAM), size))
+    return jax.tree_util.Partial(_pick, starts)
+
+
+def _pick(starts: tuple[EnvState, TimeStep], key: Key) -> tuple[EnvState, TimeStep]:
+    index = jax.random.randint(key, (), 0, len(starts[1].duration))
+    return jax.tree.map(lambda leaf: leaf[index], starts)
+
 
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
 _LARGEST_BULK_RESET_BYTES = 512
@@ -61,7 +77,7 @@ class JaxDriver:
             raise ConfigError(f"reset_pool must be a whole number, not {self._pool_size!r}")
         self.pool: Reset | None = None
         self.spec = _read_spec(self._env, reward_at, tuple(declared(env).critic_only))
-        self.parameters = self._traceable(numeric.numeric_parameters(env))
+        self.parameters = self._traceable(numeric_parameters(env))
         self._state_types, start, step = self._rehearsed(self.parameters)
         self.spec = dataclasses.replace(
             self.spec, info=tuple(step.info), roster=roster_of(env, self.spec)
@@ -72,7 +88,7 @@ class JaxDriver:
 
     def using(self, parameters: EnvParameters) -> Self:
         driver = copy.copy(self)
-        driver._env = self._wrap(numeric.with_parameters(self.bare, parameters))
+        driver._env = self._wrap(with_parameters(self.bare, parameters))
         return driver
 
     def for_rollout(self, key: Key) -> Self:
@@ -87,7 +103,7 @@ class JaxDriver:
 
     def shares_a_program_with(self, other: "JaxDriver") -> bool:
         """Whether the two environments differ in nothing but the values of their parameters."""
-        first, second = (numeric.structure(each.bare, each.parameters) for each in (self, other))
+        first, second = (structure(each.bare, each.parameters) for each in (self, other))
         try:
             return first == second and self.spec == other.spec
         except ValueError:  # JAX cannot compare static fields that hold arrays.
@@ -212,3 +228,52 @@ def _pair(result: PyTree) -> tuple[EnvState, TimeStep]:
 def _for_next_decision(timestep: TimeStep) -> dict[str, PyTree]:
     names = "observation", "action_mask", "present", "deciding"
     return {name: getattr(timestep, name) for name in names}
+
+
+class Stepwise:
+    """A driver that gives the very episodes of the compiled one that it wraps."""
+
+    compiled = False
+
+    def __init__(self, driver: JaxDriver) -> None:
+        self.spec, self.num_envs, self.parameters = driver.spec, driver.num_envs, driver.parameters
+        self._driver, self._pool = driver, None
+
+        def step(parameters: EnvParameters, pool: Reset | None, *arguments: PyTree) -> PyTree:
+            own = driver.using(parameters)
+            own.pool = pool
+            return own.receive(own.send(*arguments))
+
+        self._step = jax.jit(step)
+        self._draw = jax.jit(lambda parameters, key: driver.using(parameters).for_rollout(key).pool)
+
+    def using(self, parameters: EnvParameters) -> Self:
+        other = copy.copy(self)
+        other.parameters = parameters
+        return other
+
+    def for_rollout(self, key: Key) -> Self:
+        other = copy.copy(self)
+        other._pool = self._draw(self.parameters, key)
+        return other
+
+    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
+        return self._driver.using(self.parameters).reset(key)
+
+    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
+        return self._driver.using(self.parameters).noise(step_keys, reset_keys)
+
+    def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
+        return self._step(self.parameters, self._pool, state, action, noise)
+
+    def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
+        return pending
+
+    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        return python_scan(step, carry, inputs)
+
+    def render(self, state: EnvState) -> Numbers:
+        return self._driver.render(state)
+
+    def close(self) -> None:
+        self._driver.close()

@@ -6,20 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxgae.core import across, backend
-from jaxgae.core.types import EnvParameters, Key, Metrics, Statistics
+from jaxgae.adapters.simulators.driver import SimulatorDriver
+from jaxgae.core import backend, collectives
+from jaxgae.core.types import EnvParameters, Key, Metrics, PerEnv, Statistics
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import KeyBits
-from jaxgae.envs.simulators.driver import SimulatorDriver
-from jaxgae.learners.faults import first_fault
-from jaxgae.learners.following import collector_for
+from jaxgae.learners.collector import collector_for
+from jaxgae.learners.faults import first_fault, first_stray
 from jaxgae.learners.learner import Learner
 from jaxgae.learners.measures import figure_metrics, initial_figures
 from jaxgae.learners.metrics import episode_metrics, initial_totals
-from jaxgae.learners.restarts import is_restart_due
-from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import Start, State
-from jaxgae.learners.strays import first_stray
+from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.policies.policy import Policy
 
@@ -125,8 +123,8 @@ class Algorithm:
     def _restarted(self, state: State, key: Key) -> State:
         position = self.learner.setup.collector.start(state.env_parameters, key)
         fresh = position, self._no_totals()
-        if across.devices() > 1:
-            own = across.numbering(len(state.position.context.first))
+        if collectives.devices() > 1:
+            own = collectives.numbering(len(state.position.context.first))
             fresh = jax.tree.map(lambda x: x[own], fresh)
         state = state.replace(position=fresh[0], episode_totals=fresh[1])
         return state.replace(per_environment=self.learner.init(state).per_environment)
@@ -178,3 +176,35 @@ class Algorithm:
 def _three_keys(key: Key) -> tuple[Key, ...]:
     """Compiled for simulators: unpacking keys in Python takes as long as several steps."""
     return tuple(jax.random.split(key, 3))
+
+
+# An episode is too old at a share of all steps so far, and at least a number of them. So restarts
+# grow rare, and long episodes are played to their end for most of a run.
+_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.2, 1024)
+_STANDARD_ERRORS = 3
+
+
+def is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:
+    """`ages` are the steps of each episode, and `iterations` the rollouts, with this one."""
+    steps, oldest = (
+        iterations.astype(jnp.float32) * len(rollout.done),
+        -collectives.least(-ages.max()),
+    )
+    soon, late = (
+        oldest >= jnp.maximum(share * steps, least)
+        for share, least in (_WHILE_WORSENING, _IN_ANY_CASE)
+    )
+    # A trap, such as a machine that stays broken, is bad without getting worse.
+    return late | (soon & _is_worsening(rollout))
+
+
+def _is_worsening(rollout: Rollout) -> jax.Array:
+    """Whether the second half earned clearly less than its share of time would suggest."""
+    rewards, durations = rollout.total_reward, rollout.timestep.duration
+    earned, elapsed = collectives.total((rewards.sum(), durations.sum()))
+    surplus = rewards - jnp.where(elapsed > 0, earned / elapsed, 0) * durations
+    half = len(surplus) // 2
+    fall, variance = collectives.total(
+        (surplus[:half].sum() - surplus[half:].sum(), (surplus**2).sum())
+    )
+    return fall > _STANDARD_ERRORS * jnp.sqrt(variance)

@@ -6,12 +6,15 @@ from typing import Annotated, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
 
-from jaxgae.core import across
+from jaxgae.core import collectives, spaces
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.records import select
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import PerStep, PyTree
-from jaxgae.learners.rollout import Rollout
+from jaxgae.core.types import Flags, Observation, PerStep, PyTree
+from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent
 
 Fault: TypeAlias = Annotated[jax.Array, "int32 [3]: the kind, step and environment, or -1s"]
@@ -50,13 +53,15 @@ def first_fault(agent: Agent, rollout: Rollout, may_terminate: bool = True) -> F
         *_bad_payments(timestep),
     )
     # One number orders the faults by step, then environment, then kind.
-    extent = shape[0], shape[1] * across.devices(), len(FAULTS)
-    place = (jnp.arange(shape[0])[:, None] * extent[1] + across.numbering(shape[1])) * extent[2]
+    extent = shape[0], shape[1] * collectives.devices(), len(FAULTS)
+    place = (jnp.arange(shape[0])[:, None] * extent[1] + collectives.numbering(shape[1])) * extent[
+        2
+    ]
     none = math.prod(extent)
     codes = jnp.full(shape, none)
     for kind, bad in reversed(list(enumerate(found))):
         codes = jnp.where(bad, place + kind, codes)
-    code = across.least(codes.min())
+    code = collectives.least(codes.min())
     step, env, kind = jnp.unravel_index(code, extent)
     return jnp.where(code < none, jnp.stack([kind, step, env]), -1).astype(jnp.int32)
 
@@ -98,3 +103,54 @@ def _not_finite(tree: PyTree, shape: tuple[int, ...]) -> PerStep:
 
 def _anywhere(flags: jax.Array, shape: tuple[int, ...]) -> PerStep:
     return flags.reshape(*shape, -1).any(-1)
+
+
+def first_stray(space: Space, rollout: Rollout) -> jax.Array:
+    """Return the index of the first leaf that lies outside its space where it counted, or -1."""
+    context, timestep = rollout.context, rollout.timestep
+    none = len(spaces.leaves(space))
+    # A terminal observation is never used, and is often the very step over a bound.
+    used = select(timestep.present, ~jnp.zeros_like(context.first))
+    used = select(context.real, select(~timestep.terminated, used))
+    before = _least_outside(space, context.observation, context.observed, none)
+    first = collectives.least(
+        jnp.minimum(before, _least_outside(space, timestep.observation, used, none))
+    )
+    return jnp.where(first < none, first, -1).astype(jnp.int32)
+
+
+def describe_stray(space: Space, index: int) -> str:
+    name, leaf = spaces.named_leaves(space)[index]
+    effect = "" if isinstance(leaf, Box) else ", where all values look alike to the policy"
+    return f"{spaces.part(name)} lies outside its space, {leaf}{effect}"
+
+
+def _least_outside(space: Space, seen: Observation, where: Flags, none: int) -> jax.Array:
+    """Leaves of one dtype are joined, so that the cost of compiling does not grow with them."""
+    groups: dict[np.dtype, list[tuple]] = {}
+    for index, (leaf, rows) in enumerate(spaces.leaves(space, seen)):
+        low, high = _bounds(leaf)
+        info = (
+            np.finfo(np.float32)
+            if rows.dtype.kind == "f"
+            else np.iinfo(np.int32 if rows.dtype == bool else rows.dtype)
+        )
+        if (low > info.min).any() or (high < info.max).any():
+            batch = rows.shape[: rows.ndim - len(leaf.shape)]
+            bounds = np.clip([low, high], info.min, info.max).astype(info.dtype)
+            flat = rows.reshape(*batch, math.prod(leaf.shape))
+            groups.setdefault(rows.dtype, []).append((flat, *bounds, np.full(len(low), index)))
+    least = jnp.int32(none)
+    for group in groups.values():
+        flat, *constants = zip(*group, strict=True)
+        rows, (low, high, indices) = jnp.concatenate(flat, -1), map(np.concatenate, constants)
+        outside = select(where, (rows < low) | (rows > high))
+        least = jnp.minimum(least, jnp.where(outside, indices, none).min())
+    return least
+
+
+def _bounds(leaf: spaces.Leaf) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(leaf, Box):
+        return leaf.low.ravel().astype(float), leaf.high.ravel().astype(float)
+    sizes, starts = spaces.categories(leaf)
+    return starts, starts + sizes - 1

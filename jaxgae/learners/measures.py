@@ -1,4 +1,4 @@
-"""The figures that an environment reports in its `info`, and how each is averaged."""
+"""The figures that an environment reports in its `info`: how each is averaged, and its limits."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import select
 from jaxgae.core.timestep import HELD
-from jaxgae.core.types import Info, MeasureKind, Metrics, PerEnv, PerStep
-from jaxgae.learners.rollout import Rollout
+from jaxgae.core.types import Info, MeasureKind, Metrics, Numbers, PerEnv, PerStep
+from jaxgae.learners.transition import Rollout
 
 # Beside a figure's metric: its share when iterations are averaged, and the steps that reported it.
 WEIGHT, COUNT = "_weight.", "_count."
@@ -69,7 +69,7 @@ class Measure:
         else:
             start, _, after = self.so_far(start, rollout)
             shares = select(rollout.done & ~jnp.isnan(after), (after, jnp.ones_like(after)))
-        return start, across.total(jnp.stack(shares).sum((1, 2)))
+        return start, collectives.total(jnp.stack(shares).sum((1, 2)))
 
     def _read(self, info: Info, shape: tuple[int, ...], by_member: tuple[int, ...]) -> jax.Array:
         if isinstance(held := info.get(HELD), Mapping) and "duration" in held:
@@ -130,10 +130,53 @@ def figure_metrics(
     for name, measure in measures.items():
         carry, (amount, weight) = measure.totals(carried.get(name), rollout)
         carries |= {} if carry is None else {name: carry}
-        count = across.total((~jnp.isnan(measure.reported(rollout))).sum(dtype=jnp.int32))
+        count = collectives.total((~jnp.isnan(measure.reported(rollout))).sum(dtype=jnp.int32))
         metrics |= {name: amount / weight, WEIGHT + name: weight, COUNT + name: count}
     return carries, metrics
 
 
 def describe_unreported(measure: Measure, when: str) -> str:
     return f"the environment's info had no {measure.key!r} {when}: check its spelling"
+
+
+# A policy sits on its limit, and so is always a little to one side of it.
+_TOLERANCE = 0.05
+_UNITS = {"sum": "episode", "last": "episode", "mean": "decision"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """`side` is "at_most" or "at_least"."""
+
+    measure: Measure
+    side: str
+    limit: float
+
+    @property
+    def name(self) -> str:
+        """That of its figure in a log."""
+        return f"constraint.{self.measure.key}"
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.side == "at_most" else -1
+
+    @property
+    def per(self) -> str:
+        return _UNITS.get(self.measure.kind, "time")
+
+    def excess(self, value: Numbers) -> Numbers:
+        """Return how far a value is on the wrong side of the limit."""
+        return self.sign * (value - self.limit)
+
+    def shortfall(self, value: float | None, half_width: float | None = None) -> float:
+        """Return 0 if a measured value keeps the limit, and otherwise how badly it misses."""
+        if value is None:
+            return float("inf")
+        kept = self.excess(value) <= max(_TOLERANCE * abs(self.limit), half_width or 0)
+        return 0.0 if kept else self.excess(value) / (abs(self.limit) or 1)
+
+    def __str__(self) -> str:
+        unit = "unit of time" if self.per == "time" else self.per
+        per = "on average over time" if self.measure.kind == "time_mean" else f"per {unit}"
+        return f"{self.measure.key} {self.side.replace('_', ' ')} {self.limit:g} {per}"

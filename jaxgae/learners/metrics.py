@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import Metrics, PerStep, PyTree, Tree
-from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.transition import Rollout
 
 EPISODE_METRICS = ("return", "episode_steps", "episode_time")
 # Every run logs these itself.
@@ -32,8 +32,8 @@ def episode_metrics(totals: Metrics, rollout: Rollout) -> tuple[Metrics, Metrics
     totals, so_far = running_totals({name: totals[name] for name in amounts}, amounts, done)
     sums = {name: values.sum(where=done) for name, values in so_far.items()}
     counts = [x.sum(dtype=jnp.int32) for x in (done, rollout.timestep.terminated)]
-    sums, (episodes, terminations) = across.total((sums, counts))
-    reward, duration = (across.mean(x, rollout.context.real) for x in (rewards, durations))
+    sums, (episodes, terminations) = collectives.total((sums, counts))
+    reward, duration = (collectives.mean(x, rollout.context.real) for x in (rewards, durations))
     return totals, {
         **{name: value / episodes for name, value in sums.items()},
         "episodes": episodes,
@@ -41,7 +41,7 @@ def episode_metrics(totals: Metrics, rollout: Rollout) -> tuple[Metrics, Metrics
         "reward": reward,
         "duration": duration,
         "reward_rate": reward / duration,
-        "elapsed": across.total(durations.sum()),
+        "elapsed": collectives.total(durations.sum()),
     }
 
 

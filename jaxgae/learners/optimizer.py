@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.records import is_used_by
 from jaxgae.core.types import Metrics, Params, Scalar
-from jaxgae.learners.settings import Hyperparameters
+from jaxgae.learners.state import Hyperparameters
 
 OptimizerFactory = Callable[[Scalar], optax.GradientTransformation]
 Objective = Callable[[Params], tuple[Scalar, Metrics]]
@@ -59,7 +59,7 @@ class Optimizer:
         """
         params = unravel(vector)
         gradients, terms = jax.grad(objective, has_aux=True)(params)
-        gradient, terms = across.average((ravel_pytree(gradients)[0], terms))
+        gradient, terms = collectives.average((ravel_pytree(gradients)[0], terms))
         clipped, _ = optax.clip_by_global_norm(hyper.max_gradient_norm).update(gradient, ())
         with blamed("optimizer", _FORM):
             changes, state = self.make(hyper.learning_rate).update(unravel(clipped), state, params)

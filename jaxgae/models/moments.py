@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.records import Record, select
 from jaxgae.core.types import Features, Flags
 
@@ -40,7 +40,7 @@ class Moments(Record):
 
     def update(self, rows: Features, where: Flags = None) -> "Moments":
         """Add the rows [N, F] that `where` [N] chooses."""
-        mean, variance = across.moments(rows, where)
+        mean, variance = collectives.moments(rows, where)
         shift = mean - self.mean
         outgrown = (variance > 0) & (_TOO_WIDE**2 * (variance + shift**2) < self.variance)
         equal = 1 / (self.batches + 1).astype(jnp.float32)
@@ -49,7 +49,7 @@ class Moments(Record):
         # The first mean must be exact, or a constant would seem to have varied.
         mean = jnp.where(self.batches > 0, self.mean + share * shift, mean)
         moved = Moments(mean=mean, variance=variance, batches=self.batches + 1)
-        return moved if where is None else select(across.total(where.sum()) > 0, moved, self)
+        return moved if where is None else select(collectives.total(where.sum()) > 0, moved, self)
 
     def without_outliers(self, rows: Features, where: Flags = None) -> Features:
         """Pull in rows that lie far from both their batch and all before it.
@@ -57,9 +57,9 @@ class Moments(Record):
         A feature that is otherwise constant keeps them: they are all that it has to say.
         """
         rows = jnp.clip(rows, -_LARGEST, _LARGEST)
-        distance = jnp.abs(rows - across.mean(rows, where, 0))
-        usual = select(where, distance <= _UNUSUAL * across.mean(distance, where, 0))
-        low, high = across.least(jnp.stack([rows, -rows]).min(1, where=usual, initial=jnp.inf))
+        distance = jnp.abs(rows - collectives.mean(rows, where, 0))
+        usual = select(where, distance <= _UNUSUAL * collectives.mean(distance, where, 0))
+        low, high = collectives.least(jnp.stack([rows, -rows]).min(1, where=usual, initial=jnp.inf))
         known = jnp.where(self.batches > 0, _FURTHEST * jnp.sqrt(self.variance), 0)
         margin = jnp.maximum(-high - low, known)
         # Rounding can leave a constant feature with no usual row, and so with infinite bounds.

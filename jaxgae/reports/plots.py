@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxgae.core.errors import ConfigError
-from jaxgae.evaluation.confidence import mean_and_half_width
+from jaxgae.evaluation.scores import mean_and_half_width
 from jaxgae.storage.folder import Row, replacing
 
 if TYPE_CHECKING:
@@ -70,7 +70,6 @@ def prove() -> None:
 
 def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
     """Draw one metric of labelled logs, as the mean over seeds with a 95% band."""
-    x = "step" if x == "steps" else x
     if x not in _AXES:
         raise ConfigError(f"x must be one of {', '.join(_AXES)}, not {x!r}")
     if not logs:

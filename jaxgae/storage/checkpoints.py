@@ -5,6 +5,8 @@ needs a new FORMAT_VERSION, and a reader for the old one such as format_1.py.
 """
 
 import dataclasses
+import numbers
+from typing import Literal, TypeAlias
 
 import flax.linen as nn
 from gymnasium import Space
@@ -19,7 +21,7 @@ from jaxgae.policies.kinds import policy_of
 from jaxgae.policies.naming import Contents
 from jaxgae.policies.policy import Policy
 from jaxgae.storage import format_1, store
-from jaxgae.storage.folder import RunFolder
+from jaxgae.storage.folder import Row, RunFolder
 
 _MISFIT = "the checkpoint does not fit this run"
 
@@ -135,3 +137,30 @@ class Checkpoint:
         agent = naming.agent_of(self.description, network, model)
         arrays = {name: array[seed_index] for name, array in self.arrays.items()}
         return policy_of(agent, naming.weights_of(agent, arrays, _MISFIT, self.join))
+
+
+Step: TypeAlias = int | Literal["best"] | None
+
+NO_BEST = "has no best policy, since it was not evaluated while it trained: set eval.every"
+
+
+def best_rows(rows: list[Row]) -> dict[int, Row]:
+    """Return, by seed, the row of the log that marks its best evaluation."""
+    return {row["seed"]: row for row in rows if row.get("eval.best")}
+
+
+def chosen(folder: RunFolder, step: Step, seed_index: int = 0) -> Checkpoint:
+    if step is None:
+        return last_good(folder)
+    if isinstance(step, numbers.Integral) and not isinstance(step, bool):
+        return at(folder, int(step))
+    if step != "best":
+        raise ConfigError(f'step must be a whole number or "best", not {step!r}')
+    config = folder.read_config()
+    if not 0 <= seed_index < (count := config["num_seeds"]):
+        raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
+    # The log is written first, so its last row may be waiting for its checkpoint.
+    newest = max((int(path.name) for path in store.checkpoints(folder)), default=0)
+    if not (row := best_rows(folder.read_metrics(newest)).get(config["seed"] + seed_index)):
+        raise ConfigError(f"{folder.path} {NO_BEST}")
+    return at(folder, row["step"])

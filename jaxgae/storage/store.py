@@ -143,6 +143,6 @@ def _first_line(error: Exception) -> str:
 
 def _orbax() -> ModuleType:
     try:
-        return importlib.import_module("jaxgae.storage.through_orbax")
+        return importlib.import_module("jaxgae.storage.orbax")
     except Exception as error:  # A clash of versions, as with protobuf, is seldom an ImportError.
         raise ConfigError(f"Orbax, which stores checkpoints, fails to import: {error!r}") from error

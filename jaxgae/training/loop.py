@@ -1,26 +1,55 @@
 """Compiled chunks, with checks, logs, callbacks and checkpoints between them."""
 
+import dataclasses
+import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
-from jaxgae.learners.state import State
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.faults import describe_stray, raise_fault
+from jaxgae.learners.measures import COUNT, describe_unreported
+from jaxgae.learners.state import Start, State
+from jaxgae.learners.timing import settings_warnings
 from jaxgae.reports.logs import summarize
 from jaxgae.reports.progress import progress_display, wait_display
 from jaxgae.storage.folder import Row, write_json
-from jaxgae.training import diagnostics, machines
-from jaxgae.training.advising import Adviser
+from jaxgae.training import machines
+from jaxgae.training.callbacks import watched
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
-from jaxgae.training.judging import Case, Judge
+from jaxgae.training.judge import Case, Judge
 from jaxgae.training.results import Best, Callback, Report, Result
 from jaxgae.training.runner import Log, Restore, Runner, seed_state
-from jaxgae.training.schedule import Schedule
-from jaxgae.training.watching import watched
+
+_SECONDS_BETWEEN_CHECKPOINTS = 600
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Counts of iterations. Chunks end on their multiples, wherever a run was resumed."""
+
+    total: int
+    log_every: int
+    checkpoint_every: int | None
+    keep_checkpoints: int | None
+    evaluate_every: int | None = None
+
+    def next_stop(self, done: int) -> int:
+        periods = filter(None, (self.log_every, self.checkpoint_every, self.evaluate_every))
+        return min(self.total, *((done // period + 1) * period for period in periods))
+
+    def wants_evaluation(self, done: int) -> bool:
+        return bool(self.evaluate_every and (done % self.evaluate_every == 0 or done == self.total))
+
+    def wants_checkpoint(self, done: int, seconds_since_last: float) -> bool:
+        if self.checkpoint_every:
+            return done % self.checkpoint_every == 0
+        return seconds_since_last > _SECONDS_BETWEEN_CHECKPOINTS
 
 
 class Run:
@@ -199,9 +228,7 @@ class Run:
             try:
                 if isinstance(log, TrainingError):
                     raise log
-                diagnostics.check_chunk(
-                    log, self._algorithm.learner.must_be_finite, seed, self._done, shape
-                )
+                check_chunk(log, self._algorithm.learner.must_be_finite, seed, self._done, shape)
             except TrainingError as error:
                 errors[slot] = error
                 continue
@@ -255,3 +282,51 @@ def _is_true(result: object) -> bool:
     """Only a boolean stops a run: `lambda report: file.write(...)` returns a count."""
     is_boolean = isinstance(result, bool) or getattr(result, "dtype", None) == np.bool_
     return is_boolean and bool(np.asarray(result).all())
+
+
+def check_chunk(
+    metrics: dict[str, np.ndarray],
+    must_be_finite: Sequence[str],
+    seed: int,
+    done: int,
+    shape: tuple[int, int],
+) -> None:
+    """Raise at the first bad iteration of one seed, after `done` rollouts of this [T, B] shape."""
+    names = [name for name in (*must_be_finite, "parameter_norm") if name in metrics]
+    finite = np.isfinite([metrics[name] for name in names])
+    bad = (metrics["fault"][:, 0] >= 0) | ~finite.all(0)
+    if not bad.any():
+        return
+    index = int(bad.argmax())
+    raise_fault(metrics["fault"][index], (done + index) * shape[0], f"with seed {seed}")
+    raise TrainingError(
+        f"with seed {seed}, {names[finite[:, index].argmin()]} stopped being finite at "
+        f"step {(done + index + 1) * math.prod(shape)}: check the size of rewards and "
+        "observations, or lower learner.learning_rate"
+    )
+
+
+class Adviser:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm = algorithm
+        self._told: set[str] = set()
+
+    def on_chunk(self, log: dict[str, np.ndarray]) -> None:
+        space = self._algorithm.agent.observation_space
+        self.tell(describe_stray(space, part) for part in set(log["stray_part"]) - {-1})
+
+    def on_first_chunk(self, log: dict[str, np.ndarray], start: Start) -> None:
+        algorithm = self._algorithm
+        duration = float(log["duration"].mean())
+        self.tell(settings_warnings(algorithm.settings, start.hyperparameters, duration))
+        self.tell(
+            describe_unreported(measure, "in the first steps")
+            for name, measure in algorithm.measures.items()
+            if not log[COUNT + name].any()
+        )
+
+    def tell(self, advice: Iterable[str]) -> None:
+        for text in advice:
+            if text not in self._told:
+                self._told.add(text)
+                warnings.warn(text, stacklevel=2)

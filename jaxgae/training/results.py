@@ -10,7 +10,7 @@ from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.policies.kinds import policy_of
 from jaxgae.policies.policy import Policy
-from jaxgae.storage.choosing import NO_BEST
+from jaxgae.storage.checkpoints import NO_BEST
 from jaxgae.storage.folder import Row
 from jaxgae.training.runner import seed_state
 

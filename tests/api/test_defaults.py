@@ -19,7 +19,7 @@ from experiments.panel.lost_sales import LostSales
 from experiments.panel.scores import share_of_optimum
 from experiments.panel.units import InUnits
 from jaxgae import TimeStep, envs
-from jaxgae.api.stored import with_earlier_defaults
+from jaxgae.api.run_config import with_earlier_defaults
 
 
 def short(steps, *overrides):

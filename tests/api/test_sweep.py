@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxgae
-from jaxgae.api.programs import by_program
+from jaxgae.api.sweeps import by_program
 from jaxgae.cli import app
 from jaxgae.config.sources import parse_axis, with_values
 from tests.folders import arrays

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.estimators.decay import decay, discounted_span
 from jaxgae.learners.metrics import running_totals
-from jaxgae.learners.payments import present_value
-from jaxgae.learners.ppo.rewards import RewardStream
+from jaxgae.learners.ppo.advantages import RewardStream
+from jaxgae.learners.timing import present_value
 from jaxgae.models import moments
 
 
@@ -41,7 +41,7 @@ def as_recorded(monkeypatch):
             if settings.scale_rewards:
                 running, returns = running_totals(running, rewards, steps.group_done, discounts)
                 averages["batches"] += 1
-                change = across.mean(returns**2, valued) - averages["mean_square"]
+                change = collectives.mean(returns**2, valued) - averages["mean_square"]
                 averages["mean_square"] += change / averages["batches"]
             return averages, running, targets
 

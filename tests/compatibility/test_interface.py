@@ -14,7 +14,7 @@ import typer
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.config.messages import all_keys
+from jaxgae.config.fields import all_keys
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PROMISED = json.loads((FIXTURES / "interface.json").read_text())

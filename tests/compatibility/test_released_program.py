@@ -21,7 +21,7 @@ from PIL import Image
 
 import jaxgae
 from jaxgae import TimeStep, envs, exact
-from jaxgae.api.stored import with_earlier_defaults
+from jaxgae.api.run_config import with_earlier_defaults
 
 pytestmark = pytest.mark.slow
 
@@ -210,7 +210,7 @@ def test_a_result_and_its_folder(result):
     assert list(map(json.loads, lines)) == result.metrics
     assert (folder / "curves.png").is_file()
     stored = read(folder / "config.json")
-    assert (stored["env"]["id"], stored["own_transform"]) == (None, True)
+    assert (stored["env"]["id"], "transform" in stored["given_parts"]) == (None, True)
     assert stored.keys() >= {"format_version", "versions", "device", "num_devices", "kwargs_types"}
     agent = read(folder / "checkpoints" / "1920" / "agent.json")
     assert (agent["step"], agent["num_seeds"], agent["own_network"]) == (1920, 2, True)

@@ -5,7 +5,7 @@ import pytest
 
 import jaxgae
 from jaxgae import Config, ConfigError
-from jaxgae.config.messages import all_keys
+from jaxgae.config.fields import all_keys
 from jaxgae.config.sources import parse_axis
 from tests.toys import Bandit, Everything
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxgae import envs
-from jaxgae.envs.registry import BUILT_IN
+from jaxgae.problems import BUILT_IN
 
 KEY = jax.random.key(0)
 

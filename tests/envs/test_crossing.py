@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgae.envs.crossing import Crossing
+from jaxgae.core.transfers import Crossing
 from jaxgae.models.agent import bare_agent
 from tests.rollouts import collect_rows
 from tests.scripted import MaskInObservation, driven

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae import ConfigError, TimeStep
 from jaxgae.cli import app
-from jaxgae.evaluation.pairing import paired_table
 from jaxgae.evaluation.scores import Evaluation
+from jaxgae.evaluation.verdicts import paired_table
 from tests.scripted import Scripted, ScriptedJax
 from tests.toys import Everything, settings
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from jaxgae.evaluation.evaluator import Evaluator, evaluation_key
 from jaxgae.evaluation.scores import Evaluation
-from jaxgae.evaluation.scoring import Evaluator, evaluation_key
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from tests.scripted import Counting, driven

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxgae
 from jaxgae import TimeStep
-from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.transition import Rollout
 from jaxgae.models.context import Context
 from tests.rollouts import targets_of
 from tests.toys import Bandit, settings

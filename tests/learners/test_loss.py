@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxgae
 from jaxgae.learners.ppo.loss import Minibatch, clipped_surrogate, policy_gradient
-from jaxgae.learners.settings import Hyperparameters
+from jaxgae.learners.state import Hyperparameters
 
 
 def minibatch(**fields):

@@ -12,7 +12,7 @@ import pytest
 
 import jaxgae
 from jaxgae.api.parts import Parts
-from jaxgae.api.stored import describe, stored_config
+from jaxgae.api.run_config import describe, stored_config
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import RunFolder, as_json
 from tests.folders import assert_same_run, log, steps_saved

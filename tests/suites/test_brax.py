@@ -8,7 +8,7 @@ from brax.envs.wrappers import training
 from brax.io import mjcf
 
 import jaxgae
-from jaxgae.envs.suites.registry import adapted
+from jaxgae.adapters.suites.registry import adapted
 from tests.suites import physics
 from tests.suites.physics import command, driven, driver_of, random_actions
 

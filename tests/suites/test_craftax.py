@@ -4,7 +4,7 @@ import pytest
 from craftax.craftax_env import make_craftax_env_from_name
 
 import jaxgae
-from jaxgae.envs.suites.registry import adapted
+from jaxgae.adapters.suites.registry import adapted
 from tests.suites import using
 
 NAME = "Craftax-Classic-Symbolic-v1"

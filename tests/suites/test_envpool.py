@@ -10,9 +10,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import jaxgae
+from jaxgae.adapters.suites.envpool import Pool
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
-from jaxgae.envs.suites.envpool import Pool
 from tests.folders import arrays
 
 SMALL = {

@@ -19,9 +19,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import jaxgae
+from jaxgae.adapters.suites import registry
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
-from jaxgae.envs.suites import registry
 from tests.folders import assert_same_run
 
 CONFIGS = Path(__file__).parents[2] / "experiments/configs"

@@ -7,7 +7,7 @@ from jumanji.environments.routing.connector import generator, reward
 
 import jaxgae
 from experiments.suites import puzzles
-from jaxgae.envs.suites.registry import adapted
+from jaxgae.adapters.suites.registry import adapted
 from tests.suites import using
 
 KEY = jax.random.key(0)

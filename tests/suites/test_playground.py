@@ -4,8 +4,8 @@ from brax.envs.wrappers import training
 from mujoco_playground import registry, wrapper
 
 import jaxgae
-from jaxgae.envs.suites import playground
-from jaxgae.envs.suites.registry import adapted
+from jaxgae.adapters.suites import playground
+from jaxgae.adapters.suites.registry import adapted
 from tests.suites import physics
 from tests.suites.physics import command, driven, driver_of, random_actions
 

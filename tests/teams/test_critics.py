@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgae
 from jaxgae import TimeStep
-from jaxgae.learners.rollout import Rollout
+from jaxgae.learners.transition import Rollout
 from tests.rollouts import targets_of
 from tests.teams.scripts import JaxTeam
 from tests.toys import settings

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from jaxgae.learners import metrics
-from jaxgae.learners.ppo.transforms import as_trajectory
+from jaxgae.learners.trajectory import as_trajectory
 from jaxgae.policies.policy import Policy
 from tests.rollouts import collect_rows, values_of
 from tests.teams.scripts import JaxTeam, ZooTeam

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.learners.collecting import Collector
+from jaxgae.learners.collector import Collector
 from jaxgae.policies.policy import Policy
 from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.teams.unlike import ALLOWED, NAMES, SEEN, TAKEN, JaxCrew, Twins, ZooCrew, observations

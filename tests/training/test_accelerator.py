@@ -10,7 +10,7 @@ import pytest
 
 import jaxgae
 from jaxgae.core import backend
-from jaxgae.evaluation.scoring import Evaluator
+from jaxgae.evaluation.evaluator import Evaluator
 from jaxgae.training import resources
 from jaxgae.training.runner import CompiledRunner, stacked
 from tests.toys import Bandit, Everything, settings
@@ -133,7 +133,7 @@ def test_only_as_many_seeds_train_together_as_fit_in_memory(monkeypatch):
 
 
 def test_a_chunk_on_an_accelerator_has_many_iterations():
-    from jaxgae.api.launching import _schedule
+    from jaxgae.api.launch import _schedule
 
     config = jaxgae.Config.load("cartpole", "env.num_envs=4096", "total_steps=2_000_000_000")
     with backend.forced(backend.ACCELERATOR):

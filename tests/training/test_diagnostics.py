@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jaxgae import TrainingError
-from jaxgae.learners.advice import time_unit_warnings
+from jaxgae.learners.timing import time_unit_warnings
 from jaxgae.reports.logs import summarize
-from jaxgae.training.diagnostics import check_chunk
+from jaxgae.training.loop import check_chunk
 
 BETA, TRACE = -math.log(0.99), -math.log(0.95)
 

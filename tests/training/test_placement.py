@@ -5,9 +5,8 @@ import pytest
 
 import jaxgae
 from jaxgae.training import resources
-from jaxgae.training.placement import Placement
+from jaxgae.training.placement import Placement, Shares
 from jaxgae.training.runner import CompiledRunner, seed_state
-from jaxgae.training.shares import Shares
 from tests.toys import Bandit, settings
 
 

@@ -16,9 +16,8 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae import ConfigError, TimeStep
 from jaxgae.cli import app, process
-from jaxgae.learners.faults import FAULTS, first_fault
-from jaxgae.learners.strays import first_stray
-from jaxgae.storage import checkpoints, store, through_orbax
+from jaxgae.learners.faults import FAULTS, first_fault, first_stray
+from jaxgae.storage import checkpoints, orbax, store
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import resources
 from tests.folders import log, steps_saved
@@ -175,7 +174,7 @@ class Untouchable(Counter):
         return super().step(key, state, action)
 
 
-@pytest.mark.parametrize("module", ["jaxgae.storage.through_orbax", "matplotlib.figure"])
+@pytest.mark.parametrize("module", ["jaxgae.storage.orbax", "matplotlib.figure"])
 def test_a_broken_library_is_found_before_the_first_step(module, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ConfigError, match=module):
@@ -232,7 +231,7 @@ def test_a_checkpoint_that_only_fails_to_load_is_not_called_damaged(run, monkeyp
     def fail(path):
         raise ValueError("RESOURCE_EXHAUSTED: too many open files")
 
-    monkeypatch.setattr(through_orbax, "restore", fail)
+    monkeypatch.setattr(orbax, "restore", fail)
     with pytest.raises(ConfigError, match=r"cannot read the checkpoint .*512: RESOURCE_EXHAUSTED"):
         jaxgae.resume(run, env=pushing())
     assert steps_saved(run) == [256, 512]

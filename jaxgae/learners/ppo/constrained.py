@@ -7,18 +7,16 @@ from typing import TypedDict
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.types import Metrics, PerDecision, PerStep, PyTree, Scalar
 from jaxgae.estimators.decay import discounted_span, reward_weight
-from jaxgae.learners.constraints import Constraint
-from jaxgae.learners.ppo.advantages import Advantages, Targets
+from jaxgae.learners.measures import Constraint
+from jaxgae.learners.ppo.advantages import Advantages, RewardStream, Targets, critic_values
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import critic_loss
-from jaxgae.learners.ppo.rewards import RewardStream
 from jaxgae.learners.ppo.update import Update
-from jaxgae.learners.ppo.values import critic_values
-from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
+from jaxgae.learners.transition import Rollout
 
 # The policy adds up its advantages, so a multiplier that only added up the excess would swing it
 # to and fro for ever. The part in proportion to the excess damps that.
@@ -149,7 +147,7 @@ def _paid(rollout: Rollout, cost: PerStep) -> Rollout:
 
 
 def _mean_square(before: Scalar, advantage: PerDecision, state: State, rollout: Rollout) -> Scalar:
-    _, variance = across.flat_moments(advantage, rollout.context.decided)
+    _, variance = collectives.flat_moments(advantage, rollout.context.decided)
     return before + (variance - before) / (state.iteration + 1)
 
 

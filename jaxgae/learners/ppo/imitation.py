@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxgae.core.types import Metrics, Scalar
-from jaxgae.learners.collecting import Position
-from jaxgae.learners.following import RuleCollector
+from jaxgae.learners.collector import Position, RuleCollector
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import Minibatch, critic_loss
-from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
+from jaxgae.learners.transition import Rollout
 from jaxgae.models.actions import Actions
 from jaxgae.policies.rules import Rule
 

@@ -3,14 +3,13 @@
 import dataclasses
 
 from jaxgae.core.types import Metrics
-from jaxgae.learners.collecting import Position
+from jaxgae.learners.collector import Position
 from jaxgae.learners.learner import Learner
-from jaxgae.learners.ppo.advantages import Advantages
-from jaxgae.learners.ppo.shuffle import envs_per_group
+from jaxgae.learners.ppo.advantages import Advantages, critic_values
+from jaxgae.learners.ppo.minibatches import envs_per_group
 from jaxgae.learners.ppo.update import Update
-from jaxgae.learners.ppo.values import critic_values
-from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
+from jaxgae.learners.transition import Rollout
 
 
 @dataclasses.dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.records import Record, static
 from jaxgae.core.types import (
     Action,
@@ -21,8 +21,8 @@ from jaxgae.core.types import (
     Scalar,
     Tree,
 )
-from jaxgae.learners.rollout import local_row_mean
-from jaxgae.learners.settings import Hyperparameters
+from jaxgae.learners.state import Hyperparameters
+from jaxgae.learners.transition import local_row_mean
 
 Surrogate = Callable[[PerDecision, PerDecision, Scalar], PerDecision]
 
@@ -73,7 +73,9 @@ class Minibatch(Record):
         A member that is absent or still busy makes none. `where` chooses other rows instead.
         """
         chosen = self.decided if where is None else where
-        return across.average(jax.tree.map(lambda x: local_row_mean(x, chosen, self.log_ratio), x))
+        return collectives.average(
+            jax.tree.map(lambda x: local_row_mean(x, chosen, self.log_ratio), x)
+        )
 
 
 Loss = Callable[[Minibatch], tuple[Scalar, Metrics]]

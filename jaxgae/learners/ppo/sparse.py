@@ -10,12 +10,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxgae.core import across, backend
+from jaxgae.core import backend, collectives
 from jaxgae.core.records import select, spread
 from jaxgae.core.types import PyTree, Tree
 from jaxgae.learners.ppo.loss import Minibatch
-from jaxgae.learners.ppo.replay import Descend, Replay, Sequences
-from jaxgae.learners.ppo.shuffle import envs_per_group
+from jaxgae.learners.ppo.minibatches import Descend, Replay, Sequences, envs_per_group
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent
 
@@ -45,7 +44,7 @@ class SparseReplay(Replay):
         if not backend.profile().packs_decisions:
             return whole()
         deciding = _deciding(sequences)
-        overfull = across.total((deciding.sum() > _capacity(deciding)).astype(jnp.int32))
+        overfull = collectives.total((deciding.sum() > _capacity(deciding)).astype(jnp.int32))
         return jax.lax.cond(overfull > 0, whole, packed)
 
     def whole(self, state: State, sequences: Sequences) -> Minibatch:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxgae.core import across
+from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.records import is_used_by
 from jaxgae.core.types import Metrics, Params, PyTree, Scalar
@@ -17,11 +17,10 @@ from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import as_terms
 from jaxgae.learners.ppo.advantages import Targets
 from jaxgae.learners.ppo.loss import Loss, Minibatch, Surrogate, default_loss
-from jaxgae.learners.ppo.replay import Replay, Sequences
-from jaxgae.learners.ppo.shuffle import minibatch_indices
+from jaxgae.learners.ppo.minibatches import Replay, Sequences, minibatch_indices
 from jaxgae.learners.ppo.sparse import SparseReplay
-from jaxgae.learners.rollout import Rollout
 from jaxgae.learners.state import State
+from jaxgae.learners.transition import Rollout
 
 _FORM = "loss(minibatch) -> (total, {name: scalar})"
 # In the critic's units. Where every episode goes alike, advantages are only the critic's errors,
@@ -77,9 +76,12 @@ class Update:
     def _normalized(self, targets: Targets, rollout: Rollout) -> Targets:
         """Over the whole rollout, so that even a minibatch of one row keeps its signal."""
         advantage = targets.advantage
-        if not self.setup.settings.normalize_advantages or advantage.size * across.devices() == 1:
+        if (
+            not self.setup.settings.normalize_advantages
+            or advantage.size * collectives.devices() == 1
+        ):
             return targets
-        mean, variance = across.flat_moments(advantage, rollout.context.decided)
+        mean, variance = collectives.flat_moments(advantage, rollout.context.decided)
         least = _LEAST_SPREAD * self.setup.settings.scale_rewards
         spread = jnp.maximum(jnp.sqrt(variance), least) + 1e-8
         return targets.replace(advantage=(advantage - mean) / spread)
@@ -100,10 +102,10 @@ class Update:
         change = jnp.expm1(log_ratio)
         clipped = jnp.abs(change) > minibatch.hyperparameters.clip
         return jnp.asarray(total, jnp.float32), {
-            "clip_fraction": across.local_mean(clipped, decided),
+            "clip_fraction": collectives.local_mean(clipped, decided),
             **as_terms("loss", terms),
             # Under a name of its own, since it stops the update whatever a loss logs as approx_kl.
-            "_kl": across.local_mean(change - log_ratio, decided),
+            "_kl": collectives.local_mean(change - log_ratio, decided),
         }
 
     def _warn_of_untrained_critics(self, minibatch: Minibatch) -> None:
@@ -143,6 +145,6 @@ def _take(sequences: Sequences, indices: jax.Array) -> Sequences:
 
 def _explained_variance(targets: Targets) -> Scalar:
     """Return 1 - Var(target - V) / Var(target), or NaN where the targets are all equal."""
-    _, variance = across.flat_moments(targets.value_target, targets.valued)
-    _, unexplained = across.flat_moments(targets.value_target - targets.value, targets.valued)
+    _, variance = collectives.flat_moments(targets.value_target, targets.valued)
+    _, unexplained = collectives.flat_moments(targets.value_target - targets.value, targets.valued)
     return jnp.where(variance > 0, 1 - unexplained / variance, jnp.nan)

@@ -16,8 +16,8 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from jaxgae.envs.simulators import watchdog
-from jaxgae.envs.simulators.seeding import SeedCheck, Trial
+from jaxgae.adapters.simulators import watchdog
+from jaxgae.adapters.simulators.seeding import SeedCheck, Trial
 from tests.scripted import Counting, CountingTeam, driven, play
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -12,12 +12,12 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import jaxgae
-from jaxgae.envs.simulators.driver import SimulatorDriver
-from jaxgae.envs.simulators.groups import LocalGroup
-from jaxgae.envs.simulators.reading import TimeKeys
-from jaxgae.envs.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
-from jaxgae.envs.simulators.vector import VectorGroup
-from jaxgae.envs.simulators.workers import WorkerGroup
+from jaxgae.adapters.simulators.driver import SimulatorDriver
+from jaxgae.adapters.simulators.groups import LocalGroup
+from jaxgae.adapters.simulators.reading import TimeKeys
+from jaxgae.adapters.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.vector import VectorGroup
+from jaxgae.adapters.simulators.workers import WorkerGroup
 
 NAN = np.nan
 ROUTES = ["local", "vector", "same step", "team", pytest.param("workers", marks=pytest.mark.slow)]

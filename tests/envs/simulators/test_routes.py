@@ -17,8 +17,8 @@ from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
+from jaxgae.adapters.simulators.reading import Misreport, Reader, TimeKeys
 from jaxgae.api.environments import make_driver
-from jaxgae.envs.simulators.reading import Misreport, Reader, TimeKeys
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from tests.rollouts import collect_rows

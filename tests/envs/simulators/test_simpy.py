@@ -13,9 +13,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.utils.env_checker import check_env
 
 import jaxgae
+from jaxgae.adapters.simulators import simpy_agent
+from jaxgae.adapters.simulators.reading import PAYMENTS_KEY, Misreport
 from jaxgae.envs import from_simpy
-from jaxgae.envs.simulators import simpy_agent
-from jaxgae.envs.simulators.reading import PAYMENTS_KEY, Misreport
 
 
 def make(model, until=None):

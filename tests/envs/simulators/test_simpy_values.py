@@ -13,11 +13,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from typer.testing import CliRunner
 
 import jaxgae
+from jaxgae.adapters.simulators.ledger import PARTS, packed
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
 from jaxgae.envs import from_simpy
-from jaxgae.envs.simulators.ledger import PARTS, packed
-from jaxgae.learners.payments import present_value
+from jaxgae.learners.timing import present_value
 from tests.toys import settings
 
 RATE = 0.25

@@ -10,7 +10,7 @@ import pytest
 
 import jaxgae
 from experiments.benchmarks import slow_simulator
-from jaxgae.envs.simulators.workers import CAN_STAGGER
+from jaxgae.adapters.simulators.workers import CAN_STAGGER
 from tests.scripted import CountingTeam, Scripted
 from tests.toys import settings
 

@@ -1,0 +1,1 @@
+"""Other libraries' environments as ours: Python `simulators/`, and JAX `suites/`."""

@@ -1,0 +1,341 @@
+"""The driver of simulators: from the steps of a group to arrays."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+from gymnasium import Space
+
+from jaxgae.adapters.simulators import infos
+from jaxgae.adapters.simulators.groups import Group
+from jaxgae.adapters.simulators.precision import PrecisionCheck
+from jaxgae.adapters.simulators.reading import Step, warn
+from jaxgae.adapters.simulators.seeding import SeedCheck, Trial
+from jaxgae.adapters.simulators.sharing import ALONE, Sharing
+from jaxgae.adapters.simulators.watchdog import Watchdog
+from jaxgae.adapters.simulators.workers import CAN_STAGGER, WorkerGroup
+from jaxgae.core import masks, spaces
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.records import is_traced
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import (
+    Action,
+    EnvParameters,
+    EnvSource,
+    Flags,
+    Key,
+    Numbers,
+    Observation,
+    PyTree,
+)
+from jaxgae.envs.driver import python_scan
+from jaxgae.estimators.decay import RewardAt
+
+# The first steps are examined, and later ones pay nothing for it.
+_PRECISION_STEPS, _SEEDING_STEPS = 32, (1, 8, 64)
+
+
+class SimulatorDriver:
+    """The state lives in the environments, so each seed of a run has its own group: see `use`."""
+
+    compiled = False
+
+    def __init__(
+        self,
+        make_group: Callable[[], Group],
+        num_envs: int,
+        reward_at: RewardAt | None,
+        original: EnvSource = None,
+        sharing: Sharing = ALONE,
+    ) -> None:
+        """`original` is a user's instance, where the other environments are copies of it.
+
+        A group has the `num_envs` of one machine, and so have the steps inside `on_own_rows`.
+        """
+        self.num_envs, self.original, self.sharing = num_envs * sharing.machines, original, sharing
+        self.parameters: EnvParameters = {}
+        self._watchdog = Watchdog()
+        weakref.finalize(self, self._watchdog.close)
+        self._make_group = functools.partial(
+            self._watchdog.call, lambda: "the environments to be made", make_group
+        )
+        self._groups = [self._make_group()]
+        self._group, self._rehearsing = self._groups[0], False
+        self._step_counts: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros(num_envs, int))
+        self._info_shapes: infos.Shapes = {}
+        self._kept = infos.Kept()
+        try:
+            spec = self._watchdog.call(self._group.awaited, self._group.describe)
+            # Only resets show whether there are masks, and whether the seed has an effect.
+            self._seeding = SeedCheck(*(self._trial([entropy]) for entropy in (0, 1, 0)))
+            mask, choices = self._starts[0].next_mask, sum(masks.branch_sizes(spec.action_space))
+            if (masked := mask is not None) and mask.shape[-1] != choices:  # It is a joint one.
+                spec = self._watchdog.call(self._group.awaited, self._group.describe)
+                self._reset([0])
+            self.spec = dataclasses.replace(
+                spec, masked=masked, reward_at=reward_at or spec.reward_at
+            )
+            self._precision = PrecisionCheck(self.spec)
+            if not masked and choices:
+                self._group.warn_of_hidden_mask()
+        except BaseException:
+            self.close()
+            raise
+
+    def expose_info(self, keys: Sequence[str] = (), summed: Sequence[str] = ()) -> None:
+        """Fill `TimeStep.info` from now on, which is not the rule as it slows down every step.
+
+        Each of `keys` is one number, or one for each member, and NaN on a step that lacks it.
+        Without keys, those of one trial step are taken. Several calls add up. A key that will be
+        `summed` over steps must not be a level.
+        """
+        self._kept = self._kept.including(keys, summed)
+        with self.sharing.together():
+            own = {} if keys else self._trial_shapes()
+        found = {key: tuple(x) for each in self.sharing.told(own) for key, x in each.items()}
+        named = dict.fromkeys(self._kept.named, self.spec.member_shape)
+        self._info_shapes = self._info_shapes | found | named
+        self.spec = dataclasses.replace(self.spec, info=tuple(self._info_shapes))
+        for group in self._groups:
+            group.keep_info(self._kept, self.spec.info)
+
+    def using(self, parameters: EnvParameters) -> Self:
+        return self
+
+    def for_rollout(self, key: Key) -> Self:
+        return self
+
+    def use(self, index: int) -> None:
+        """Direct `reset` and `step` to one seed's group."""
+        while len(self._groups) <= index:
+            with self.sharing.together():
+                self._groups.append(self._another_group())
+            if self.spec.info:
+                self._groups[-1].keep_info(self._kept, self.spec.info)
+        self._group = self._groups[index]
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Meanwhile, steps and resets repeat the last reset, and leave the environments alone."""
+        self._rehearsing = True
+        try:
+            yield
+        finally:
+            self._rehearsing = False
+
+    def render(self, state: None) -> Numbers:
+        return self._group.render()
+
+    def close(self) -> None:
+        self._watchdog.close()
+        for group in self._groups:
+            group.close()
+
+    def reset(self, key: Key) -> tuple[None, TimeStep]:
+        _refuse_tracers(key)
+        with self.sharing.together():
+            if not self._rehearsing:
+                self._reset(jax.random.key_data(key).tolist())
+            start = self._batched(self._starts)[1]
+        return None, self.sharing.joined(start)
+
+    def noise(self, step_keys: Key, reset_keys: Key) -> None:
+        return None
+
+    def send(self, state: None, action: Action, noise: None) -> list[Step]:
+        return self._starts if self._rehearsing else self._steps(action)
+
+    def receive(self, pending: list[Step]) -> tuple[None, TimeStep, TimeStep]:
+        return None, *self._batched(pending)
+
+    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        return self.on_own_rows(functools.partial(python_scan, step), carry, inputs)
+
+    def on_own_rows(self, loop: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        """Run a scan on this machine's rows of `carry` [B] and `inputs` [T, B], and return all."""
+        _refuse_tracers(inputs)
+        with self.sharing.together():
+            carry, outputs = loop(self.sharing.own(carry), self.sharing.own(inputs, 1))
+        return self.sharing.joined(carry), self.sharing.joined(outputs, 1)
+
+    def staggered_shares(self) -> list[slice]:
+        """Return each worker's environments, if from here on `exchange` can step them."""
+        if self._rehearsing or self._examining or not isinstance(self._group, WorkerGroup):
+            return []
+        return self._group.shares if CAN_STAGGER else []
+
+    def exchange(self, action: Action, due: Sequence[int]) -> tuple[list[int], TimeStep, TimeStep]:
+        """Start a step in the workers that are `due`, and wait until any worker is done with one.
+
+        Return those that are, and what `receive` gives. The rows of the others mean nothing.
+        """
+        group, actions = self._group, spaces.unstack(self.spec.action_space, action)
+        assert isinstance(group, WorkerGroup)
+        replies = self._watchdog.call(group.awaited, group.exchange, actions, due)
+        steps = [*self._starts]
+        for worker, reply in replies.items():
+            steps[group.shares[worker]] = reply
+            self._step_counts[group][group.shares[worker]] += 1
+        return [*replies], *self._batched(steps)
+
+    @property
+    def _examining(self) -> bool:
+        first = self._groups[0]
+        return self._group is first and self._step_counts[first][0] < _SEEDING_STEPS[-1]
+
+    def _another_group(self) -> Group:
+        try:
+            return self._make_group()
+        except (ConfigError, TrainingError):
+            raise
+        except Exception as error:  # The environment's own code, which worked the first time.
+            raise ConfigError(
+                f"each seed needs {self.num_envs} simulators of its own, and so does eval.every, "
+                f"but no more could be made ({error!r}): lower env.num_envs"
+            ) from error
+
+    def _reset(self, entropy: list[int]) -> None:
+        group, seeds = self._group, self.sharing.own(_seeds(entropy, self.num_envs)).tolist()
+        self._starts = self._watchdog.call(group.awaited, group.reset, seeds)
+
+    def _trial(self, entropy: list[int]) -> Trial:
+        self._reset(entropy)
+        return Trial.of(self._starts, self._group.sources())
+
+    def _trial_shapes(self) -> infos.Shapes:
+        self._group.keep_info(self._kept, self.spec.info)
+        if self._step_counts[self._group].any():
+            self._reset([0])  # The masks of the last reset no longer hold.
+        start = self._batched(self._starts)[1]
+        shape = len(self._starts), *self.spec.member_shape
+        steps = self._steps(masks.first_allowed(self.spec.action_space, start.action_mask, shape))
+        return {key: np.shape(x) for step in steps for key, x in (step.info or {}).items()}
+
+    def _steps(self, action: Action) -> list[Step]:
+        group, actions = self._group, spaces.unstack(self.spec.action_space, action)
+        examining = self._examining
+        self._step_counts[group] += 1
+        if examining:
+            return self._examined_steps(actions, self._step_counts[group][0])
+        return self._watchdog.call(group.awaited, group.step, actions)
+
+    def _examined_steps(self, actions: list[Action], count: int) -> list[Step]:
+        group = self._group
+        before = group.sources() if count in _SEEDING_STEPS and self._seeding.undecided else None
+        steps = self._watchdog.call(group.awaited, group.step, actions)
+        if count == 1:
+            _warn_about(self._group.unused_time_keys())
+        if count <= _PRECISION_STEPS:
+            self._precision.add(steps)
+        if count == _PRECISION_STEPS:
+            self._precision.judge()
+        if before is not None:
+            self._seeding.around_a_step(before, group.sources())
+        return steps
+
+    def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
+        columns: Any = Step._make(zip(*steps, strict=True))
+        timestep = TimeStep(
+            observation=self._stack(columns.observation),
+            reward=np.array(columns.reward, np.float32),
+            duration=np.array(columns.duration, np.float32),
+            terminated=np.array(columns.terminated, bool),
+            truncated=np.array(columns.truncated, bool),
+            info=infos.stacked(columns.info, self._info_shapes) if self._info_shapes else {},
+        )
+        if steps[0].payments is not None:
+            parts, offsets, spans = np.array(columns.payments, np.float32).swapaxes(0, 1)
+            timestep = timestep.replace(
+                reward_parts=parts, reward_offsets=offsets, reward_spans=spans
+            )
+        was_reset = any(columns.terminated) or any(columns.truncated)
+        observation = self._stack(columns.next_observation) if was_reset else timestep.observation
+        mask = None if steps[0].next_mask is None else np.array(columns.next_mask)
+        following = TimeStep(observation=observation, action_mask=mask)
+        if self.spec.members:
+            present, deciding, *later = np.array(columns.attendance).swapaxes(0, 1)
+            shared = np.array(columns.group_reward, np.float32)
+            timestep = timestep.replace(present=present, deciding=deciding, group_reward=shared)
+            following = following.replace(present=later[0], deciding=later[1])
+        counted = following.present
+        if self.spec.fillers:
+            counted = ~(timestep.terminated | timestep.truncated)
+        self._check_finite(observation, counted)
+        return timestep, following
+
+    def _check_finite(self, observation: Observation, present: Flags) -> None:
+        """A NaN here would come back to the simulator as an action."""
+        for part in jax.tree.leaves(observation):
+            if part.dtype.kind != "f" or np.isfinite(part).all():
+                continue
+            for place in np.argwhere(~np.isfinite(part)):
+                if present is None or present[tuple(place[: present.ndim])]:
+                    raise self._bad_observation(place, "is not finite")
+
+    def _stack(self, observations: Sequence[Observation]) -> Observation:
+        """A team's observation is a list with one for each member."""
+        shape: tuple[int, ...] = (len(observations),)
+        if self.spec.members:
+            shape += (self.spec.members,)
+            observations = [own for members in observations for own in members]
+        try:
+            return _stacked(self.spec.observation_space, shape, observations)
+        except ConfigError:
+            for place, own in zip(np.ndindex(shape), observations, strict=True):
+                try:
+                    _stacked(self.spec.observation_space, (1,), [own])
+                except ConfigError as error:
+                    raise self._bad_observation(place, f"does not fit: {error}") from None
+            raise
+
+    def _bad_observation(self, place: Numbers, fault: str) -> TrainingError:
+        step = self._step_counts[self._group][place[0]]
+        when = f"at its step {step}" if step else "on reset"
+        member = f", for member {place[1]}" if self.spec.members else ""
+        return TrainingError(
+            f"environment {place[0]} {when} gave an observation that {fault}{member}"
+        )
+
+
+def _seeds(entropy: list[int], count: int) -> np.ndarray:
+    return np.random.SeedSequence(entropy).generate_state(count) >> 1
+
+
+def _refuse_tracers(tree: PyTree) -> None:
+    if is_traced(tree):
+        raise ConfigError("simulators run in Python, so not under jit or vmap")
+
+
+def _stacked(
+    space: Space, shape: tuple[int, ...], observations: Sequence[Observation]
+) -> Observation:
+    return spaces.map_leaves(functools.partial(_stack_leaf, shape), space, *observations)
+
+
+def _stack_leaf(shape: tuple[int, ...], leaf: spaces.Leaf, *values: Numbers) -> np.ndarray:
+    dtype = spaces.observed_dtype(leaf)
+    try:
+        given = np.array(values)
+        stacked = given.astype(dtype, copy=False)
+        # Whole numbers must survive the cast: 0.7 and 300 are not bytes.
+        intact = dtype.kind == "f" or stacked is given or np.array_equal(stacked, given)
+        if intact and stacked.shape[1:] == leaf.shape:
+            return stacked.reshape(shape + leaf.shape)
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(f"{values[0]!r} is not in {leaf}")
+
+
+def _warn_about(keys: list[str]) -> None:
+    if keys:
+        warn(
+            f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
+            "env.duration_key if that is a step's duration, env.clock_key if it is a clock, "
+            "or env.duration if all steps are equally long"
+        )

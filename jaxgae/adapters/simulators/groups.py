@@ -1,0 +1,156 @@
+"""A group of Gymnasium environments, stepped one after another in this process."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import gymnasium
+
+from jaxgae.adapters.simulators.infos import Kept
+from jaxgae.adapters.simulators.reading import Misreport, Reader, Step, TimeKeys
+from jaxgae.adapters.simulators.seeding import Sources, sources_of
+from jaxgae.adapters.simulators.wrappers import Stack, attribute
+from jaxgae.core.errors import ConfigError
+from jaxgae.core.spec import Spec
+from jaxgae.core.types import Action, EnvSource, Mask, Numbers
+
+
+class Group(Protocol):
+    """Environments that reset themselves. Arguments and results have an entry for each."""
+
+    def describe(self) -> Spec: ...
+
+    def reset(self, seeds: Sequence[int]) -> list[Step]: ...
+
+    def step(self, actions: Sequence[Action]) -> list[Step]: ...
+
+    def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
+        """From now on, pass on this much of each step's `info`. `keys` are those known so far."""
+        ...
+
+    def unused_time_keys(self) -> list[str]:
+        """Return the keys of the first step's `info` that look like an overlooked duration."""
+        ...
+
+    def warn_of_hidden_mask(self) -> None:
+        """Name a wrapper that hides a mask. This is called where none was found."""
+        ...
+
+    def sources(self) -> list[Sources]:
+        """Describe the randomness of a few environments, if they can be looked into."""
+        ...
+
+    def awaited(self) -> str:
+        """Say, to another thread, what the current call is waiting for."""
+        ...
+
+    def render(self) -> Numbers: ...
+
+    def close(self) -> None: ...
+
+
+class LocalGroup:
+    """`borrowed` is a caller's own instance, which is theirs to close."""
+
+    def __init__(
+        self,
+        make: Callable[[], gymnasium.Env],
+        indices: Sequence[int],
+        keys: TimeKeys,
+        borrowed: gymnasium.Env | None = None,
+    ) -> None:
+        self._borrowed = borrowed
+        self._envs = [make() for _ in indices]
+        self._readers = [Reader(index, keys, self._envs[0].action_space) for index in indices]
+        self._mask_methods: list[Callable[[], Mask] | None] = [None] * len(indices)
+        if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
+            raise ConfigError("the factory must make a new environment each time it is called")
+        self._stacks = [Stack(self._wrapped(env), keys) for env in self._envs]
+        self._current = self._readers[0]
+
+    def describe(self) -> Spec:
+        env = self._envs[0]
+        limit = env.spec.max_episode_steps if env.spec else attribute(env, "_max_episode_steps")
+        timing = attribute(env, "reward_at", "start")
+        return Spec(
+            observation_space=env.observation_space,
+            action_space=self._readers[0].action_space,
+            reward_at=timing,
+            max_episode_steps=limit,
+        )
+
+    def reset(self, seeds: Sequence[int]) -> list[Step]:
+        starts = []
+        for slot, (reader, seed) in enumerate(zip(self._readers, seeds, strict=True)):
+            self._current = reader
+            with reader.blamed():
+                starts.append(self._reset(slot, seed))
+        return starts
+
+    def step(self, actions: Sequence[Action]) -> list[Step]:
+        steps = []
+        for slot, (reader, action) in enumerate(zip(self._readers, actions, strict=True)):
+            self._current = reader
+            # Not `blamed`: a context manager would cost a tenth of a cheap environment's step.
+            try:
+                steps.append(self._step(slot, action))
+            except Exception as error:
+                raise reader.failure(error) from error
+        return steps
+
+    def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
+        for reader in self._readers:
+            reader.kept = kept
+
+    def unused_time_keys(self) -> list[str]:
+        return self._readers[0].unused_time_keys
+
+    def warn_of_hidden_mask(self) -> None:
+        self._stacks[0].warn_of_hidden_mask()
+
+    def sources(self) -> list[Sources]:
+        return sources_of(self._envs)
+
+    def awaited(self) -> str:
+        return f"environment {self._current.index} {self._current.when}"
+
+    def render(self) -> Numbers:
+        return self._envs[0].render() if self._envs[0].render_mode == "rgb_array" else None
+
+    def close(self) -> None:
+        for stack in self._stacks:
+            stack.close()
+        for env in self._envs:
+            if self._borrowed is None or env.unwrapped is not self._borrowed.unwrapped:
+                env.close()
+
+    def _wrapped(self, env: gymnasium.Env) -> EnvSource:
+        """Return the outermost of the user's wrappers."""
+        return env
+
+    def _reset(self, slot: int, seed: int | None) -> Step:
+        result = self._envs[slot].reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise Misreport("did not return (observation, info) from reset")
+        observation, info = result
+        self._readers[slot].start_episode(info)
+        self._mask_methods[slot] = self._stacks[slot].mask_method()
+        mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
+        return Step.first(observation, mask, self._readers[slot].no_payments)
+
+    def _step(self, slot: int, action: Action) -> Step:
+        reader = self._readers[slot]
+        reader.steps += 1
+        result = self._envs[slot].step(action)
+        if len(result) != 5:
+            raise Misreport("did not return (observation, reward, terminated, truncated, info)")
+        observation, reward, terminated, truncated, info = result
+        if not (terminated or truncated):
+            return reader.ongoing(observation, reward, info, self._mask_methods[slot])
+        reward, duration, kept = reader.reward(reward), reader.duration(info), reader.info(info)
+        payments = reader.payments(reward, info)
+        # Some environments write the next observation into the same buffer.
+        final = copy.deepcopy(observation)
+        start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
+        following = start.observation, start.next_mask
+        return Step(final, reward, duration, *flags, *following, info=kept, payments=payments)

@@ -1,0 +1,173 @@
+"""The agent that a SimPy model talks to, and the running of that model from decision to decision.
+
+Only this module imports SimPy, and it is loaded when a model first runs.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any, NoReturn
+
+import numpy as np
+import simpy
+from gymnasium import Space
+from simpy.events import URGENT, EventPriority
+
+from jaxgae.adapters.simulators.infos import one_number
+from jaxgae.adapters.simulators.ledger import Ledger
+from jaxgae.adapters.simulators.reading import (
+    DEFAULT_DURATION_KEY,
+    LEVELS_KEY,
+    PAYMENTS_KEY,
+    Misreport,
+)
+from jaxgae.core import masks
+from jaxgae.core.types import Action, Mask, Numbers, Observation
+
+MOST_EVENTS = 1_000_000
+_RESERVED = DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, "action_mask"
+
+
+class Simulation(simpy.Environment):
+    def run(self, until: object = None) -> NoReturn:
+        raise Misreport("called sim.run(): a model only starts its processes, and jaxgae runs them")
+
+
+class Request(simpy.Event):
+    """`prompt` is true of one that is asked before anything else happens."""
+
+    def __init__(
+        self, sim: simpy.Environment, observation: Observation, mask: Mask, first: bool
+    ) -> None:
+        super().__init__(sim)
+        self.observation, self.mask, self.asker = observation, mask, sim.active_process
+        self.prompt = first and not (callable(observation) or callable(mask))
+
+    def answer(self, action: Action) -> None:
+        """As `succeed`, but ahead of all else, so that whoever asks next sees the effect."""
+        self._ok, self._value = True, action
+        self.env.schedule(self, EventPriority(URGENT - 1))
+
+
+class Agent:
+    """What a model calls to ask for decisions, to pay, and to report figures."""
+
+    def __init__(self, sim: simpy.Environment, ledger: Ledger, requests: deque[Request]) -> None:
+        self._sim, self._ledger, self._requests = sim, ledger, requests
+        self._is_level: dict[str, bool] = {}
+
+    def decide(
+        self,
+        observation: Observation | Callable[[], Observation],
+        action_mask: Mask | Callable[[], Mask] = None,
+    ) -> simpy.Event:
+        """Return an event to yield, whose value is the action. No simulated time passes.
+
+        Either argument may be a function, which is called when this request's turn comes.
+        """
+        self._requests.append(Request(self._sim, observation, action_mask, not self._requests))
+        return self._requests[-1]
+
+    def pay(self, amount: float) -> None:
+        """Earn a sum now. A cost is negative."""
+        self._ledger.pay(self._sim.now, _finite(amount, "agent.pay"))
+
+    def pay_rate(self, rate: float) -> None:
+        """Earn this much in each unit of time from now on, in place of the earlier rate."""
+        self._ledger.pay_rate(self._sim.now, _finite(rate, "agent.pay_rate"))
+
+    def report(self, /, **amounts: float) -> None:
+        """Count amounts, which add up within a step."""
+        for name, amount in amounts.items():
+            self._ledger.count(name, self._figure(name, amount, is_level=False))
+
+    def report_level(self, /, **levels: float) -> None:
+        """Set levels from now on. A step reports their averages over its time."""
+        for name, level in levels.items():
+            self._ledger.set_level(self._sim.now, name, self._figure(name, level, is_level=True))
+
+    def _figure(self, name: str, value: Numbers, is_level: bool) -> float:
+        if self._is_level.setdefault(name, is_level) != is_level:
+            raise Misreport(f"reported {name!r} both as an amount and as a level")
+        if name in _RESERVED:
+            raise Misreport(f"reported {name!r}, a key that jaxgae uses: choose another name")
+        return _finite(value, name)
+
+
+class Episode:
+    """One run of a model. Between steps, `asking` is the request that awaits its action."""
+
+    def __init__(self, action_space: Space) -> None:
+        self.sim, self.ledger = Simulation(), Ledger()
+        self._requests: deque[Request] = deque()
+        self.agent = Agent(self.sim, self.ledger, self._requests)
+        self.asking: Request | None = None
+        self._action_space, self._events = action_space, 0
+
+    def start(self, model: Callable[..., object], rng: np.random.Generator) -> None:
+        result: Any = model(self.sim, self.agent, rng)
+        if isinstance(result, Generator):
+            self.sim.process(result)
+        self._check_yielded(0)
+
+    def answer(self, action: Action) -> None:
+        assert self.asking is not None
+        self.ledger.open(self.sim.now)
+        request, self.asking, self._events = self.asking, None, 0
+        request.answer(action)
+        self._next_event()
+        if (awaited := request.asker and request.asker.target) and awaited.env is not self.sim:
+            raise Misreport("waits for an event of another simpy.Environment: use the given `sim`")
+
+    def advance(self, limit: float, spare_events: int = 0) -> None:
+        """Run until there is a request or no event. Only `spare_events` may come after `limit`."""
+        sim, requests = self.sim, self._requests
+        while self.asking is None:
+            due = sim.peek()
+            if requests and (requests[0].prompt or due > sim.now):
+                self._take_turn(requests.popleft())
+            elif due == math.inf or (due > limit and self._events >= spare_events):
+                return
+            else:
+                self._next_event()
+
+    def _next_event(self) -> None:
+        self._events += 1
+        if self._events > MOST_EVENTS:
+            raise Misreport(
+                f"ran {MOST_EVENTS:,} events, to time {self.sim.now:g}, without asking for a "
+                "decision: a process must yield agent.decide(...), or `until` must end the episode"
+            )
+        known = len(self._requests)
+        self.sim.step()
+        if len(self._requests) > known:
+            self._check_yielded(known)
+
+    def _check_yielded(self, known: int) -> None:
+        for index in range(known, len(self._requests)):
+            if not self._requests[index].callbacks:
+                raise Misreport(
+                    "called agent.decide(...) without yielding it at once from a process"
+                )
+
+    def _take_turn(self, request: Request) -> None:
+        if not request.callbacks:  # Its process was interrupted, and waits no longer.
+            return
+        if callable(request.mask):
+            request.mask = mask = request.mask()
+            space = masks.with_joints(self._action_space, mask, ())
+            if mask is not None and not masks.flatten(space, mask, (), np).any():
+                # Those who came first have left it nothing to choose from.
+                request.answer(None)
+                self._next_event()
+                return
+        if callable(request.observation):
+            request.observation = request.observation()
+        self.asking = request
+
+
+def _finite(value: Numbers, name: str) -> float:
+    number = value if type(value) is float else one_number(value)
+    if number is None or not math.isfinite(number):
+        raise Misreport(f"gave {name} a value that is not one finite number: {value!r}")
+    return number

@@ -1,0 +1,242 @@
+"""Scoring policies and rules on fresh episodes, alone or side by side."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from jaxgae.api.environments import make_driver, make_rendering_driver
+from jaxgae.api.limits import check_evaluation_memory
+from jaxgae.api.plan import constraints_of, watched_measures
+from jaxgae.api.run_config import stored_config
+from jaxgae.config import Config, ConfigSource
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError, require
+from jaxgae.core.roster import Roster
+from jaxgae.core.spec import Spec
+from jaxgae.core.types import EnvSource, PyTree
+from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key
+from jaxgae.evaluation.scores import Evaluation
+from jaxgae.evaluation.verdicts import COLUMNS, MEASURES, doubts_about_returns, paired_table
+from jaxgae.evaluation.video import film
+from jaxgae.learners.collector import Chooser
+from jaxgae.learners.measures import Constraint
+from jaxgae.models.agent import Agent, bare_agent
+from jaxgae.models.kinds.agent import KindsAgent
+from jaxgae.policies.kind_rules import rule_for
+from jaxgae.policies.policy import Explore, Policy, exploration_of
+from jaxgae.policies.rules import RuleFunction
+from jaxgae.reports import plots, tables
+from jaxgae.reports.progress import wait_display
+from jaxgae.storage.folder import RunFolder
+
+Contestant: TypeAlias = Policy | RuleFunction
+
+
+def evaluate(
+    policy: Contestant,
+    config: ConfigSource | None = None,
+    *,
+    env: EnvSource = None,
+    explore: Explore | None = None,
+    seed: int = 0,
+    gif: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Score a policy, or a `rule(observation, action_mask) -> action`, on fresh episodes.
+
+    `config` gives the `[env]` and `[eval]` sections, and may be a run folder. The same `seed` gives
+    every policy the same start states. `explore` is as in `Policy.act`; by default a policy is
+    greedy, unless it was trained under constraints. With `gif`, one more episode is rendered to
+    that file. `progress` is as in `train`.
+
+    >>> import jaxgae
+    >>> def short_jobs_only(offer, action_mask):
+    ...     return int(offer == 0)
+    >>> config = jaxgae.Config.load("job_selection", "eval.max_steps=300")
+    >>> round(jaxgae.evaluate(short_jobs_only, config).reward_rate, 1)
+    1.3
+    """
+    return evaluate_all([policy], config_of(config, env), env, explore, seed, gif, progress)[0]
+
+
+def config_of(source: ConfigSource | None, env: EnvSource, *overrides: str) -> Config:
+    if isinstance(source, str | os.PathLike) and (folder := RunFolder(source)).config.is_file():
+        return stored_config(folder.read_config(), *overrides, env=env)
+    return Config.load({} if source is None else source, *overrides)
+
+
+def evaluate_all(
+    contestants: Sequence[Contestant],
+    config: Config,
+    env: EnvSource,
+    explore: Explore | None,
+    seed: int,
+    gif: str | os.PathLike[str] | None,
+    progress: bool | None,
+) -> list[Evaluation]:
+    """Score each on the same episodes. The first is filmed."""
+    check_evaluation_memory(config)
+    if gif is not None:
+        with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
+            agent, weights, chooser = _player(contestants[0], driver.spec, explore)
+            film(driver, agent, weights, chooser, evaluation_key(seed), Path(gif))
+    # A run that skipped its own evaluation can still be scored.
+    limits = config.eval.episodes or None, config.eval.max_steps
+    evaluators: dict[tuple[Agent, Chooser], Evaluator] = {}
+    scores: list[Evaluation] = []
+    with (
+        contextlib.closing(make_driver(config.env, env)) as driver,
+        wait_display("evaluating", progress) as show,
+    ):
+        measures = watched_measures(config, driver)
+        # All are checked before the first is scored.
+        for agent, weights, chooser in [_player(own, driver.spec, explore) for own in contestants]:
+            if (agent, chooser) not in evaluators:
+                evaluators[agent, chooser] = Evaluator(
+                    driver, agent, *limits, chooser, measures, config.eval.warmup_steps
+                )
+            own = weights, driver.parameters, evaluation_key(seed)
+            score = evaluators[agent, chooser]
+            scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
+    for doubt in doubts_of(evaluators.values()):
+        warnings.warn(doubt, stacklevel=3)
+    if config.eval.warmup_steps and any(own.terminates for own in scores):
+        warnings.warn(
+            "episodes terminate here, so their returns lack what the first eval.warmup_steps "
+            "earned: that setting is for tasks that never end",
+            stacklevel=3,
+        )
+    return scores
+
+
+def _player(
+    contestant: Contestant, spec: Spec, explore: Explore | None
+) -> tuple[Agent, PyTree, Chooser]:
+    if isinstance(contestant, Policy):
+        agent = _agent_for(contestant, spec)
+        way = exploration_of(agent.architecture.constrained if explore is None else explore)
+        return agent, contestant._weights, way
+    if not callable(contestant):
+        hint = ": use its policy()" * hasattr(contestant, "policy")
+        hint += ": use load_policy" * isinstance(contestant, str | os.PathLike)
+        raise ConfigError(
+            f"expected a policy or a rule(observation, action_mask), not a "
+            f"{type(contestant).__name__}{hint}"
+        )
+    return bare_agent(spec), None, rule_for(contestant, spec)
+
+
+def _agent_for(policy: Policy, spec: Spec) -> Agent:
+    """Members act on their own views, so a policy also serves a team of another size."""
+    agent, team = policy._agent.fitted_to(spec.observation_space), spec.members
+    if isinstance(agent, KindsAgent):
+        _check_members(agent.roster, spec.roster)
+    trained = {"observation_space": agent.observation_space, "action_space": agent.actions.space}
+    for name, own in trained.items():
+        if not spaces.interchangeable(own, given := getattr(spec, name)):
+            raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
+    if difference := spaces.first_difference(agent.actions.space, spec.action_space, "action"):
+        warnings.warn(f"{difference}, but the policy keeps to the first", stacklevel=4)
+    if agent.architecture.masked and not spec.masked:
+        warnings.warn(
+            "the policy was trained with action masks, but this environment gives none",
+            stacklevel=4,
+        )
+    if (team is None) != (agent.architecture.members is None):
+        kinds = ("one agent", "a team") if team else ("a team", "one agent")
+        raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")
+    return agent.resized(team) if team and team != agent.architecture.members else agent
+
+
+def _check_members(trained: Roster, given: Roster | None) -> None:
+    """With several kinds, a member's place says which policy it follows."""
+    old, new = (own and (own.names, own.entries) for own in (trained, given))
+    if old != new:
+        found = given.described(given.entries) if given else "one agent"
+        raise ConfigError(
+            f"the policy is for the members {trained.described(trained.entries)}, grouped by their "
+            f"spaces, but the environment has {found}"
+        )
+
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Prints as a table. `measure` is "return" or "reward_rate", and `evaluations` are by name.
+
+    `table` has a dict for each contestant, in the order given: its `name`, its `mean` with the
+    `half_width` of the 95% interval, its `gain` on the first with the paired `gain_half_width`,
+    and whether that gain is `within_noise`. `info`, `info_half_width`, `info_gain` and
+    `info_gain_half_width` hold the same by reported key, and `unmet` the constraints it breaks.
+    """
+
+    measure: str
+    table: list[dict[str, Any]]
+    evaluations: dict[str, Evaluation]
+    _constraints: Sequence[Constraint] = ()
+
+    def __repr__(self) -> str:
+        episodes = min(len(own.returns) for own in self.evaluations.values())
+        # A limit may be on another average of its key than the one that is reported.
+        limited = {
+            str(limit): [own.figures[limit.name].value for own in self.evaluations.values()]
+            for limit in self._constraints
+        }
+        return tables.comparison(self.table, self.measure, episodes, limited)
+
+    def to_pandas(self) -> Any:
+        """Return the table as a DataFrame, with a column `info.KEY` for each reported figure."""
+        rows = [
+            {name: row[name] for name in ("name", *COLUMNS, "within_noise", "unmet")}
+            | {f"info.{key}": value for key, value in row["info"].items()}
+            for row in self.table
+        ]
+        return require("pandas", "notebook").DataFrame(rows)
+
+    def plot(self) -> "Figure":
+        """Draw each one's gain on the first, and its reported figures, with 95% intervals."""
+        return plots.gains(self.table, self.measure)
+
+
+def compare(
+    policies: Mapping[str, Contestant],
+    config: ConfigSource | None = None,
+    *,
+    env: EnvSource = None,
+    seed: int = 0,
+    measure: str | None = None,
+    explore: Explore | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Score policies and rules, by name, on the same random episodes, each against the first.
+
+    Over episodes i, gain = mean(x_i - first_i), with Student's interval on those differences.
+    `measure` is "return" or "reward_rate"; by default the return, unless no episode ends. The
+    other arguments are as in `evaluate`.
+
+    >>> import jaxgae
+    >>> rules = {"all": lambda offer, mask: 1, "short": lambda offer, mask: int(offer == 0)}
+    >>> config = jaxgae.Config.load("job_selection", "eval.max_steps=300")
+    >>> short = jaxgae.compare(rules, config).table[1]
+    >>> round(short["gain"], 1), short["within_noise"]
+    (0.9, False)
+    """
+    if not (isinstance(policies, Mapping) and policies):
+        raise ConfigError('compare needs a dict by name, such as {"fifo": rule, "ppo": policy}')
+    if measure not in (None, *MEASURES):
+        raise ConfigError(f'measure must be "return" or "reward_rate", not {measure!r}')
+    config = config_of(config, env)
+    scored = evaluate_all([*policies.values()], config, env, explore, seed, None, progress)
+    scores = dict(zip(map(str, policies), scored, strict=True))
+    measure = measure or ("return" if any(own.ended.any() for own in scored) else "reward_rate")
+    for doubt in doubts_about_returns(scores) if measure == "return" else ():
+        warnings.warn(doubt, stacklevel=2)
+    constraints = constraints_of(config)
+    return Comparison(measure, paired_table(scores, measure, constraints), scores, constraints)

@@ -1,0 +1,220 @@
+"""Picking a run up from its folder, which is not changed until nothing can be refused."""
+
+import contextlib
+import dataclasses
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgae.api.head_starts import give_head_start
+from jaxgae.api.launch import (
+    check_loggers,
+    compiled_run,
+    new_journal,
+    opened,
+    threads_for,
+    tracking,
+)
+from jaxgae.api.parts import KEYS, Parts
+from jaxgae.api.run_config import given_parts, stored_config
+from jaxgae.config import Config
+from jaxgae.config.sources import with_values
+from jaxgae.core import backend, spaces
+from jaxgae.core.errors import ConfigError
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.state import State
+from jaxgae.models.kinds.agent import check_same_kinds
+from jaxgae.storage import checkpoints, store
+from jaxgae.storage.checkpoints import Checkpoint, best_rows
+from jaxgae.storage.folder import Row, RunFolder, write_json
+from jaxgae.training import machines
+from jaxgae.training.interrupts import Interrupts
+from jaxgae.training.placement import grid
+from jaxgae.training.results import Best, Callback, Result
+from jaxgae.training.runner import Restore
+
+
+def resume_run(
+    folder: RunFolder,
+    parts: Parts,
+    changes: Mapping[str, int | None] = MappingProxyType({}),
+    callbacks: Sequence[Callback] = (),
+    progress: bool | None = None,
+    tolerant: bool = False,
+) -> Result:
+    """`changes` are config keys that the run takes from now on; None changes nothing."""
+    with contextlib.ExitStack() as stack:
+        interrupts = stack.enter_context(Interrupts(patient=machines.several()))
+        with machines.together():
+            folder.read_config()  # Before the lock, which would create a folder that is not there.
+            if machines.is_writer():
+                stack.enter_context(folder.locked())
+            stored = folder.read_config()
+            config = _config(stored, parts, changes)
+            check_loggers(config, folder)
+            checkpoint = _checkpoint(folder)
+            config, parts = _with_matching_parts(stored, config, parts, checkpoint)
+            earlier = _history(folder, config, checkpoint) if checkpoint else {}
+        architecture = checkpoint.architecture if checkpoint else None
+        plan = stack.enter_context(opened([config], parts, architecture))
+        (config,), algorithm = plan.configs, plan.algorithm
+        if changes.get("max_devices") is None and algorithm.driver.compiled:
+            _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
+        own = folder if machines.is_writer() else None
+        give_head_start(algorithm, config, parts, machines.is_writer() and progress)
+        journal = new_journal(plan, own, **earlier)
+        journal.best = _bests(folder, config, parts, journal.rows)
+        restore = _restore(checkpoint, config, algorithm) if checkpoint else None
+        threads = _threads(stored, changes.get("max_devices"))
+        run = compiled_run(config, algorithm, [journal], threads, restore, tolerant)
+        with machines.together():
+            if journal.folder:
+                folder.rewind(journal.saved_step, journal.rows)
+                stored |= {
+                    "format_version": store.FORMAT_VERSION,
+                    "total_steps": config.total_steps,
+                }
+                stored["env"]["num_envs"] = config.env.num_envs
+                write_json(folder.config, stored)
+                stack.enter_context(tracking(journal, stored))
+        return run.train(callbacks, progress, interrupts)[0]
+
+
+def _config(stored: dict[str, Any], parts: Parts, changes: Mapping[str, int | None]) -> Config:
+    given = {key: value for key, value in changes.items() if value is not None}
+    if devices := _cpu_devices(stored):
+        given.setdefault("max_devices", devices)
+    return stored_config(with_values(stored, given), env=parts.env)
+
+
+def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Restore:
+    """Refuse an environment on which the stored weights would mean something else."""
+    spec, each = algorithm.driver.spec, algorithm.steps_per_iteration
+    for kind, new in (("observation", spec.observation_space), ("action", spec.action_space)):
+        if not spaces.interchangeable(old := checkpoint.space(kind), new):
+            raise ConfigError(
+                f"the checkpoint does not fit this run: its {kind} space is {old}, but the "
+                f"environment's is {new}"
+            )
+        if difference := spaces.first_difference(old, new, kind):
+            if kind == "action":
+                raise ConfigError(f"{difference}, so the policy's actions would change")
+            _tell(difference)
+    check_same_kinds(checkpoint.kinds, algorithm.agent, "the checkpoint")
+    if checkpoint.step >= config.total_steps + max(
+        each, checkpoint.num_envs * config.learner.rollout_steps
+    ):
+        raise ConfigError(
+            f"total_steps is {config.total_steps:,}, but the run is already at {checkpoint.step:,}"
+        )
+    if checkpoint.architecture.masked and not spec.masked:
+        _tell("the run was trained with action masks, but this environment gives none")
+    same_size = checkpoint.num_envs == config.env.num_envs
+    episodes = same_size and algorithm.driver.compiled
+
+    def fill(template: State) -> State:
+        states = checkpoint.states(template, episodes)
+        # Schedules count iterations, which now have another length.
+        done = np.full(config.num_seeds, checkpoint.step // each, np.int32)
+        return states if same_size else states.replace(iteration=done)
+
+    return Restore(fill, episodes)
+
+
+def _with_matching_parts(
+    stored: dict[str, Any], config: Config, parts: Parts, checkpoint: Checkpoint | None
+) -> tuple[Config, Parts]:
+    """Refuse parts that the run did not have, and the lack of any that it had."""
+    needed = set(given_parts(stored))
+    if checkpoint:
+        # The origin has done its work, and may be gone by now.
+        needed.discard("start_from")
+        config = Config.checked(with_values(config, {"start_from": None}))
+        parts = dataclasses.replace(parts, start_from=None)
+    # Format 1 records an own network only in its checkpoints.
+    for name in KEYS.keys() - ({"network"} if "given_parts" not in stored else set()):
+        stored_name, default = map(operator.attrgetter(KEYS[name]), (config, Config()))
+        given = getattr(parts, name)
+        if name in needed and given is None:
+            raise ConfigError(f"this run was trained with its own {name}: pass {name}= again")
+        if name not in needed and given not in (None, stored_name) and stored_name == default:
+            raise ConfigError(
+                f"this run was trained without a {name} of its own: leave {name}= out"
+            )
+        if isinstance(given, str) and name not in needed and given != stored_name:
+            raise ConfigError(f"this run was trained with the {name} {stored_name}, not {given}")
+    if checkpoint:
+        complete = parts.completed(config)
+        checkpoint.check_parts(complete.network, complete.model)
+    return config, parts
+
+
+def _cpu_devices(stored: dict[str, Any]) -> int | None:
+    """The command and a script split one CPU differently, which changes the rounding."""
+    if machines.several() or not stored.get("device") == jax.devices()[0].device_kind == "cpu":
+        return None
+    return min(filter(None, (stored.get("max_devices"), stored.get("num_devices"))), default=None)
+
+
+def _threads(stored: dict[str, Any], max_devices: int | None) -> int:
+    """Keep the run's own number, since it decides which seeds are batched, and so the rounding."""
+    if max_devices:
+        return threads_for(max_devices)
+    return threads_for(stored.get("max_devices"), stored.get("num_cores"))
+
+
+def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: int) -> None:
+    before, _, _ = grid(algorithm, seeds, _cpu_devices(stored) or 1, backend.CPU.least_rows)
+    if before > jax.device_count():
+        _tell(
+            f"the run started with {before} CPU devices and now has {jax.device_count()}, which "
+            "may change its rounding. To keep it exact, start with "
+            f'jax.config.update("jax_num_cpu_devices", {before})'
+        )
+
+
+def _checkpoint(folder: RunFolder) -> Checkpoint | None:
+    if not store.checkpoints(folder):
+        # Both are written only after a checkpoint.
+        if folder.summary.exists() or folder.curves.exists():
+            raise ConfigError(f"the checkpoints of {folder.path} are gone, so it cannot be resumed")
+        _tell("the run stopped before its first checkpoint, so it starts again")
+        return None
+    return checkpoints.last_good(folder)
+
+
+def _history(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what the run's journal held at the checkpoint."""
+    step, rows = checkpoint.step, folder.read_metrics(checkpoint.step)
+    failures = {seed: why for seed, why in enumerate(checkpoint.failures, config.seed) if why}
+    for seed, why in failures.items():
+        _tell(f"seed {seed} failed earlier, and stays at its last good state: {why}")
+    if folder.has_rows_after(rows):
+        _tell(f"the run went on past its last good checkpoint, so it resumes from step {step:,}")
+    logged = rows[-1]["step"] if rows else 0
+    if logged < step and len(failures) < config.num_seeds:
+        _tell(f"the log lacks steps {logged:,} to {step:,}, so its times will be too small")
+    return {"rows": rows, "failures": failures, "saved_step": step}
+
+
+def _bests(folder: RunFolder, config: Config, parts: Parts, rows: list[Row]) -> dict[int, Best]:
+    found = {}
+    for seed, row in best_rows(rows).items():
+        own = parts.completed(config)
+        try:
+            stored = checkpoints.at(folder, row["step"])
+        except ConfigError as error:
+            _tell(f"the best policy of seed {seed} is lost, so a new one is sought: {error}")
+            continue
+        policy = stored.policy(seed - config.seed, own.network, own.model)
+        found[seed] = Best(row["step"], row, policy._weights)
+    return found
+
+
+def _tell(text: str) -> None:
+    warnings.warn(text, stacklevel=5)

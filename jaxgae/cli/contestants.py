@@ -1,0 +1,117 @@
+"""From the names on a command line to policies, rules and the config that they are scored by."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxgae.api.environments import call_factory, find_factory, import_named
+from jaxgae.api.evaluation import Contestant, config_of
+from jaxgae.api.parts import named_modules
+from jaxgae.api.policies import load_policy
+from jaxgae.api.run_config import stored_config
+from jaxgae.config import Config
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.policies.policy import Policy
+from jaxgae.storage.checkpoints import Step, chosen
+from jaxgae.storage.folder import RunFolder
+
+# These say how a policy is scored, or how fast, and not on what.
+_OF_NO_ACCOUNT = {"num_envs", "workers", "report"}
+
+
+def evaluation_overrides(overrides: Sequence[str], episodes: int | None) -> list[str]:
+    if others := [text for text in overrides if not text.startswith(("env.", "eval."))]:
+        raise ConfigError(f"evaluation can change the env and eval sections, not {others[0]}")
+    return [*overrides, *([] if episodes is None else [f"eval.episodes={episodes}"])]
+
+
+def step_of(text: str | None) -> Step:
+    if text is not None and text.replace("_", "").isdecimal():
+        return int(text.replace("_", ""))
+    if text not in (None, "best"):
+        raise ConfigError(f"--step must be best or a whole number, not {text}")
+    return None if text is None else "best"
+
+
+def policy_at(path: Path, step: str | None, seed_index: int = 0) -> Policy:
+    """Unlike `load_policy`, this imports the network or model that a run's config names."""
+    network, model = named_modules(_config_at(path)) if path.is_dir() else (None, None)
+    return load_policy(
+        path, seed_index=seed_index, step=step_of(step), network=network, model=model
+    )
+
+
+def policies_of(run_dir: Path, step: str | None) -> tuple[dict[int, Policy], list[str | None]]:
+    """Return the policy of each seed that has not failed, by index, and every seed's failure."""
+    folder, wanted = RunFolder(run_dir), step_of(step)
+    modules = named_modules(_config_at(run_dir))
+    checkpoint = chosen(folder, None if wanted == "best" else wanted)
+    good = {
+        index: (chosen(folder, wanted, index) if wanted == "best" else checkpoint).policy(
+            index, *modules
+        )
+        for index, failure in enumerate(checkpoint.failures)
+        if not failure
+    }
+    if not good:
+        raise TrainingError(f"every seed of this run failed: {checkpoint.failures[0]}")
+    return good, checkpoint.failures
+
+
+def contest(
+    arguments: Sequence[str], source: str | None, episodes: int | None, step: str | None
+) -> tuple[dict[str, Contestant], Config]:
+    """A run of several seeds gives a contestant for each."""
+    overrides = [text for text in arguments if "=" in text and not Path(text).exists()]
+    names = [text for text in arguments if text not in overrides]
+    runs = [name for name in names if Path(name).is_dir()]
+    for name in names:
+        if not (name.startswith(("python:", "rule:")) or Path(name).exists()):
+            raise ConfigError(
+                f"{name} is no run folder, saved policy, rule:NAME or python:MODULE:NAME"
+            )
+    config = _common_config(runs, source, evaluation_overrides(overrides, episodes))
+    contestants: dict[str, Contestant] = {}
+    for name in names:
+        if name.startswith("python:"):
+            contestants[name.removeprefix("python:")] = import_named(name, "compare")
+        elif name.startswith("rule:"):
+            contestants[name.removeprefix("rule:")] = _standard_rule(name, config)
+        elif name in runs:
+            good, failures = policies_of(Path(name), step)
+            first = _config_at(Path(name)).seed
+            for index, policy in good.items():
+                contestants[name + f" seed {first + index}" * (len(failures) > 1)] = policy
+        else:
+            contestants[name] = load_policy(name)
+    return contestants, config
+
+
+def _common_config(runs: list[str], source: str | None, overrides: list[str]) -> Config:
+    if source is None and runs:
+        source = runs[0]
+        envs = {run: _config_at(Path(run)).env.model_dump(exclude=_OF_NO_ACCOUNT) for run in runs}
+        for run in (run for run in runs if repr(envs[run]) != repr(envs[source])):
+            warnings.warn(
+                f"{run} had other env settings, but is scored on {source}'s", stacklevel=1
+            )
+    config = config_of(source, None, *overrides)
+    if config.env.id is None:
+        raise ConfigError("no run names the environment: give --config, or env.id=...")
+    return config
+
+
+def _standard_rule(name: str, config: Config) -> Contestant:
+    """Find one among the environment's `rules()`."""
+    env = call_factory(find_factory(config.env.id), config.env.kwargs)
+    rules: dict[str, Contestant] = getattr(env, "rules", dict)()
+    name = name.removeprefix("rule:")
+    if name not in rules:
+        known = f"its rules are {', '.join(rules)}" if rules else "name yours as python:MODULE:NAME"
+        raise ConfigError(f"{config.env.id} has no rule {name!r}: {known}")
+    return rules[name]
+
+
+def _config_at(run_dir: Path) -> Config:
+    """An environment that was given as an object is not needed here."""
+    return stored_config(RunFolder(run_dir).read_config(), env=object())

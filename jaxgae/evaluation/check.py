@@ -1,0 +1,117 @@
+"""Trying an environment with random actions, and saying in plain words what is wrong."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.types import Numbers
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.collector import random_rollouts
+from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
+from jaxgae.learners.measures import describe_unreported
+from jaxgae.learners.timing import settings_warnings
+from jaxgae.learners.transition import Rollout
+from jaxgae.models.kinds.agent import KindsAgent, kinds_of
+
+STEPS = 1000
+
+
+@dataclasses.dataclass
+class Findings:
+    """Problems stop or spoil training; warnings may."""
+
+    facts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def check(build: Callable[[], contextlib.AbstractContextManager[Algorithm]]) -> Findings:
+    findings = Findings()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            with build() as algorithm:
+                _examine(algorithm, findings)
+        except (ConfigError, TrainingError) as error:
+            findings.problems.append(str(error))
+        except Exception as error:  # The environment's own code.
+            findings.problems.append(f"the environment raised {type(error).__name__}: {error}")
+    findings.warnings += dict.fromkeys(str(warning.message) for warning in caught)
+    return findings
+
+
+def _examine(algorithm: Algorithm, findings: Findings) -> None:
+    spec = algorithm.driver.spec
+    findings.facts += _spaces(algorithm)
+    if spec.members:
+        clocks = "on their own clocks" if spec.own_clocks else "deciding together"
+        findings.facts.append(f"team: {spec.members} members, {clocks}")
+    rows, again = _random_rows(algorithm)
+    _describe(rows, findings)
+    for measure in {own.key: own for own in algorithm.measures.values()}.values():
+        if np.isnan(values := np.asarray(measure.reported(rows))).all():
+            findings.warnings.append(describe_unreported(measure, "in these steps"))
+        else:
+            span = f"{np.nanmin(values):.4g} to {np.nanmax(values):.4g}"
+            findings.facts.append(f"info.{measure.key}: {span}, mean {np.nanmean(values):.4g}")
+    if (stray := int(first_stray(spec.observation_space, rows))) >= 0:
+        findings.problems.append(describe_stray(spec.observation_space, stray))
+    findings.warnings += settings_warnings(
+        algorithm.settings,
+        algorithm.starts[0].hyperparameters,
+        _real(rows, rows.timestep.duration).mean(),
+    )
+    if not jax.tree.all(
+        jax.tree.map(
+            functools.partial(np.array_equal, equal_nan=True), rows.timestep, again.timestep
+        )
+    ):
+        findings.warnings.append(
+            "the same seed gave different steps, so runs will not repeat: call "
+            "super().reset(seed=seed) and draw all random numbers from self.np_random"
+        )
+
+
+def _spaces(algorithm: Algorithm) -> list[str]:
+    spec, agent = algorithm.driver.spec, algorithm.agent
+    if not isinstance(agent, KindsAgent):
+        return [f"observations: {spec.observation_space}", f"actions: {spec.action_space}"]
+    return [
+        f"one policy for {', '.join(names)}: observations {kind.agent.observation_space}, "
+        f"actions {kind.agent.actions.space}"
+        for names, kind in zip(kinds_of(agent) or (), agent.kinds, strict=True)
+    ]
+
+
+def _random_rows(algorithm: Algorithm) -> list[Rollout]:
+    """Take the same random steps twice."""
+    agent = algorithm.agent
+    run = random_rollouts(algorithm.driver, agent, STEPS)
+    rows = run()
+    fault = first_fault(agent, rows, may_terminate=algorithm.settings.objective != "average")
+    raise_fault(np.asarray(fault), 0, "acting at random")
+    return jax.device_get([rows, run()])
+
+
+def _real(rows: Rollout, values: Numbers) -> Numbers:
+    return values if rows.context.real is None else values[rows.context.real]
+
+
+def _describe(rows: Rollout, findings: Findings) -> None:
+    timestep = rows.timestep
+    for name, values in (("rewards", rows.total_reward), ("durations", timestep.duration)):
+        values = _real(rows, values)
+        findings.facts.append(
+            f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
+        )
+    findings.facts += [
+        f"action masks: {'no' if rows.context.action_mask is None else 'yes'}",
+        f"in {rows.done.size:,} random steps: {timestep.terminated.sum()} terminations, "
+        f"{(timestep.truncated & ~timestep.terminated).sum()} truncations",
+    ]

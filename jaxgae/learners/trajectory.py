@@ -1,0 +1,175 @@
+"""The view of a rollout that a `transform` may rewrite."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.records import Record, select, spread
+from jaxgae.core.types import (
+    Action,
+    Flags,
+    FlatMask,
+    Info,
+    Memory,
+    Numbers,
+    Observation,
+    PerDecision,
+    PerStep,
+)
+from jaxgae.learners.transition import Rollout
+from jaxgae.models.actions import Actions
+
+
+class Groupmates(Record):
+    """One member's view of the others: arrays [T, B, A - 1, ...], in the members' order.
+
+    `done` is as `Trajectory.member_done`. `next_action` is 0 where `has_next_action` is False:
+    once a groupmate is done, and on the rollout's last row.
+    """
+
+    present: jax.Array
+    deciding: jax.Array
+    observation: Observation
+    action: Action
+    reward: jax.Array
+    done: jax.Array
+    next_present: jax.Array
+    next_observation: Observation
+    next_action: Action
+    has_next_action: jax.Array
+
+
+class Trajectory(Record):
+    """One rollout, every array [T, B, ...], with rewards and values in the environment's units.
+
+    A transform returns a changed copy: `trajectory.replace(reward=...)`. The learner reads back the
+    reward fields, `duration`, `terminated`, `truncated` and `advantage`. Where `advantage` is left
+    as None, it is GAE of the rewards; the critic's targets always come from the rewards.
+
+    For a team, what belongs to a member is [T, B, A, ...]. `duration`, `group_reward` and the two
+    flags are the team's, as are the values of a central critic. `real` is False on a vector
+    environment's filler rows, and None where there can be none.
+
+    >>> import jaxgae
+    >>> def charge_for_time(trajectory):
+    ...     return trajectory.replace(reward=trajectory.reward - 0.1 * trajectory.duration)
+    >>> algorithm = jaxgae.make_algorithm("job_selection", transform=charge_for_time)
+    """
+
+    observation: Observation
+    action: Action
+    action_mask: FlatMask
+    log_prob: PerDecision
+    reward: PerDecision
+    duration: PerStep
+    terminated: PerStep
+    truncated: PerStep
+    next_observation: Observation
+    value: Numbers
+    next_value: Numbers
+    reward_parts: Numbers = None
+    reward_offsets: Numbers = None
+    reward_spans: Numbers = None
+    advantage: Numbers = None
+    info: Info = dataclasses.field(default_factory=dict)
+    real: Flags = None
+    memory: Memory = None
+    previous_action: Action = None
+    group_reward: Numbers = None
+    present: Flags = None
+    deciding: Flags = None
+    next_present: Flags = None
+    baseline: Numbers = None
+
+    @property
+    def group_done(self) -> jax.Array:
+        """[T, B] the episode ended for the whole team, in either way."""
+        return self.terminated | self.truncated
+
+    @property
+    def interrupted(self) -> jax.Array:
+        """[T, B] the episode was cut short, so what would have followed still counts."""
+        return self.truncated & ~self.terminated
+
+    @property
+    def member_done(self) -> jax.Array:
+        """[T, B, A] this was the member's last step: it left, or the episode ended."""
+        if self.present is None:
+            return self.group_done
+        return self.present & (~self.next_present | spread(self.group_done, self.present))
+
+    def groupmates(self, member: int) -> Groupmates:
+        """Return the other members' data, as the member with this index sees it."""
+        if self.group_reward is None:
+            raise ValueError("only a team's trajectory has groupmates")
+        others = np.delete(np.arange(self.present.shape[-1]), member)
+        continues = (self.present & ~self.member_done).at[-1].set(False)
+        everyone = Groupmates(
+            present=self.present,
+            deciding=self.deciding,
+            observation=self.observation,
+            action=self.action,
+            reward=self.reward,
+            done=self.member_done,
+            next_present=self.next_present,
+            next_observation=self.next_observation,
+            next_action=select(continues, jax.tree.map(lambda x: jnp.roll(x, -1, 0), self.action)),
+            has_next_action=continues,
+        )
+        return jax.tree.map(lambda x: x[:, :, others], everyone)
+
+
+Transform = Callable[[Trajectory], Trajectory]
+
+
+def as_trajectory(rollout: Rollout, actions: Actions) -> Trajectory:
+    """The critic's outputs are left for the caller to fill in."""
+    context, timestep = rollout.context, rollout.timestep
+    previous = context.previous.get("action")
+    return Trajectory(
+        observation=context.observation,
+        action=rollout.action,
+        action_mask=context.action_mask,
+        log_prob=rollout.log_prob,
+        reward=timestep.reward,
+        duration=timestep.duration,
+        terminated=timestep.terminated,
+        truncated=timestep.truncated,
+        next_observation=timestep.observation,
+        value=None,
+        next_value=None,
+        reward_parts=timestep.reward_parts,
+        reward_offsets=timestep.reward_offsets,
+        reward_spans=timestep.reward_spans,
+        info=timestep.info,
+        real=context.real,
+        memory=select(~context.first, context.memory),
+        previous_action=previous and select(~context.first, actions.to_action(previous)),
+        group_reward=timestep.group_reward,
+        present=context.observed,
+        deciding=context.decided,
+        next_present=timestep.present if context.real is None else jnp.ones_like(context.real),
+    )
+
+
+def transformed(trajectory: Trajectory, transform: Transform) -> Trajectory:
+    with blamed("transform", "transform(trajectory) -> trajectory"):
+        changed = transform(trajectory)
+    if not isinstance(changed, Trajectory):
+        raise ConfigError(f"transform must return a Trajectory, not {type(changed).__name__}")
+    arrays = {name: getattr(trajectory, name) for name in ("present", "next_present", "real")}
+    for name in ("reward", "group_reward", "duration", "terminated", "truncated", "advantage"):
+        like = getattr(trajectory, "log_prob" if name == "advantage" else name)
+        if (value := getattr(changed, name)) is None or like is None:
+            arrays[name] = getattr(trajectory, name)
+        elif jnp.shape(value) == like.shape:
+            arrays[name] = jnp.asarray(value, like.dtype)
+        else:
+            raise ConfigError(
+                f"transform returned {name} of shape {jnp.shape(value)} instead of {like.shape}"
+            )
+    return changed.replace(**arrays)

@@ -1,0 +1,244 @@
+"""Schedule any open network of queues with several classes of job."""
+
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from jaxgae.core.records import is_traced
+from jaxgae.core.timestep import TimeStep
+from jaxgae.core.types import Key, Numbers
+from jaxgae.envs.parameters import Parameterised, static
+from jaxgae.envs.variates import categorical, exponential
+from jaxgae.exact import Tables
+from jaxgae.problems.figures import numbered
+from jaxgae.problems.queueing import presets, tabulating
+from jaxgae.problems.queueing.layout import Layout, Stations
+from jaxgae.problems.queueing.rules import IndexRule, by_index, standard_rules
+
+_NUMBERS = "arrival_rates", "service_rates", "routing", "holding_costs"
+_ROUNDING = 1e-6
+
+
+class QueueingNetwork(Parameterised):
+    """S stations serve K classes of job, which arrive at random and may become another class.
+
+    The observation is the K queue lengths, which start at 0 and count jobs in service. The action
+    [S] gives each station the position of a class among its own, in class order. Service is
+    exponential and may be interrupted. A step lasts until the next arrival or end of service, and
+    its reward is -(holding_costs . queues) * duration. Classes and stations are counted from 0.
+
+    Attributes:
+        preset: "reentrant_2" and longer lines, "n_model" or "criss_cross_heavy". It supplies the
+            numbers that are not given, and is "reentrant_2" if no rates are.
+        arrival_rates: [K] Poisson rates from outside.
+        service_rates: [K], or [S, K] with 0 where a station cannot serve a class.
+        stations: For each class, its station or a list of them. By default each has its own.
+        routing: [K, K] the chance that a served job becomes each class. Otherwise it leaves.
+        holding_costs: [K] the cost of a job for a unit of time; 1 by default.
+        may_idle: A station may choose an empty class, and so idle, if all its waiting jobs would
+            only join other queues. Otherwise the mask makes it work whenever it can.
+        mean_durations: A step takes its expected time. Long-run averages are the same, with less
+            noise; discounted values are not.
+        max_tabulated_jobs: In `tables` alone, arrivals are lost while the network holds this
+            many jobs. The default grows with the load.
+
+    One queue at a load of 0.5 holds 0.5 / (1 - 0.5) jobs on average:
+
+    >>> from jaxgae import exact
+    >>> from jaxgae.envs import QueueingNetwork
+    >>> queue = QueueingNetwork(arrival_rates=[1], service_rates=[2])
+    >>> queue.load, round(-exact.solve(queue.tables(), objective="average").reward_rate, 3)
+    (0.5, 1.0)
+    """
+
+    preset: str | None = static(default=None)
+    arrival_rates: Numbers = None
+    service_rates: Numbers = None
+    stations: Any = static(default=None)
+    routing: Numbers = None
+    holding_costs: Numbers = None
+    may_idle: bool = static(default=False)
+    mean_durations: bool = static(default=False)
+    max_tabulated_jobs: int | None = static(default=None)
+
+    reward_at: ClassVar[str] = "spread"
+
+    def __post_init__(self) -> None:
+        if self.preset is None and self.arrival_rates is None and self.service_rates is None:
+            self._store("preset", "reentrant_2")
+        supplied = {} if self.preset is None else presets.preset(self.preset)
+        supplied = {name: value for name, value in supplied.items() if getattr(self, name) is None}
+        for name, value in supplied.items():
+            self._store(name, value)
+        if self.arrival_rates is None or self.service_rates is None:
+            raise ValueError("give arrival_rates and service_rates, or a preset")
+        self._check_numbers("non-negative", "arrival_rates", shape=(None,))
+        count = len(self.arrival_rates)
+        if other := [name for name, value in supplied.items() if np.shape(value)[-1] != count]:
+            raise ValueError(
+                f"arrival_rates has {count} classes, which the {other[0]} of the preset "
+                f"{self.preset} cannot serve: for a network of your own, set preset to null or None"
+            )
+        defaults = {"routing": np.zeros((count, count)), "holding_costs": np.ones(count)}
+        for name, default in defaults.items():
+            self._store(name, default if getattr(self, name) is None else getattr(self, name))
+            self._check_numbers("non-negative", name, shape=default.shape)
+        nested = np.iterable(self.service_rates) and any(map(np.iterable, self.service_rates))
+        self._check_numbers("non-negative", "service_rates", shape=(None,) * nested + (count,))
+        self._store("stations", _stations(self.stations, self.service_rates))
+        self._check_flag("may_idle")
+        self._check_flag("mean_durations")
+        self._check_count("max_tabulated_jobs", optional=True)
+        if not is_traced([getattr(self, name) for name in _NUMBERS]):
+            self._check_flows()
+
+    def replace(self, **changes: Any) -> "QueueingNetwork":
+        """Return a copy with some parameters changed. A new preset brings its own numbers."""
+        if "preset" in changes:
+            changes = dict.fromkeys((*_NUMBERS, "stations")) | changes
+        rates = changes.get("service_rates")
+        # Stations that were read from the old rates are read again from the new.
+        if (
+            rates is not None
+            and not is_traced([rates, self.service_rates])
+            and np.ndim(rates) == self.service_rates.ndim == 2
+            and self.stations == _stations(None, self.service_rates)
+        ):
+            changes = {"stations": None} | changes
+        return super().replace(**changes)
+
+    @property
+    def observation_space(self) -> spaces.Box:
+        """The number of jobs of each class."""
+        return spaces.Box(0, np.inf, (len(self.stations),), np.float32)
+
+    @property
+    def action_space(self) -> spaces.MultiDiscrete:
+        """For each station, which of its classes it serves."""
+        return spaces.MultiDiscrete(self._layout.sizes)
+
+    @property
+    def load(self) -> float:
+        """The share of its time that the busiest station must work, with work shared at best."""
+        onward = np.eye(len(self.stations)) - np.asarray(self.routing, float).T
+        flows = np.linalg.solve(onward, np.asarray(self.arrival_rates, float))
+        return self._layout.load(flows, np.asarray(self.service_rates, float))
+
+    def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
+        """Start with an empty network."""
+        queues = jnp.zeros(len(self.stations), jnp.int32)
+        return queues, self._seen(queues)
+
+    def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
+        """Serve until the next arrival or end of service."""
+        for_time, for_event, for_route = jax.random.uniform(key, (3,))
+        layout, classes = self._layout, np.arange(len(self.stations))
+        serving = layout.busy(state, jnp.asarray(action)) * layout.rates(self.service_rates)
+        rates = jnp.concatenate([jnp.sum(self.arrival_rates, keepdims=True), serving])
+        # The outside is one more class, which sends jobs in and is never empty.
+        source = jnp.append(len(classes), layout.served)[categorical(for_event, rates)]
+        onward = jnp.vstack([self.routing, self.arrival_rates / rates[0]])
+        edges = jnp.cumsum(onward, axis=1)[source]
+        # Within rounding of 1, a row sends every job on.
+        target = jnp.sum(edges <= for_route * jnp.where(edges[-1] > 1 - _ROUNDING, edges[-1], 1))
+        queues = state + (classes == target) - (classes == source)
+        duration = 1 / rates.sum() if self.mean_durations else exponential(for_time, rates.sum())
+        return queues, self._seen(queues).replace(
+            reward=-jnp.sum(self.holding_costs * state) * duration,
+            duration=duration,
+            info={"jobs": state.sum(), **numbered("queue", state)},
+        )
+
+    def rules(self) -> dict[str, IndexRule]:
+        """Return "c_mu", "max_weight" and "max_pressure", for `compare`. None of them idles.
+
+        With costs c, rates mu, queues x and routing P, a station serves the class k with the most
+        c_k mu_k, c_k x_k mu_k, or (c_k x_k - sum_j P_kj c_j x_j) mu_k.
+        """
+        numbers = self.service_rates, self.routing, self.holding_costs
+        return standard_rules(self._layout, *numbers)
+
+    def priority(self, order: Sequence[int]) -> IndexRule:
+        """Return the rule under which each station serves its first waiting class in `order`."""
+        if sorted(order) != list(range(count := len(self.stations))):
+            raise ValueError(f"order must list each class from 0 to {count - 1} once, got {order}")
+        ranks = np.argsort(order)[self._layout.served]
+        return by_index("priority", self._layout, lambda queues: -ranks)
+
+    def tables(self) -> Tables:
+        """Return tables for the exact solver, over `table_observations` and `table_actions`."""
+        queues = self.table_observations().astype(int)
+        numbers = (np.asarray(getattr(self, name), float) for name in _NUMBERS)
+        law = "fixed" if self.mean_durations else "exponential"
+        arrivals, services, routing, costs = numbers
+        masks = self._mask(queues, np)
+        return tabulating.tabulate(
+            self._layout, queues, masks, arrivals, services, routing, costs, law
+        )
+
+    def table_observations(self) -> np.ndarray:
+        """Return the observation [N, K] of each state of `tables`, in order."""
+        limit = self.max_tabulated_jobs or tabulating.default_limit(self.load)
+        return tabulating.all_queues(self._layout, limit).astype(np.float32)
+
+    def table_actions(self) -> np.ndarray:
+        """Return each action [A, S] of `tables`, in the order of `np.ravel_multi_index`."""
+        return tabulating.all_actions(self._layout)
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.stations)
+
+    def _seen(self, queues: jax.Array) -> TimeStep:
+        return TimeStep(observation=queues.astype(jnp.float32), action_mask=self._mask(queues, jnp))
+
+    def _mask(self, queues: Numbers, xp: ModuleType) -> Numbers:
+        urgent = available = self._layout.available(queues)
+        if self.may_idle:
+            urgent = available & (self.routing.sum(1) < 1 - _ROUNDING)[self._layout.served]
+        return available | ~self._layout.anywhere(urgent, xp)
+
+    def _check_flows(self) -> None:
+        if not self.arrival_rates.any():
+            raise ValueError("arrival_rates must have a rate above 0")
+        if (sums := self.routing.sum(1)).max() > 1 + _ROUNDING:
+            raise ValueError(f"row {sums.argmax()} of routing adds up to {sums.max():g}, above 1")
+        if np.abs(np.linalg.eigvals(self.routing)).max() > 1 - _ROUNDING:
+            raise ValueError("routing keeps some jobs in the network for ever")
+        if not (rates := self._layout.rates(self.service_rates)).all():
+            index = rates.argmin()
+            station, served = self._layout.station[index], self._layout.served[index]
+            raise ValueError(
+                f"service_rates must be above 0 for class {served} at station {station}"
+            )
+        if (load := self.load) >= 1 - _ROUNDING:
+            warnings.warn(
+                f"this network's load is {load:.3g}, so its queues grow without limit under any "
+                "policy: lower arrival_rates or raise service_rates",
+                stacklevel=4,
+            )
+
+
+def _stations(given: Any, rates: Numbers) -> Stations:
+    """Return the stations of each class."""
+    count = rates.shape[-1]
+    if given is None and rates.ndim == 2:
+        if is_traced(rates):
+            raise ValueError("traced service_rates [S, K] need stations")
+        given = [np.flatnonzero(column) for column in rates.T]
+    given = range(count) if given is None else given
+    each = [np.unique(own) for own in given] if np.iterable(given) else []
+    if len(each) == count and (unserved := [k for k, own in enumerate(each) if not own.size]):
+        raise ValueError(f"no station serves class {unserved[0]}")
+    if len(each) != count or any(own.dtype.kind not in "iu" for own in each):
+        raise ValueError(f"stations must give a station for each of {count} classes, got {given!r}")
+    used = np.unique(np.concatenate(each)).tolist()
+    if used != list(range(len(rates) if rates.ndim == 2 else len(used))):
+        raise ValueError(f"stations are counted from 0 and each needs a class, but {used} have one")
+    return tuple(tuple(own.tolist()) for own in each)
