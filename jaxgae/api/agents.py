@@ -14,10 +14,9 @@ from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture, Conventions
-from jaxgae.models.counts import counted_leaves
-from jaxgae.models.encoder import image_layouts
-from jaxgae.models.kinds.agent import KindsAgent
-from jaxgae.models.sets.naming import chosen_set, set_leaves
+from jaxgae.models.encoder import counted_leaves, image_layouts
+from jaxgae.models.kinds import KindsAgent
+from jaxgae.models.sets import chosen_set, set_leaves
 
 _CRITICS = {"ppo": "own", "a2c": "own", "mappo": "central", "poca": "counterfactual"}
 

@@ -25,10 +25,9 @@ from jaxgae.evaluation.video import film
 from jaxgae.learners.collector import Chooser
 from jaxgae.learners.measures import Constraint
 from jaxgae.models.agent import Agent, bare_agent
-from jaxgae.models.kinds.agent import KindsAgent
-from jaxgae.policies.kind_rules import rule_for
+from jaxgae.models.kinds import KindsAgent
 from jaxgae.policies.policy import Explore, Policy, exploration_of
-from jaxgae.policies.rules import RuleFunction
+from jaxgae.policies.rules import RuleFunction, rule_for
 from jaxgae.reports import plots, tables
 from jaxgae.reports.progress import wait_display
 from jaxgae.storage.folder import RunFolder

@@ -17,8 +17,7 @@ from jaxgae.learners.optimizer import Optimizer
 from jaxgae.learners.ppo.imitation import Imitation, imitation_loss
 from jaxgae.learners.ppo.loss import policy_gradient
 from jaxgae.learners.ppo.update import Update
-from jaxgae.policies.kind_rules import rule_for
-from jaxgae.policies.rules import Rule
+from jaxgae.policies.rules import Rule, rule_for
 from jaxgae.reports.progress import wait_display
 
 _STEPS, _LEAST_ROLLOUTS = 2**16, 16

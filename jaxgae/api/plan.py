@@ -30,8 +30,7 @@ from jaxgae.learners.ppo.loss import clipped_surrogate, default_loss, policy_gra
 from jaxgae.learners.ppo.update import Update
 from jaxgae.learners.state import Hyperparameters, Settings, Start
 from jaxgae.models.architecture import Architecture, Conventions
-from jaxgae.policies.kinds import policy_of
-from jaxgae.policies.policy import Policy
+from jaxgae.policies.policy import Policy, policy_of
 
 _KINDS: dict[str, tuple[MeasureKind, ...]] = {
     "time": ("rate", "time_mean"),

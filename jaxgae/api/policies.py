@@ -10,8 +10,7 @@ import flax.linen as nn
 
 from jaxgae.api.parts import as_module
 from jaxgae.core.errors import ConfigError
-from jaxgae.policies.kinds import read_policy
-from jaxgae.policies.policy import Policy
+from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.reports import plots
 from jaxgae.storage.checkpoints import Step, chosen
 from jaxgae.storage.folder import RunFolder

@@ -28,7 +28,7 @@ from jaxgae.core import backend, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import State
-from jaxgae.models.kinds.agent import check_same_kinds
+from jaxgae.models.kinds import check_same_kinds
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.checkpoints import Checkpoint, best_rows
 from jaxgae.storage.folder import Row, RunFolder, write_json

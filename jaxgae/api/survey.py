@@ -16,7 +16,7 @@ from jaxgae.learners.collector import Collector, Position
 from jaxgae.learners.faults import first_fault, raise_fault
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent, Weights, bare_agent
-from jaxgae.models.sets.naming import chosen_set, set_leaves
+from jaxgae.models.sets import chosen_set, set_leaves
 
 # Enough for a mean duration. After that, each environment looks this far for an episode's end.
 _DECISIONS, _MOST_STEPS = 4096, 1024

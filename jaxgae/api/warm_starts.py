@@ -10,9 +10,8 @@ from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import misfit
 from jaxgae.models.agent import Agent, Weights
-from jaxgae.models.kinds.agent import check_same_kinds, kinds_of
-from jaxgae.policies.kinds import read_policy
-from jaxgae.policies.policy import Policy
+from jaxgae.models.kinds import check_same_kinds, kinds_of
+from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.storage import checkpoints
 from jaxgae.storage.folder import RunFolder
 

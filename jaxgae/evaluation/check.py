@@ -17,7 +17,7 @@ from jaxgae.learners.faults import describe_stray, first_fault, first_stray, rai
 from jaxgae.learners.measures import describe_unreported
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.kinds.agent import KindsAgent, kinds_of
+from jaxgae.models.kinds import KindsAgent, kinds_of
 
 STEPS = 1000
 

@@ -18,8 +18,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import JaxDriver, Stepwise
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.actions import Exploration
-from jaxgae.models.agent import Agent, Weights
-from jaxgae.models.context import Choice, Context
+from jaxgae.models.agent import Agent, Choice, Context, Weights
 from jaxgae.policies.rules import Rule
 
 # The weights, and what a learner makes of the policy to explore.

@@ -3,8 +3,8 @@
 from jaxgae.core.records import select, spread
 from jaxgae.core.types import Flags, Numbers, PerDecision, Values
 from jaxgae.learners.trajectory import Trajectory
+from jaxgae.models.agent import Context
 from jaxgae.models.architecture import Architecture
-from jaxgae.models.context import Context
 
 
 class Credit:

@@ -7,7 +7,7 @@ from jaxgae.core import collectives
 from jaxgae.core.records import Record, select, spread
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, Flags, PerDecision, PerStep, Sample, Scalar
-from jaxgae.models.context import Context
+from jaxgae.models.agent import Context
 
 
 class Rollout(Record):

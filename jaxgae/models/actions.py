@@ -15,8 +15,7 @@ from gymnasium.spaces import Box, Discrete
 from jaxgae.core import masks, spaces
 from jaxgae.core.types import Action, Features, FlatMask, Heads, Key, Noise, PyTree, Sample
 from jaxgae.models.architecture import Architecture
-from jaxgae.models.categorical import FORBIDDEN, Categorical, RowChoice
-from jaxgae.models.gaussian import Gaussian
+from jaxgae.models.distributions import FORBIDDEN, Categorical, Gaussian, RowChoice
 
 Exploration = Literal["sample", "greedy", "random"]
 Head = Categorical | Gaussian

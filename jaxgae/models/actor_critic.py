@@ -12,12 +12,11 @@ from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.records import select
 from jaxgae.core.types import Features, Flags, Heads, Key, Memory, Observation, Params, Tree
-from jaxgae.models import privileged
-from jaxgae.models.architecture import Architecture
+from jaxgae.models.architecture import Architecture, without_parts
 from jaxgae.models.critics import TeamCritic
 from jaxgae.models.layers import ACTIVATIONS, dense
 from jaxgae.models.model import Inputs, Outputs
-from jaxgae.models.sets.layers import Pointer, Summaries
+from jaxgae.models.set_layers import Pointer, Summaries
 
 
 class Torso(nn.Module):
@@ -111,7 +110,7 @@ class ActorCritic(nn.Module):
         observation, real = _merged((inputs.observation, inputs.real_rows), inputs)
         if name == "actor":
             blank = (lambda _: None) if isinstance(self.torso, Torso) else jnp.zeros_like
-            observation = privileged.hidden(observation, self.architecture.critic_only, blank)
+            observation = without_parts(observation, self.architecture.critic_only, blank)
         if not self.architecture.sets:
             return observation, None
         summaries = Summaries(self.space, self.architecture, name == "actor", name=f"{name}_sets")

@@ -1,13 +1,18 @@
 """What goes into a model and what comes out, whether it is built in or a user's own."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Protocol
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from gymnasium import Space
+from gymnasium.spaces import Box
 
-from jaxgae.core.records import Record, static
+from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.records import Record, misfit, select, static
 from jaxgae.core.types import (
     Features,
     Flags,
@@ -21,6 +26,8 @@ from jaxgae.core.types import (
     PyTree,
 )
 from jaxgae.models.actions import Actions
+from jaxgae.models.architecture import Architecture, without_parts
+from jaxgae.models.sets import is_for_critic, tables_of
 
 
 class Inputs(Record):
@@ -96,3 +103,110 @@ class Model(Protocol):
     def initial_variables(self, key: Key, inputs: Inputs) -> dict[str, Params]: ...
 
     def unroll(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs: ...
+
+
+_FORM = 'model(inputs) -> {"policy": ..., "value": ...}'
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnModel:
+    module: nn.Module
+    architecture: Architecture
+    space: Space
+
+    def initial_memory(self, batch: tuple[int, ...]) -> Memory:
+        with blamed("model", "model.initial_memory() -> the memory of one agent"):
+            one: Memory = getattr(self.module, "initial_memory", dict)()
+            # With a dtype of its own, a Python number cannot change its type in a step.
+            return jax.tree.map(
+                lambda x: jnp.full((*batch, *jnp.shape(x)), x, jnp.result_type(x)), one
+            )
+
+    def initial_variables(self, key: Key, inputs: Inputs) -> dict[str, Params]:
+        step = jax.tree.map(lambda x: x[0], inputs.replace(memory=None))
+        with blamed("model", _FORM):
+            return dict(self.module.init(key, step.replace(memory=inputs.memory)))
+
+    def unroll(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs:
+        """The compiler drops a critic whose outputs nobody reads."""
+
+        def apply(inputs: Inputs) -> Outputs:
+            with blamed("model", _FORM):
+                given = self.module.apply({"params": params}, inputs)
+            return self._checked(given, inputs)
+
+        def step(memory: Memory, inputs: Inputs) -> tuple[Memory, Outputs]:
+            memory = select(inputs.first, self.initial_memory(inputs.first.shape), memory)
+            inputs = inputs.replace(memory=memory)
+            outputs = apply(self._for_actor(inputs))
+            if self.architecture.critic_only and with_critic:
+                # A second call, so that nothing in the model can leak these parts to the actor.
+                informed = apply(inputs)
+                outputs = outputs.replace(value=informed.value, baseline=informed.baseline)
+            # A member remembers its own decisions, not the events of others in between.
+            return select(inputs.deciding, outputs.memory, memory), outputs.replace(memory=None)
+
+        memory, outputs = jax.lax.scan(step, inputs.memory, inputs.replace(memory=None))
+        return outputs.replace(memory=memory)
+
+    def _for_actor(self, inputs: Inputs) -> Inputs:
+        architecture = self.architecture
+        real = [
+            rows & (not is_for_critic(table.paths[0], architecture))
+            for table, rows in zip(
+                tables_of(self.space, architecture), inputs.real_rows, strict=True
+            )
+        ]
+        observation = without_parts(inputs.observation, architecture.critic_only)
+        return inputs.replace(observation=observation, real_rows=tuple(real))
+
+    def _checked(self, given: PyTree, inputs: Inputs) -> Outputs:
+        if not isinstance(given, Mapping):
+            raise ConfigError(
+                f"model must return a dict, as in {_FORM}, not a {type(given).__name__}"
+            )
+        batch, critic, extras = inputs.first.shape, self.architecture.critic, dict(given)
+        wanted = {
+            "policy": inputs.actions.shapes(batch),
+            "value": inputs.first if critic == "own" else inputs.first[..., 0],
+            "baseline": inputs.first if critic == "counterfactual" else None,
+            "memory": inputs.memory,
+        }
+        due = {name: like for name, like in wanted.items() if jax.tree.leaves(like)}
+        if "memory" not in due and jax.tree.leaves(extras.pop("memory", None)):
+            raise ConfigError("model returns a memory, so it needs a method initial_memory()")
+        found = {name: extras.pop(name, None) for name in due}
+        found["policy"] = _with_full_deviations(found["policy"], inputs)
+        if fault := misfit(found, due):
+            raise ConfigError(f"in what model returned for a batch of shape {batch}, {fault}")
+        # One number for the whole batch, such as a penalty, stands for each row's.
+        extras = jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.broadcast_to(x, batch), extras)
+        for name, leaf in jax.tree.leaves_with_path(extras):
+            if jnp.shape(leaf)[:1] != batch[:1]:
+                raise ConfigError(f"model's output {name[0].key!r} must start with the batch axis")
+        # The same tree and dtypes as those that went in, be it a list for a tuple.
+        leaves = zip(
+            jax.tree.leaves(found.pop("memory", ())), jax.tree.leaves(inputs.memory), strict=True
+        )
+        memory = jax.tree.unflatten(
+            jax.tree.structure(inputs.memory), [x.astype(y.dtype) for x, y in leaves]
+        )
+        found = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), found)
+        return Outputs(**found, memory=memory, extras=extras)
+
+
+def _with_full_deviations(policy: Heads, inputs: Inputs) -> Heads:
+    """A log standard deviation that is the same in every state may lack the batch axes."""
+
+    def completed(leaf: spaces.Leaf, outputs: PyTree) -> PyTree:
+        if isinstance(leaf, Box) and not isinstance(outputs, tuple | list | None):
+            raise ConfigError("a Box takes a pair, (mean, log_std)")
+        match outputs:
+            case [mean, log_std] if jnp.shape(log_std) in ((), jnp.shape(mean)[-1:]):
+                return mean, jnp.broadcast_to(log_std, jnp.shape(mean))
+        return outputs
+
+    try:
+        return spaces.map_leaves(completed, inputs.action_space, policy)
+    except ConfigError as error:
+        raise ConfigError(f"model's policy must have the action space's tree: {error}") from None

@@ -3,15 +3,19 @@
 import functools
 import os
 import warnings
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict
 
-from jaxgae.core import files, spaces
-from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import misfit
+from jaxgae.core import files, padding, spaces
+from jaxgae.core.errors import ConfigError, nearest
+from jaxgae.core.records import Record, is_traced, misfit, select, static
 from jaxgae.core.types import (
     Action,
     Flags,
@@ -25,12 +29,78 @@ from jaxgae.core.types import (
     PyTree,
 )
 from jaxgae.models.actions import Exploration
-from jaxgae.models.agent import Agent, Weights
-from jaxgae.models.context import Choice
-from jaxgae.policies import compiled, saving
-from jaxgae.policies.exporting import export_policy
-from jaxgae.policies.inputs import Batch, Given, Reader
+from jaxgae.models.agent import Agent, Choice, Context, Weights
+from jaxgae.models.kinds import KindsAgent
+from jaxgae.models.sets import by_path, tables_of
+from jaxgae.policies import serialization
+from jaxgae.policies.export import export_policy
+from jaxgae.policies.inputs import Batch, Call, Given, Reader, context_of
 from jaxgae.policies.onnx.policy import as_onnx
+
+
+class Placed(Record):
+    """Weights as a call takes them most quickly: on the device, and with no tree to walk."""
+
+    leaves: list[jax.Array]
+    structure: PyTree = static()
+
+    @classmethod
+    def of(cls, weights: Weights) -> "Placed":
+        leaves, structure = jax.tree.flatten(weights)
+        if not is_traced(leaves):
+            # They are kept, so a trace that happens to be under way must not claim them.
+            with jax.ensure_compile_time_eval():
+                leaves = list(map(jnp.asarray, leaves))
+        return cls(leaves=leaves, structure=structure)
+
+    @property
+    def weights(self) -> Weights:
+        return self.structure.unflatten(self.leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def choose(
+    agent: Agent,
+    exploration: Exploration,
+    scored: bool,
+    batch: Batch,
+    placed: Placed,
+    given: Given,
+    key: Key | None,
+    noise: Noise,
+) -> tuple[list[jax.Array], Numbers, Memory]:
+    """Return the action's parts, its log-probability if `scored`, and the memory."""
+    context = context_of(agent, batch, given)
+    # An ONNX graph draws its noise itself, and has no key.
+    noise = noise if key is None else agent.actions.noise(key, context.first.shape)
+    choice = agent.decide(placed.weights, context, noise, exploration)
+    architecture, memory = agent.architecture, None
+    if agent.has_memory or architecture.previous or architecture.own_clocks:
+        undecided = (context.first & ~context.deciding,) if architecture.members else ()
+        memory = (choice.memory, agent.actions.remembered(choice.sample), *undecided)
+    parts = [part for _, part in spaces.leaves(agent.actions.space, choice.action)]
+    return _in_batch_shape((parts, choice.log_prob if scored else None, memory), batch, context)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def probabilities(agent: Agent, batch: Batch, placed: Placed, given: Given) -> PyTree:
+    context = context_of(agent, batch, given)
+    policy = agent.outputs(placed.weights, context, with_critic=False).policy
+    return _in_batch_shape(agent.actions.probabilities(policy), batch, context)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def value(agent: Agent, batch: Batch, placed: Placed, given: Given) -> jax.Array:
+    context = context_of(agent, batch, given)
+    value = placed.weights.units.restore(agent.outputs(placed.weights, context).value)
+    if agent.architecture.critic != "own":
+        return value.reshape(batch[:-1])
+    return select(context.present, value).reshape(batch)
+
+
+def _in_batch_shape(tree: PyTree, batch: Batch, context: Context) -> PyTree:
+    return jax.tree.map(lambda x: x.reshape((*batch, *x.shape[context.first.ndim :])), tree)
+
 
 Explore = bool | Literal["random"]
 
@@ -146,7 +216,7 @@ class Policy:
         batch, given = self._read(
             observation, memory, previous_reward, previous_duration, present, deciding, action_mask
         )
-        return compiled.probabilities(self._agent, batch, self._placed, given)
+        return probabilities(self._agent, batch, self._placed, given)
 
     def value(
         self,
@@ -162,7 +232,7 @@ class Policy:
         batch, given = self._read_for_value(
             observation, memory, previous_reward, previous_duration, present, deciding
         )
-        return compiled.value(self._agent, batch, self._placed, given)
+        return value(self._agent, batch, self._placed, given)
 
     def export(
         self, *, explore: Explore = False, masked: bool = False, member: str | int | None = None
@@ -197,15 +267,15 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one small file, which `jaxgae.load_policy` reads. It holds no code."""
-        saving.write(path, self._agent, self._weights)
+        serialization.write(path, self._agent, self._weights)
 
     @functools.cached_property
     def _read(self) -> Reader:
         return Reader(self._agent)
 
     @functools.cached_property
-    def _placed(self) -> compiled.Placed:
-        return compiled.Placed.of(self._weights)
+    def _placed(self) -> Placed:
+        return Placed.of(self._weights)
 
     def _of(self, member: str | int | None) -> "Policy":
         if member is not None:
@@ -268,7 +338,7 @@ class Policy:
         if exploration != "greedy" and key is None and noise is None:
             raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
         agent, (batch, given) = self._agent, read
-        parts, log_prob, memory = compiled.choose(
+        parts, log_prob, memory = choose(
             agent, exploration, scored, batch, self._placed, given, key, noise
         )
         action = spaces.map_leaves(functools.partial(_take, parts), agent.actions.space)
@@ -279,3 +349,187 @@ def _take(parts: list[jax.Array], leaf: spaces.Leaf) -> Numbers:
     # Gymnasium environments expect NumPy values, and some use a discrete action as a dict key.
     part = parts.pop(0)
     return part if isinstance(part, jax.core.Tracer) else spaces.to_host(leaf, part)[()]
+
+
+def _at_any_size(method: Callable) -> Any:
+    @functools.wraps(method)
+    def sized(self: "SetPolicy", observation: Observation, *args: Any, **kwargs: Any) -> Any:
+        observation = padding.padded(self.observation_space, observation, grow=True)
+        return method(self._sized(self._counts(observation)), observation, *args, **kwargs)
+
+    return sized
+
+
+class SetPolicy(Policy):
+    """Each new number of rows is compiled once. A sequence or a graph may come unpadded."""
+
+    act = _at_any_size(Policy.act)
+    choose = _at_any_size(Policy.choose)
+    probabilities = _at_any_size(Policy.probabilities)
+    value = _at_any_size(Policy.value)
+
+    def resized(self, rows: Mapping[str, int]) -> "SetPolicy":
+        """Return this policy with spaces for other numbers of rows, by key, as for an export."""
+        if not isinstance(rows, Mapping):
+            raise ConfigError(f'resized needs a dict by key, such as {{"jobs": 20}}, not {rows!r}')
+        counts = list(self._agent.row_counts)
+        for key, count in rows.items():
+            # A graph's nodes come before its edges, which are "links" under its key.
+            found = [
+                index for index, table in enumerate(self._tables) if spaces.under(key, table.leaves)
+            ]
+            if not found or not (isinstance(count, int | np.integer) and count > 0):
+                known = [table.links or table.paths[0] or "observation" for table in self._tables]
+                raise ConfigError(f"resized needs numbers of rows for some of {known}, not {rows}")
+            counts[found[0]] = int(count)
+        return self._sized(tuple(counts))
+
+    @functools.cached_property
+    def _tables(self) -> Any:
+        return tables_of(self.observation_space, self._agent.architecture)
+
+    @functools.cached_property
+    def _by_size(self) -> dict[tuple[int, ...], "SetPolicy"]:
+        return {self._agent.row_counts: self}
+
+    def _sized(self, counts: tuple[int, ...]) -> "SetPolicy":
+        if counts not in self._by_size:
+            self._by_size[counts] = SetPolicy(self._agent.with_rows(counts), self._weights)
+        return self._by_size[counts]
+
+    def _counts(self, observation: Observation) -> tuple[int, ...]:
+        """A shape that makes no sense is left for the ordinary checks to name."""
+        space, architecture = self.observation_space, self._agent.architecture
+        if isinstance(observation, Mapping):
+            observation = {**dict.fromkeys(architecture.critic_only), **observation}
+        given, leaves = by_path(space, observation), dict(spaces.named_leaves(space))
+        counts = []
+        for table, usual in zip(self._tables, self._agent.row_counts, strict=True):
+            shape, axes = np.shape(given[table.paths[0]]), len(leaves[table.paths[0]].shape)
+            if len(shape) >= axes and not shape[-axes]:
+                raise ValueError(f"{spaces.part(table.paths[0])} has no rows: give a row of zeros")
+            counts.append(shape[-axes] if len(shape) >= axes else usual)
+        return tuple(counts)
+
+
+class KindsPolicy(Policy):
+    """Hands each member's arguments to its kind's ordinary policy. `memory` is a dict by kind.
+
+    The observation is a dict by member's name or a tuple in the members' order, and what comes
+    back has the same form. A member that a dict leaves out is absent.
+    """
+
+    _agent: KindsAgent
+
+    @property
+    def observation_space(self) -> Space:
+        return self._by_name(self._agent.roster.observation_spaces)
+
+    @property
+    def action_space(self) -> Space:
+        return self._by_name(self._agent.roster.action_spaces)
+
+    def act(
+        self,
+        observation: Observation,
+        memory: Memory = None,
+        *,
+        explore: Explore = False,
+        key: Key | None = None,
+        **given: PyTree,
+    ) -> tuple[Action, Memory]:
+        call = Call(self._agent, observation, memory, given)
+        actions, memories = zip(*self._each(Policy.act, call, key, explore=explore), strict=True)
+        return call.by_member(actions), self._by_kind(memories)
+
+    def choose(
+        self,
+        observation: Observation,
+        memory: Memory = None,
+        *,
+        explore: Explore = False,
+        key: Key | None = None,
+        **given: PyTree,
+    ) -> Choice:
+        call = Call(self._agent, observation, memory, given)
+        each = self._each(Policy.choose, call, key, explore=explore)
+        return Choice(
+            action=call.by_member([own.action for own in each]),
+            log_prob=call.by_member([own.log_prob for own in each]),
+            memory=self._by_kind([own.memory for own in each]),
+        )
+
+    def probabilities(
+        self, observation: Observation, memory: Memory = None, **given: PyTree
+    ) -> PyTree:
+        def if_discrete(policy: Policy, **own: PyTree) -> PyTree:
+            return policy.probabilities(**own) if policy._agent.actions.num_choices else None
+
+        if not self._agent.actions.num_choices:
+            raise ValueError(f"the action space, {self.action_space}, has no discrete choices")
+        call = Call(self._agent, observation, memory, given)
+        return call.by_member(self._each(if_discrete, call))
+
+    def value(self, observation: Observation, memory: Memory = None, **given: PyTree) -> PyTree:
+        call = Call(self._agent, observation, memory, given)
+        if self._agent.architecture.critic == "own":
+            return call.by_member(self._each(Policy.value, call))
+        batches, each = zip(*self._each(Policy._read_for_value, call), strict=True)
+        return _team_value(self._agent, batches, self._placed, each)
+
+    @functools.cached_property
+    def _policies(self) -> list[Policy]:
+        return [Policy(kind.agent, kind.weights(self._weights)) for kind in self._agent.kinds]
+
+    def _each(
+        self, method: Callable, call: Call, key: Key | None = None, **common: object
+    ) -> list[PyTree]:
+        count = len(self._policies)
+        keys = (
+            [{}] * count if key is None else [{"key": own} for own in jax.random.split(key, count)]
+        )
+        each = zip(self._policies, call.arguments, keys, strict=True)
+        return [method(policy, **own, **own_key, **common) for policy, own, own_key in each]
+
+    def _by_kind(self, memories: Sequence[Memory]) -> Memory:
+        names = self._agent.roster.kinds
+        return None if memories[0] is None else dict(zip(names, memories, strict=True))
+
+    def _by_name(self, each: Sequence[Space]) -> Space:
+        return Dict(list(zip(self._agent.roster.names, each, strict=True)))
+
+    def _of(self, member: str | int | None) -> Policy:
+        names = self._agent.roster.names
+        for kind, policy in zip(self._agent.kinds, self._policies, strict=True):
+            if member is not None and str(member) in (names[place] for place in kind.places):
+                return policy
+        hint = "" if member is None else f", not {member!r}{nearest(str(member), list(names))}"
+        raise ConfigError(
+            "this team has a policy for each kind of member, and an export holds one: "
+            f"say which member's, among {names}{hint}"
+        )
+
+
+def policy_of(agent: Agent, weights: Weights) -> Policy:
+    if isinstance(agent, KindsAgent):
+        return KindsPolicy(agent, weights)
+    return (SetPolicy if agent.architecture.sets else Policy)(agent, weights)
+
+
+def read_policy(
+    path: str | os.PathLike[str], network: nn.Module | None = None, model: nn.Module | None = None
+) -> Policy:
+    """Read the file that `Policy.save` wrote."""
+    return policy_of(*serialization.read(path, network, model))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _team_value(
+    agent: KindsAgent, batches: tuple[Batch, ...], placed: Placed, each: Sequence[Given]
+) -> Numbers:
+    sequences = []
+    for kind, batch, given in zip(agent.kinds, batches, each, strict=True):
+        context = context_of(kind.agent, batch, given)
+        sequences.append(jax.tree.map(lambda x: x[None], context).replace(memory=context.memory))
+    value = placed.weights.units.restore(agent.team_value(placed.weights, sequences))
+    return jnp.reshape(value, batches[0][:-1])

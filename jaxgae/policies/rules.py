@@ -11,8 +11,11 @@ from gymnasium.spaces import Box
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.roster import Roster
+from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, FlatMask, Numbers, Observation
-from jaxgae.models.context import Context
+from jaxgae.models.agent import Context
+from jaxgae.models.kinds import spans_of, taken
 
 RuleFunction: TypeAlias = Callable[[Observation, FlatMask], Action]
 
@@ -129,3 +132,34 @@ class Rule:
 
 class _Invalid(Exception):
     pass
+
+
+class UnlikeRule(Rule):
+    def __init__(self, function: RuleFunction, roster: Roster) -> None:
+        self._roster = roster
+        self._rules = {
+            entry: Rule(function, roster.action_spaces[places[0]])
+            for entry, places in roster.entries.items()
+        }
+
+    def __call__(self, context: Context) -> Action:
+        roster, batch = self._roster, context.first.shape
+        context = jax.device_get(context.replace(memory=None, previous={}))
+        action = masks.first_allowed(roster.action_space, None, batch)
+        for entry, places in roster.entries.items():
+            mask, choices = context.action_mask, spans_of(roster, places[0])[1]
+            is_masked = mask is not None and choices.stop > choices.start
+            own = context.replace(
+                observation=context.observation[entry],
+                action_mask=mask[..., choices] if is_masked else None,
+            )
+            chosen = self._rules[entry](taken(own, places, len(batch) - 1))
+            for every, part in zip(*map(jax.tree.leaves, (action[entry], chosen)), strict=True):
+                every[(slice(None),) * (len(batch) - 1) + (np.array(places),)] = part
+        return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
+
+
+def rule_for(function: RuleFunction, spec: Spec) -> Rule:
+    if spec.roster is None or spec.roster.alike:
+        return Rule(function, spec.action_space)
+    return UnlikeRule(function, spec.roster)

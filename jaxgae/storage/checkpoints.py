@@ -1,7 +1,7 @@
 """What a checkpoint holds, under which names. docs/runs.md specifies the format.
 
-Only `_contents` and policies/naming.py tie those names to the classes in memory. Changing a name
-needs a new FORMAT_VERSION, and a reader for the old one such as format_1.py.
+Only `_contents` and policies/serialization.py tie those names to the classes in memory.
+Changing a name needs a new FORMAT_VERSION, and a reader for the old one such as format_1.py.
 """
 
 import dataclasses
@@ -16,10 +16,9 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
-from jaxgae.policies import naming
-from jaxgae.policies.kinds import policy_of
-from jaxgae.policies.naming import Contents
-from jaxgae.policies.policy import Policy
+from jaxgae.policies import serialization
+from jaxgae.policies.policy import Policy, policy_of
+from jaxgae.policies.serialization import Contents
 from jaxgae.storage import format_1, store
 from jaxgae.storage.folder import Row, RunFolder
 
@@ -28,7 +27,7 @@ _MISFIT = "the checkpoint does not fit this run"
 
 def _learned_contents(state: State) -> Contents:
     return {
-        **naming.policy_contents(state.weights),
+        **serialization.policy_contents(state.weights),
         "optimizer": state.optimizer,
         "shared": state.shared,
         "iteration": state.iteration,
@@ -64,12 +63,12 @@ def save(
     failures: list[str | None],
 ) -> None:
     """Store the states in `slots`."""
-    named = naming.named(_contents(states))
+    named = serialization.named(_contents(states))
     arrays = {name: array[slots.start : slots.stop] for name, array in named.items()}
     description = {
         "step": step,
         "num_seeds": len(slots),
-        **naming.describe(agent),
+        **serialization.describe(agent),
         "failures": failures,
     }
     store.save(folder, step, description, arrays)
@@ -87,14 +86,14 @@ def at(folder: RunFolder, step: int) -> "Checkpoint":
 def _upgraded(description: store.Description, arrays: store.Arrays) -> "Checkpoint":
     if description["format_version"] == 1:
         return Checkpoint(*format_1.upgraded(description, arrays), format_1.joined)
-    return Checkpoint(description, arrays, naming.joined)
+    return Checkpoint(description, arrays, serialization.joined)
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     description: store.Description
     arrays: store.Arrays
-    join: naming.Join
+    join: serialization.Join
 
     @property
     def step(self) -> int:
@@ -107,11 +106,11 @@ class Checkpoint:
 
     @property
     def architecture(self) -> Architecture:
-        return naming.architecture_of(self.description)
+        return serialization.architecture_of(self.description)
 
     @property
     def kinds(self) -> list[list[str]] | None:
-        return naming.stored_kinds(self.description)
+        return serialization.stored_kinds(self.description)
 
     @property
     def num_envs(self) -> int:
@@ -121,12 +120,12 @@ class Checkpoint:
         return spaces.from_json(self.description[f"{kind}_space"])
 
     def check_parts(self, network: nn.Module | None, model: nn.Module | None) -> None:
-        naming.check_parts(self.description, network, model, "run")
+        serialization.check_parts(self.description, network, model, "run")
 
     def states(self, template: State, episodes: bool) -> State:
         """Fill states with a leading seed axis. Without `episodes`, only with what was learned."""
         contents = _contents if episodes else _learned_contents
-        return naming.filled(template, contents, self.arrays, _MISFIT, self.join)
+        return serialization.filled(template, contents, self.arrays, _MISFIT, self.join)
 
     def policy(
         self, seed_index: int, network: nn.Module | None = None, model: nn.Module | None = None
@@ -134,9 +133,9 @@ class Checkpoint:
         self.check_parts(network, model)
         if not 0 <= seed_index < (count := self.description["num_seeds"]):
             raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
-        agent = naming.agent_of(self.description, network, model)
+        agent = serialization.agent_of(self.description, network, model)
         arrays = {name: array[seed_index] for name, array in self.arrays.items()}
-        return policy_of(agent, naming.weights_of(agent, arrays, _MISFIT, self.join))
+        return policy_of(agent, serialization.weights_of(agent, arrays, _MISFIT, self.join))
 
 
 Step: TypeAlias = int | Literal["best"] | None

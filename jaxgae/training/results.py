@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent, Weights
-from jaxgae.policies.kinds import policy_of
-from jaxgae.policies.policy import Policy
+from jaxgae.policies.policy import Policy, policy_of
 from jaxgae.storage.checkpoints import NO_BEST
 from jaxgae.storage.folder import Row
 from jaxgae.training.runner import seed_state

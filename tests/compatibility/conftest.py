@@ -14,7 +14,7 @@ from jaxgae.estimators.decay import decay, discounted_span
 from jaxgae.learners.metrics import running_totals
 from jaxgae.learners.ppo.advantages import RewardStream
 from jaxgae.learners.timing import present_value
-from jaxgae.models import moments
+from jaxgae.models import encoder
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def as_recorded(monkeypatch):
 
         monkeypatch.setattr(RewardStream, "centred", centred)
         monkeypatch.setattr(RewardStream, "fitted", fitted)
-        monkeypatch.setattr(moments, "_TOO_WIDE", np.inf)
+        monkeypatch.setattr(encoder, "_TOO_WIDE", np.inf)
         return folder
 
     return apply

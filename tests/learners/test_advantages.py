@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import jaxgae
 from jaxgae import TimeStep
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.context import Context
+from jaxgae.models.agent import Context
 from tests.rollouts import targets_of
 from tests.toys import Bandit, settings
 

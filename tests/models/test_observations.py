@@ -13,8 +13,7 @@ import jaxgae
 from jaxgae import TimeStep
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
-from jaxgae.models.encoder import Encoder, image_layouts
-from jaxgae.models.moments import Moments
+from jaxgae.models.encoder import Encoder, Moments, image_layouts
 
 RANDOM = np.random.default_rng(0)
 PAIR = Encoder(Box(-np.inf, np.inf, (2,)), Architecture())

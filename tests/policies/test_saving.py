@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 import jaxgae
 from jaxgae import ConfigError
 from jaxgae.core import files
-from jaxgae.policies.kinds import read_policy
+from jaxgae.policies.policy import read_policy
 from tests.compatibility import cases
 from tests.compatibility.test_stored_runs import RECORDED, RUNS, assert_close
 from tests.policies.making import random_policy, samples

@@ -11,7 +11,7 @@ import jaxgae
 from jaxgae.learners.ppo.advantages import Targets
 from jaxgae.learners.ppo.loss import clipped_surrogate
 from jaxgae.learners.ppo.sparse import SparseReplay
-from jaxgae.models.attention import Attention
+from jaxgae.models.critics import Attention
 from tests.toys import settings
 
 EVENTS, MEMBERS = 16, 16

@@ -31,9 +31,8 @@ from jaxgae.learners.timing import present_value
 from jaxgae.learners.trajectory import Trajectory, Transform, as_trajectory, transformed
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.actions import Actions
-from jaxgae.models.agent import Agent, ValueUnits
-from jaxgae.models.context import Context
-from jaxgae.models.moments import newest_share
+from jaxgae.models.agent import Agent, Context, ValueUnits
+from jaxgae.models.encoder import newest_share
 
 # With no discount, a running return would wander off for ever.
 _LONGEST_MEMORY = 0.999

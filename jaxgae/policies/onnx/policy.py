@@ -12,7 +12,7 @@ from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import Noise, Numbers, PyTree
 from jaxgae.models.agent import Agent
-from jaxgae.policies.exporting import Act, one_row
+from jaxgae.policies.export import Act, one_row
 from jaxgae.policies.onnx.writing import Named, serialized
 
 # A uniform number of exactly 0 or 1 would make infinite noise.

@@ -10,9 +10,9 @@ from gymnasium import Space
 from jaxgae.core.records import select
 from jaxgae.core.types import Features, Observation
 from jaxgae.models.architecture import Architecture
-from jaxgae.models.categorical import FORBIDDEN
+from jaxgae.models.distributions import FORBIDDEN
 from jaxgae.models.layers import ACTIVATIONS, dense
-from jaxgae.models.sets.tables import as_tree, by_path, is_for_critic, tables_of
+from jaxgae.models.sets import as_tree, by_path, is_for_critic, tables_of
 
 _GAIN = math.sqrt(2)
 
