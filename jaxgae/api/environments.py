@@ -15,14 +15,13 @@ import gymnasium
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
-from jaxgae.adapters.simulators.driver import SimulatorDriver
+from jaxgae.adapters.simulators.driver import ALONE, Sharing, SimulatorDriver
 from jaxgae.adapters.simulators.groups import Group, LocalGroup
-from jaxgae.adapters.simulators.ragged import with_padding
-from jaxgae.adapters.simulators.reading import TimeKeys
-from jaxgae.adapters.simulators.sharing import ALONE, Sharing
-from jaxgae.adapters.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.pettingzoo import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.steps import TimeKeys
 from jaxgae.adapters.simulators.vector import VectorGroup
 from jaxgae.adapters.simulators.workers import WorkerGroup
+from jaxgae.adapters.simulators.wrappers import with_padding
 from jaxgae.adapters.suites import envpool
 from jaxgae.adapters.suites import registry as suites
 from jaxgae.adapters.suites.registry import adapted

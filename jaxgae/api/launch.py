@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxgae.adapters.simulators.driver import SimulatorDriver
-from jaxgae.adapters.suites.physics import FromPhysics
+from jaxgae.adapters.suites.brax import FromPhysics
 from jaxgae.api.defaults import most_envs
 from jaxgae.api.environments import make_shared_driver
 from jaxgae.api.head_starts import give_head_start

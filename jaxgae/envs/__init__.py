@@ -7,7 +7,7 @@ from jaxgae.envs.holds import ChosenHold, RandomHold
 from jaxgae.envs.protocol import Env
 
 if TYPE_CHECKING:
-    from jaxgae.adapters.simulators.simpy_env import from_simpy
+    from jaxgae.adapters.simulators.simpy import from_simpy
     from jaxgae.problems import (
         Acrobot,
         Admission,
@@ -51,7 +51,7 @@ def __getattr__(name: str) -> Any:
     # These are built on this package, so they load on first use.
     if name not in __all__:
         raise AttributeError(f"module 'jaxgae.envs' has no attribute {name!r}")
-    home = "adapters.simulators.simpy_env" if name == "from_simpy" else "problems"
+    home = "adapters.simulators.simpy" if name == "from_simpy" else "problems"
     return getattr(importlib.import_module(f"jaxgae.{home}"), name)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.tree_util import Partial
 
-from jaxgae.adapters.simulators.sharing import Sharing
+from jaxgae.adapters.simulators.driver import Sharing
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_key
 from jaxgae.core.transfers import Packing, shapes_in

@@ -4,7 +4,7 @@ from brax.envs.wrappers import training
 from mujoco_playground import registry, wrapper
 
 import jaxgae
-from jaxgae.adapters.suites import playground
+from jaxgae.adapters.suites import brax
 from jaxgae.adapters.suites.registry import adapted
 from tests.suites import physics
 from tests.suites.physics import command, driven, driver_of, random_actions
@@ -44,15 +44,15 @@ def test_it_draws_or_says_why_not(pendulum):
 
 
 def test_the_tasks_config_gives_the_limit_unless_a_wrapper_does():
-    env = playground.make(TASK, episode_length=12, action_repeat=3)
-    assert playground.adapt(env).max_episode_steps == 4
+    env = brax.make_playground(TASK, episode_length=12, action_repeat=3)
+    assert brax.adapt(env).max_episode_steps == 4
     assert adapted(training.VmapWrapper(env)).max_episode_steps == 4
-    assert playground.adapt(wrapper.wrap_for_brax_training(env, 10, 2)).max_episode_steps == 5
+    assert brax.adapt(wrapper.wrap_for_brax_training(env, 10, 2)).max_episode_steps == 5
 
 
 def test_nested_settings_take_tables_and_dotted_names():
     kwargs = {"vision_config": {"nworld": 2}, "vision_config.use_shadows": True}
-    nested = playground.make("CartpoleBalance", **kwargs)._config.vision_config
+    nested = brax.make_playground("CartpoleBalance", **kwargs)._config.vision_config
     assert (nested.nworld, nested.use_shadows, nested.cam_res) == (2, True, (64, 64))
 
 

@@ -3,22 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 from gymnasium import Space
+from jax.tree_util import Partial
 
-from jaxgae.adapters.simulators import infos
 from jaxgae.adapters.simulators.groups import Group
 from jaxgae.adapters.simulators.precision import PrecisionCheck
-from jaxgae.adapters.simulators.reading import Step, warn
 from jaxgae.adapters.simulators.seeding import SeedCheck, Trial
-from jaxgae.adapters.simulators.sharing import ALONE, Sharing
-from jaxgae.adapters.simulators.watchdog import Watchdog
+from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos, warn
 from jaxgae.adapters.simulators.workers import CAN_STAGGER, WorkerGroup
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, TrainingError
@@ -33,9 +33,95 @@ from jaxgae.core.types import (
     Numbers,
     Observation,
     PyTree,
+    Tree,
 )
 from jaxgae.envs.driver import python_scan
 from jaxgae.estimators.decay import RewardAt
+
+
+class Sharing:
+    """Each machine steps its own rows of a batch, and all get every row. This one is alone."""
+
+    machines = 1
+
+    def each(self, num_envs: int) -> int:
+        """Return how many of a run's environments a machine has."""
+        if num_envs % self.machines:
+            raise ConfigError(
+                f"{self.machines} machines cannot share {num_envs} simulators evenly: make "
+                f"env.num_envs a multiple of {self.machines}"
+            )
+        return num_envs // self.machines
+
+    def own(self, tree: Tree, axis: int = 0) -> Tree:
+        """Return this machine's rows."""
+        return tree
+
+    def joined(self, tree: Tree, axis: int = 0) -> Tree:
+        """Return the rows of all machines, given this one's."""
+        return tree
+
+    def as_on_first(self, tree: Tree) -> Tree:
+        """Return the first machine's arrays, since unlike processors round differently."""
+        return tree
+
+    def told(self, news: PyTree) -> list[PyTree]:
+        """Return what each machine has to say, in JSON's types."""
+        return [news]
+
+    def narrowed(self, explore: Partial | None) -> Partial | None:
+        """Fit a function of the whole batch's policy to this machine's rows."""
+        return explore
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """If any machine fails inside, all raise the same error, and so stay in step."""
+        return contextlib.nullcontext()
+
+
+ALONE = Sharing()
+
+
+PATIENCE_SECONDS = 120.0
+Result = TypeVar("Result")
+
+
+class Watchdog:
+    """A thread looks in now and then, so that a call pays for no timer. It never interrupts one."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._awaited: Callable[[], str] | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(PATIENCE_SECONDS,), daemon=True).start()
+
+    def call(
+        self, awaited: Callable[[], str], function: Callable[..., Result], *arguments: object
+    ) -> Result:
+        """Call `function`. Meanwhile `awaited` must say what it is waiting for."""
+        self._calls += 1
+        self._awaited = awaited
+        try:
+            return function(*arguments)
+        finally:
+            self._awaited = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self, patience: float) -> None:
+        last, since, due = None, 0.0, patience
+        while not self._closed.wait(patience / 8):
+            now = self._calls, self._subject()
+            if now != last:
+                last, since, due = now, time.monotonic(), patience
+            elif now[1] and (waited := time.monotonic() - since) >= due:
+                warn(f"still waiting for {now[1]}, after {waited:.0f} s")
+                due *= 4
+
+    def _subject(self) -> str | None:
+        awaited = self._awaited
+        return awaited() if awaited else None
+
 
 # The first steps are examined, and later ones pay nothing for it.
 _PRECISION_STEPS, _SEEDING_STEPS = 32, (1, 8, 64)
@@ -68,8 +154,8 @@ class SimulatorDriver:
         self._groups = [self._make_group()]
         self._group, self._rehearsing = self._groups[0], False
         self._step_counts: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros(num_envs, int))
-        self._info_shapes: infos.Shapes = {}
-        self._kept = infos.Kept()
+        self._info_shapes: Shapes = {}
+        self._kept = Kept()
         try:
             spec = self._watchdog.call(self._group.awaited, self._group.describe)
             # Only resets show whether there are masks, and whether the seed has an effect.
@@ -208,7 +294,7 @@ class SimulatorDriver:
         self._reset(entropy)
         return Trial.of(self._starts, self._group.sources())
 
-    def _trial_shapes(self) -> infos.Shapes:
+    def _trial_shapes(self) -> Shapes:
         self._group.keep_info(self._kept, self.spec.info)
         if self._step_counts[self._group].any():
             self._reset([0])  # The masks of the last reset no longer hold.
@@ -247,7 +333,7 @@ class SimulatorDriver:
             duration=np.array(columns.duration, np.float32),
             terminated=np.array(columns.terminated, bool),
             truncated=np.array(columns.truncated, bool),
-            info=infos.stacked(columns.info, self._info_shapes) if self._info_shapes else {},
+            info=stacked_infos(columns.info, self._info_shapes) if self._info_shapes else {},
         )
         if steps[0].payments is not None:
             parts, offsets, spans = np.array(columns.payments, np.float32).swapaxes(0, 1)

@@ -6,9 +6,8 @@ from typing import Protocol
 
 import gymnasium
 
-from jaxgae.adapters.simulators.infos import Kept
-from jaxgae.adapters.simulators.reading import Misreport, Reader, Step, TimeKeys
 from jaxgae.adapters.simulators.seeding import Sources, sources_of
+from jaxgae.adapters.simulators.steps import Kept, Misreport, Reader, Step, TimeKeys
 from jaxgae.adapters.simulators.wrappers import Stack, attribute
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec

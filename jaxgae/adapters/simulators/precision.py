@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from gymnasium.spaces import Box
 
-from jaxgae.adapters.simulators.reading import Step, warn
+from jaxgae.adapters.simulators.steps import Step, warn
 from jaxgae.core import spaces
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Observation

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgae.adapters.simulators.reading import Step, warn
+from jaxgae.adapters.simulators.steps import Step, warn
 from jaxgae.adapters.simulators.wrappers import drifts, layers
 from jaxgae.core.records import is_key
 from jaxgae.core.types import EnvSource

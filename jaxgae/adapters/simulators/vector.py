@@ -17,9 +17,15 @@ from gymnasium.vector import (
 )
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from jaxgae.adapters.simulators.infos import Kept
-from jaxgae.adapters.simulators.reading import DEFAULT_DURATION_KEY, Reader, Step, TimeKeys, warn
 from jaxgae.adapters.simulators.seeding import Sources, sources_of
+from jaxgae.adapters.simulators.steps import (
+    DEFAULT_DURATION_KEY,
+    Kept,
+    Reader,
+    Step,
+    TimeKeys,
+    warn,
+)
 from jaxgae.adapters.simulators.tapping import OwnOptions, tapped
 from jaxgae.adapters.simulators.wrappers import DRIFTING, SKIPPERS, Stack, attribute, layers
 from jaxgae.core.errors import ConfigError, TrainingError

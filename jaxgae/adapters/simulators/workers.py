@@ -22,9 +22,8 @@ import cloudpickle
 import numpy as np
 
 from jaxgae.adapters.simulators.groups import Group
-from jaxgae.adapters.simulators.infos import Kept
-from jaxgae.adapters.simulators.reading import SimulatorWarning, Step, warn
 from jaxgae.adapters.simulators.seeding import Sources
+from jaxgae.adapters.simulators.steps import Kept, SimulatorWarning, Step, warn
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, Numbers

@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping
 
 import gymnasium
 import numpy as np
+from gymnasium import Space
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from jaxgae.adapters.simulators.reading import DEFAULT_DURATION_KEY, TimeKeys, warn
+from jaxgae.adapters.simulators.steps import DEFAULT_DURATION_KEY, Misreport, TimeKeys, warn
 from jaxgae.adapters.simulators.tapping import Tap
-from jaxgae.core.types import EnvSource, Info, Mask, Numbers
+from jaxgae.core import padding
+from jaxgae.core.types import EnvSource, Info, Mask, Numbers, Observation
 
 # Of Gymnasium's own wrappers, only these take several steps at once.
 SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
@@ -181,3 +183,23 @@ def _shows_a_mask(layer: EnvSource) -> bool:
             space = layer.observation_space
         return isinstance(space, Dict) and "action_mask" in space.spaces
     return False
+
+
+class Padded(gymnasium.ObservationWrapper):
+    def __init__(self, env: gymnasium.Env, limits: padding.Limits) -> None:
+        super().__init__(env)
+        self.observation_space = padding.padded_space(env.observation_space, limits)
+
+    def observation(self, observation: Observation) -> Observation:
+        return padded(self.observation_space, observation)
+
+
+def with_padding(env: gymnasium.Env, limits: padding.Limits) -> gymnasium.Env:
+    return Padded(env, limits) if padding.is_ragged(env.observation_space) else env
+
+
+def padded(space: Space, observation: Observation) -> Observation:
+    try:
+        return padding.padded(space, observation)
+    except padding.TooLarge as error:
+        raise Misreport(f"gave {error}") from None

@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 from gymnasium import Space
 
-from jaxgae.adapters.suites.foreign import Theirs, check_name, gymnax_space
+from jaxgae.adapters.suites.registry import Theirs, check_name, gymnax_space
 from jaxgae.core.errors import ConfigError, nearest, require
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Numbers

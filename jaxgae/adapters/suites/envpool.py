@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, MultiDiscrete
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from jaxgae.adapters.suites.foreign import Theirs, check_name, checked_kwargs
+from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import Action, EnvSource, Numbers, Observation, PyTree
 

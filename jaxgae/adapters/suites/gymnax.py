@@ -6,7 +6,7 @@ import functools
 from flax import struct
 from gymnasium import Space
 
-from jaxgae.adapters.suites.foreign import Theirs, check_name, checked_kwargs, gymnax_space
+from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs, gymnax_space
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Observation

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from PIL import Image
 
-from jaxgae.adapters.suites.foreign import Theirs, check_name, checked_kwargs
+from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.spaces import map_leaves
 from jaxgae.core.timestep import TimeStep

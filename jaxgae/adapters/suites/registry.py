@@ -1,18 +1,24 @@
 """The outside libraries whose environments train by name, and recognising their objects.
 
-Each has a module here, named as its ids and its extra are, with `make(name, **kwargs)` and
-`adapt(theirs)`. `adapt` takes whatever the library makes, and returns one of our environments.
+Each has a module here with `make(name, **kwargs)`, and with `adapt(theirs)`, which takes whatever
+the library makes and returns one of our environments. Playground is in that of brax.
 """
 
 import contextlib
 import importlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import Annotated, Any, TypeAlias
 
-from jaxgae.core.errors import ConfigError, require
+import numpy as np
+from gymnasium import Space, spaces
+
+from jaxgae.core.errors import ConfigError, nearest, require
 from jaxgae.core.types import EnvSource
+
+Theirs: TypeAlias = Annotated[Any, "an object of a library that is an optional dependency"]
 
 # From the prefix of an id to the package that is imported.
 SUITES = {
@@ -30,7 +36,8 @@ _WITH_PARAMS = "craftax", "gymnax"
 def make(suite: str, name: str, /, **kwargs: object) -> EnvSource:
     with _quietly():
         require(SUITES[suite], suite)
-    return _adapter(suite).make(name, **kwargs)
+    adapter = _adapter(suite)
+    return (adapter.make_playground if suite == "playground" else adapter.make)(name, **kwargs)
 
 
 def adapted(env: EnvSource) -> EnvSource:
@@ -43,6 +50,37 @@ def adapted(env: EnvSource) -> EnvSource:
         form = "alone or as (env, params)" if paired else "alone"
         raise ConfigError(f"pass a {suite} environment {form}, not in a tuple of {len(parts)}")
     return _adapter(suite).adapt(*parts)
+
+
+def check_name(library: str, name: str, known: Iterable[str]) -> None:
+    if name not in (names := list(known)):
+        raise ConfigError(f"{library} has no {name!r}{nearest(name, names)}")
+
+
+@contextlib.contextmanager
+def checked_kwargs() -> Iterator[None]:
+    """Around a library's constructor, which takes `env.kwargs`."""
+    try:
+        yield
+    except TypeError as error:
+        raise ConfigError(f"env.kwargs: {error}") from error
+
+
+def gymnax_space(space: Theirs) -> Space:
+    """Convert a space of gymnax, or of a library that copies its classes."""
+    match type(space).__name__:
+        case "Discrete":
+            return spaces.Discrete(int(space.n))
+        case "Box":
+            low, high = (
+                np.full(space.shape, bound, np.float32) for bound in (space.low, space.high)
+            )
+            return spaces.Box(low, high)
+        case "Dict":
+            return spaces.Dict({key: gymnax_space(part) for key, part in space.spaces.items()})
+        case "Tuple":
+            return spaces.Tuple([gymnax_space(part) for part in space.spaces])
+    raise ConfigError(f"{type(space).__name__} spaces are not supported")
 
 
 def _suite_of(env: object) -> str | None:
@@ -70,4 +108,4 @@ def _quietly() -> Iterator[None]:
 
 
 def _adapter(suite: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{suite}")
+    return importlib.import_module(f"{__package__}.{'brax' if suite == 'playground' else suite}")

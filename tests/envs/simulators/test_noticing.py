@@ -16,7 +16,6 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from jaxgae.adapters.simulators import watchdog
 from jaxgae.adapters.simulators.seeding import SeedCheck, Trial
 from tests.scripted import Counting, CountingTeam, driven, play
 
@@ -203,7 +202,7 @@ class Stuck(Counting):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stuck_simulator_is_named_and_left_to_finish(workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("jaxgae.adapters.simulators.driver.PATIENCE_SECONDS", 0.05)
     waiting, said = tmp_path / "waiting", []
 
     def release(message, *_):

@@ -14,8 +14,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import jaxgae
 from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.adapters.simulators.groups import LocalGroup
-from jaxgae.adapters.simulators.reading import TimeKeys
-from jaxgae.adapters.simulators.teams import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.pettingzoo import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.steps import TimeKeys
 from jaxgae.adapters.simulators.vector import VectorGroup
 from jaxgae.adapters.simulators.workers import WorkerGroup
 

@@ -17,7 +17,7 @@ from gymnasium.wrappers import TransformObservation
 from gymnasium.wrappers.vector import NormalizeObservation
 
 import jaxgae
-from jaxgae.adapters.simulators.reading import Misreport, Reader, TimeKeys
+from jaxgae.adapters.simulators.steps import Misreport, Reader, TimeKeys
 from jaxgae.api.environments import make_driver
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture

@@ -14,7 +14,7 @@ from gymnasium.utils.env_checker import check_env
 
 import jaxgae
 from jaxgae.adapters.simulators import simpy_agent
-from jaxgae.adapters.simulators.reading import PAYMENTS_KEY, Misreport
+from jaxgae.adapters.simulators.steps import PAYMENTS_KEY, Misreport
 from jaxgae.envs import from_simpy
 
 

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from typer.testing import CliRunner
 
 import jaxgae
-from jaxgae.adapters.simulators.ledger import PARTS, packed
+from jaxgae.adapters.simulators.simpy_agent import PARTS, packed
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
 from jaxgae.envs import from_simpy

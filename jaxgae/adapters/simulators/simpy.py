@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
-from jaxgae.adapters.simulators.infos import one_number
-from jaxgae.adapters.simulators.ledger import packed
-from jaxgae.adapters.simulators.reading import (
+from jaxgae.adapters.simulators.steps import (
     DEFAULT_DURATION_KEY,
     LEVELS_KEY,
     PAYMENTS_KEY,
     Misreport,
+    one_number,
 )
 from jaxgae.core import masks, padding, spaces
 from jaxgae.core.errors import ConfigError, require
@@ -102,7 +101,7 @@ class SimPyEnv(gymnasium.Env):
             if episode.asking and episode.sim.now < self._until:
                 self._episode = episode
                 info = self._question(episode)
-                return self._observation, {**info, PAYMENTS_KEY: packed([], 0.0)}
+                return self._observation, {**info, PAYMENTS_KEY: episode.no_payments}
         end = "running out of events" if episode.sim.peek() == math.inf else "reaching `until`"
         raise Misreport(
             f"asked for no decision before {end}, in {_MOST_TRIES} episodes: start a process "

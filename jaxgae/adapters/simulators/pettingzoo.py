@@ -11,19 +11,18 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxgae.adapters.simulators import infos as info_arrays
 from jaxgae.adapters.simulators.groups import LocalGroup
-from jaxgae.adapters.simulators.ragged import padded
-from jaxgae.adapters.simulators.reading import (
+from jaxgae.adapters.simulators.steps import (
     DEFAULT_DURATION_KEY,
     Misreport,
     Reader,
     Step,
     TimeKeys,
     named_numbers,
+    stacked_infos,
     warn,
 )
-from jaxgae.adapters.simulators.wrappers import attribute
+from jaxgae.adapters.simulators.wrappers import attribute, padded
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.padding import Limits, is_ragged, padded_space
@@ -285,7 +284,7 @@ def _by_member(roll: Roll, reader: Reader) -> dict[str, np.ndarray]:
     """
     assert reader.kept is not None
     each = _for_each(roll, reader.info, roll.infos)
-    arrays = info_arrays.stacked(each, {k: np.shape(x) for own in each for k, x in own.items()})
+    arrays = stacked_infos(each, {k: np.shape(x) for own in each for k, x in own.items()})
     for key, value in named_numbers(roll.common, reader.kept.named).items():
         arrays[key] = np.array([value] + [np.nan] * (len(each) - 1), np.float32)
     return arrays
