@@ -1,6 +1,6 @@
 """Walking Gymnasium spaces as trees, and storing them as JSON."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -135,6 +135,20 @@ def unstack(space: Space, action: Action) -> list[Action]:
         return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
     assert isinstance(space, Tuple)
     return list(zip(*map(unstack, space.spaces, action), strict=True))
+
+
+def identity(space: Space) -> Hashable:
+    """Return a value that is equal only for equal spaces. Gymnasium's own `==` has a tolerance."""
+    if isinstance(space, Dict):
+        return type(space), *((key, identity(space[key])) for key in sorted(space.spaces))
+    if isinstance(space, Tuple):
+        return type(space), *map(identity, space.spaces)
+    if isinstance(space, Box):
+        arrays: Iterable = space.low, space.high, space.bounded_below, space.bounded_above
+    else:
+        assert isinstance(space, Discrete | MultiDiscrete | MultiBinary)
+        arrays = categories(space)
+    return type(space), space.shape, space.dtype, *(array.tobytes() for array in arrays)
 
 
 def interchangeable(first: Space, second: Space) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import flax.linen as nn
 import jax
@@ -141,6 +141,17 @@ class Agent:
         self.model: Model = (
             built_in if model is None else OwnModel(model, architecture, observation_space)
         )
+
+    @property
+    def identity(self) -> Hashable:
+        """A value that is equal for agents that compute the same, or None with a user's module."""
+        if self.has_own_network or self.has_own_model:
+            return None
+        assert isinstance(self.model, BuiltInModel)
+        module = self.model.module
+        both = map(spaces.identity, (self.observation_space, self.actions.space))
+        # A resized team's model keeps the architecture that it was trained with.
+        return *both, self.architecture, module.architecture, module.hands_over, module.one_baseline
 
     @property
     def has_memory(self) -> bool:

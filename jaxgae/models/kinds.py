@@ -1,7 +1,7 @@
 """A team with one policy for each kind of member, put together from an ordinary agent for each."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -234,6 +234,11 @@ class KindsAgent(Agent):
         each = [by_kind[roles[name]] for name in names]
         seen, taken = [own.observation_space for own in each], [own.actions.space for own in each]
         return cls(Roster.of(names, seen, taken).with_roles(roles), by_kind)
+
+    @property
+    def identity(self) -> Hashable:
+        each = [kind.agent.identity for kind in self.kinds]
+        return None if None in each else (self.roster.names, self._places, self.architecture, *each)
 
     @property
     def rules_out_padding(self) -> bool:
