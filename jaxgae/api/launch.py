@@ -23,7 +23,7 @@ from jaxgae.evaluation.evaluator import Evaluator
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.models.actions import Exploration
 from jaxgae.models.architecture import Architecture
-from jaxgae.reports import trackers
+from jaxgae.reports import logs
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines, resources
 from jaxgae.training.interrupts import Interrupts
@@ -125,7 +125,7 @@ def compiled_run(
 
 def check_loggers(config: Config, folder: RunFolder | None) -> None:
     for name in config.loggers:
-        require(trackers.PACKAGES[name], name)
+        require(logs.PACKAGES[name], name)
         if folder is None:
             raise ConfigError(f"the {name} logger writes into the run folder: pass out=")
 
@@ -137,7 +137,7 @@ def tracking(journal: Journal, description: dict[str, Any]) -> Iterator[None]:
         journal.trackers = [
             stack.enter_context(
                 contextlib.closing(
-                    trackers.open_tracker(name, journal.folder.path, description, journal.rows)
+                    logs.open_tracker(name, journal.folder.path, description, journal.rows)
                 )
             )
             for name in set(description.get("loggers", ()))

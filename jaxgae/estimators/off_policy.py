@@ -4,12 +4,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxgae.estimators.advantages import Estimates
-from jaxgae.estimators.checks import Numbers, as_discount, as_factor, as_scalar
+from jaxgae.estimators.checks import Numbers, as_discount, as_factor, as_scalar, estimate
 from jaxgae.estimators.decay import Factor, RewardAt, rate_of
-from jaxgae.estimators.dispatch import estimate
-from jaxgae.estimators.recurrence import Method, Terms, solve_backward, weigh
-from jaxgae.estimators.steps import LamPer, Options, Steps, nan_where_invalid, residuals, traces
+from jaxgae.estimators.multistep import Estimates
+from jaxgae.estimators.recurrence import (
+    LamPer,
+    Method,
+    Options,
+    Steps,
+    Terms,
+    nan_where_invalid,
+    residuals,
+    solve_backward,
+    traces,
+    weigh,
+)
 
 
 def vtrace(

@@ -7,12 +7,16 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxgae.exact.chains import Worth, worth_of
-from jaxgae.exact.constrained import constrained_policy
-from jaxgae.exact.program import Constraints, read_limits
-from jaxgae.exact.search import SAME_RATE, best_policy
-from jaxgae.exact.steps import Steps, expected_figures, expected_steps
-from jaxgae.exact.tables import SUM_TOLERANCE, Tables, as_floats
+from jaxgae.exact.linear_program import Constraints, constrained_policy, read_limits
+from jaxgae.exact.policy_iteration import SAME_RATE, Worth, best_policy, worth_of
+from jaxgae.exact.tables import (
+    SUM_TOLERANCE,
+    Steps,
+    Tables,
+    as_floats,
+    expected_figures,
+    expected_steps,
+)
 
 _LONGEST_WAIT = 1e13
 

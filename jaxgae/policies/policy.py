@@ -35,7 +35,7 @@ from jaxgae.models.sets import by_path, tables_of
 from jaxgae.policies import serialization
 from jaxgae.policies.export import export_policy
 from jaxgae.policies.inputs import Batch, Call, Given, Reader, context_of
-from jaxgae.policies.onnx.policy import as_onnx
+from jaxgae.policies.onnx.export import as_onnx
 
 
 class Placed(Record):

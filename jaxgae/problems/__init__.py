@@ -3,20 +3,11 @@
 from collections.abc import Callable
 
 from jaxgae.envs.protocol import Env
-from jaxgae.problems.acrobot import Acrobot
-from jaxgae.problems.admission import Admission
-from jaxgae.problems.cart_pole import CartPole
-from jaxgae.problems.criss_cross import CrissCross
-from jaxgae.problems.frozen_lake import FrozenLake
-from jaxgae.problems.job_crew import JobCrew
-from jaxgae.problems.job_selection import JobSelection
-from jaxgae.problems.job_shop.shop import JobShop
-from jaxgae.problems.maintenance import Maintenance
-from jaxgae.problems.pendulum import Pendulum
-from jaxgae.problems.queueing.network import QueueingNetwork
-from jaxgae.problems.replacement import Replacement
-from jaxgae.problems.sacrifice import Sacrifice
-from jaxgae.problems.two_state import TwoState
+from jaxgae.problems.classic_control import Acrobot, CartPole, FrozenLake, Pendulum
+from jaxgae.problems.job_shop import JobShop
+from jaxgae.problems.queueing import CrissCross, QueueingNetwork
+from jaxgae.problems.semi_markov import Admission, JobSelection, Maintenance, Replacement, TwoState
+from jaxgae.problems.teams import JobCrew, Sacrifice
 
 # By the id that a config gives them.
 BUILT_IN: dict[str, Callable[..., Env]] = {

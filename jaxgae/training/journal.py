@@ -10,7 +10,7 @@ from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.learners.state import Start, State
 from jaxgae.models.agent import Agent
 from jaxgae.reports import plots
-from jaxgae.reports.trackers import Tracker
+from jaxgae.reports.logs import Tracker
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import Row, RunFolder, flush_to_disk
 from jaxgae.training.results import Best

@@ -21,7 +21,7 @@ from jaxgae.evaluation.verdicts import (
 )
 from jaxgae.learners.measures import Constraint
 from jaxgae.models.agent import Weights
-from jaxgae.reports.trends import describe_trend
+from jaxgae.reports.logs import describe_trend
 from jaxgae.storage.folder import Row
 from jaxgae.training.journal import Journal
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from jaxgae.envs import JobShop
-from jaxgae.problems.job_shop.schedule import Schedule
+from jaxgae.problems.job_shop import Schedule
 
 MACHINES, TIMES = ((0, 1, 2), (2, 0, 1)), ((3, 12, 2), (4, 1, 7))
 PAIRS = "2 3\n0 3 1 12 2 2\n2 4 0 1 1 7\n"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxgae.estimators.advantages import gae_from_rates
 from jaxgae.estimators.decay import decay, discounted_span, rate_of, reward_weight
+from jaxgae.estimators.multistep import gae_from_rates
 from tests.estimators import reference
 
 DURATIONS = np.array([0, 1e-6, 0.14, 0.15, 1, 30], np.float32)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from jaxgae.exact import Tables, evaluate, search, solve
-from jaxgae.exact.chains import worth_of
+from jaxgae.exact import Tables, evaluate, policy_iteration, solve
+from jaxgae.exact.policy_iteration import worth_of
 
 AVERAGE = {"objective": "average"}
 
@@ -241,7 +241,7 @@ def test_a_long_corridor_takes_a_few_evaluations(slip, back, objective, monkeypa
         assert next(budget, None) is not None
         return worth_of(*arguments, **options)
 
-    monkeypatch.setattr(search, "worth_of", counted)
+    monkeypatch.setattr(policy_iteration, "worth_of", counted)
     assert solve(corridor(20_000, slip, back), **objective).policy.all()
 
 

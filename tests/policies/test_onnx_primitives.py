@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from jaxgae import ConfigError
-from jaxgae.policies.onnx.writing import serialized
+from jaxgae.policies.onnx.export import serialized
 
 RANDOM = np.random.default_rng(0)
 X = np.float32(RANDOM.normal(0, 2, (3, 4, 6)))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxgae
-from jaxgae.reports.trends import describe_trend
+from jaxgae.reports.logs import describe_trend
 
 PROGRESS = np.linspace(0, 1, 100)
 

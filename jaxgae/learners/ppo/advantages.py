@@ -21,8 +21,8 @@ from jaxgae.core.types import (
     Scalar,
     Values,
 )
-from jaxgae.estimators.advantages import gae_from_rates
 from jaxgae.estimators.decay import RewardAt, decay, discounted_span
+from jaxgae.estimators.multistep import gae_from_rates
 from jaxgae.learners.collector import next_contexts
 from jaxgae.learners.credit import Credit
 from jaxgae.learners.metrics import running_totals

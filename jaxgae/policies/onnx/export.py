@@ -1,6 +1,7 @@
 """A policy's inputs and outputs in an ONNX file, by name. docs/policies.md lists them."""
 
 import collections
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,19 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from jaxgae.core import spaces
-from jaxgae.core.errors import ConfigError
+from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import Noise, Numbers, PyTree
 from jaxgae.models.agent import Agent
 from jaxgae.policies.export import Act, one_row
-from jaxgae.policies.onnx.writing import Named, serialized
+from jaxgae.policies.onnx.graph import UNSUPPORTED, Like, Node, Translator, held
+from jaxgae.policies.onnx.primitives import COMPUTATIONS, MOVES
 
 # A uniform number of exactly 0 or 1 would make infinite noise.
 _MARGIN = 2.0**-24
+# The oldest with bitwise operators and scatters by maximum, and the file version that came with it.
+_OPSET, _IR_VERSION = 18, 8
+
+Named = dict[str, Numbers]
 
 
 def as_onnx(act: Act, agent: Agent, explores: bool, masked: bool | None) -> bytes:
@@ -70,3 +76,60 @@ def _noise(agent: Agent, uniform: jax.Array) -> Noise:
 def _normal(first: jax.Array, second: jax.Array) -> jax.Array:
     """The Box-Muller transform. JAX's inverse normal needs operators that ONNX lacks."""
     return jnp.sqrt(-2 * jnp.log(first)) * jnp.cos(2 * np.pi * second)
+
+
+def serialized(
+    function: Callable[[Named, Numbers], Named], inputs: Mapping[str, Like], draws: int = 0
+) -> bytes:
+    """`function` takes one row of the inputs, and `draws` fresh uniform numbers in [0, 1]."""
+    onnx = require("onnx", "onnx")
+    graph = Translator(MOVES, COMPUTATIONS)
+    given = {name: graph.input(name, like) for name, like in inputs.items()}
+    blank = np.zeros(draws, np.float32)
+    uniform: Numbers = blank
+    if draws:
+        # One node draws them all, since a runtime may give several nodes related seeds.
+        uniform = graph.apply("RandomUniformLike", blank, graph.full(blank))
+    outputs, ends = graph.call(function, given, uniform), {}
+    for name, value in outputs.items():
+        ends[name] = graph.recast(graph.full(value), held(value.dtype), value.dtype)
+    nodes, used = _needed(graph.nodes, set(ends.values()))
+    nodes += [(Node("Identity", (end,), ()), (name,)) for name, end in ends.items()]
+    helper, code = onnx.helper, onnx.helper.np_dtype_to_tensor_dtype
+
+    def declared(values: Mapping[str, Like]) -> list:
+        return [
+            helper.make_tensor_value_info(name, code(np.dtype(x.dtype)), ["batch", *x.shape])
+            for name, x in values.items()
+        ]
+
+    def made(node: Node, names: tuple[str, ...]) -> object:
+        own = {key: code(x) if isinstance(x, np.dtype) else x for key, x in node.attributes}
+        return helper.make_node(node.operator, node.inputs, names, **own)
+
+    arrays = [onnx.numpy_helper.from_array(x, n) for n, x in graph.constants.items() if n in used]
+    return helper.make_model(
+        helper.make_graph(
+            [made(*node) for node in nodes], "policy", declared(inputs), declared(outputs), arrays
+        ),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="jaxgae",
+    ).SerializeToString()
+
+
+def _needed(
+    nodes: Mapping[Node, tuple[str, ...]], ends: set[str]
+) -> tuple[list[tuple[Node, tuple[str, ...]]], set[str]]:
+    """Return the nodes that the ends depend on, and the names that those read."""
+    kept, used = [], set(ends)
+    for node, names in reversed([*nodes.items()]):
+        if used.intersection(names):
+            kept.append((node, names))
+            used.update(node.inputs)
+    if missing := {dict(x.attributes)["what"] for x, _ in kept if x.operator == UNSUPPORTED}:
+        raise ConfigError(
+            f"this policy uses JAX's {', '.join(sorted(missing))}, which has no ONNX translation: "
+            "compute that another way, or use policy.export()"
+        )
+    return kept[::-1], used

@@ -1,1 +1,0 @@
-"""The job shop: its instances, dispatching, and the schedules that come of it."""

@@ -1,1 +1,0 @@
-"""Multiclass queueing networks, with their presets, standard rules and exact tables."""
