@@ -3,19 +3,24 @@
 JAX keeps a program for as long as its function lives, and every run makes new functions. So
 programs are kept here by what they compute. For our own code, the settings say what that is. A
 user's code may read any attribute, closure or global, so it is traced again and the traces are
-compared. Nothing is looked up in a user's objects, and none is kept alive.
+compared. Nothing is looked up in a user's objects.
 """
 
+import dataclasses
 import functools
 import hashlib
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import flax
 import jax
 import numpy as np
+import optax
 from jax.extend import core
 
+import jaxgae
 from jaxgae.core import backend
 from jaxgae.core.records import is_key, is_traced
 from jaxgae.core.types import Numbers, PyTree
@@ -24,6 +29,12 @@ from jaxgae.core.types import Numbers, PyTree
 MOST_PROGRAMS = 64
 # Their other parameters say how to differentiate or batch them, and are new in each trace.
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint"
+# Code that reads nothing that a user could change.
+_LIBRARIES = tuple(each.__path__[0] + os.sep for each in (jax, flax, optax, jaxgae))
+
+# JAX keeps traces too, as of a user's jitted helper, but looks them up under this context.
+_context, _generation = jax.make_user_context(), [0]
+_met: weakref.WeakSet[core.Jaxpr] = weakref.WeakSet()
 
 
 class Program:
@@ -35,56 +46,72 @@ class Program:
 
     def __init__(self, function: Callable, *reads: Hashable, **options: Any) -> None:
         self._function, self._options = function, options
-        self._caller, self._by_shapes = _Caller(self), dict[Hashable, Any]()
+        self._by_shapes: dict[Hashable, _Shared] = {}
         self._shared = None
-        if any(each is None for each in reads):
-            self._function = jax.jit(function, inline=True)
-        else:
-            self._shared = self._jitted((function.__code__, function.__qualname__, *reads))
+        if all(each is not None for each in reads):
+            identity = function.__code__, function.__qualname__, *reads
+            self._shared = _Shared(function, identity, options)
 
     def __call__(self, *arguments: PyTree) -> PyTree:
         if self._shared is None and is_traced(arguments):
             # The caller is what gets compiled, and it may use the rules that a fingerprint omits.
             return self._function(*arguments)
-        return (self._shared or self._found(arguments))(self._caller, *arguments)
+        shared = self._shared or self._found(arguments)
+        return shared.jitted(shared.caller, *arguments)
 
     def trace(self, *arguments: PyTree) -> jax.stages.Traced:
         """The arguments need have only shapes."""
-        return (self._shared or self._found(arguments)).trace(self._caller, *arguments)
+        shared = self._shared or self._found(arguments)
+        return shared.jitted.trace(shared.caller, *arguments)
 
-    def _found(self, arguments: PyTree) -> Any:
+    def _found(self, arguments: PyTree) -> "_Shared":
         leaves, tree = jax.tree.flatten(arguments)
         shapes = tree, *map(jax.typeof, leaves)
         if shapes not in self._by_shapes:
-            self._by_shapes[shapes] = self._jitted(fingerprint(self._function, *arguments))
+            self._by_shapes[shapes] = _Shared(*traced(self._function, *arguments), self._options)
         return self._by_shapes[shapes]
 
-    def _jitted(self, identity: Hashable) -> Any:
-        leaves, tree = jax.tree.flatten(self._options)
-        slot = [] if identity is None else _slot(identity, backend.profile(), tree, *leaves)
-        if not slot:
-            options = dict(self._options)
-            if "donate_argnums" in options:
-                options["donate_argnums"] = [index + 1 for index in options["donate_argnums"]]
 
-            def program(caller: _Caller, *arguments: PyTree) -> PyTree:
-                return caller.program()._function(*arguments)  # type: ignore[union-attr]
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    """Equal only for traces that compute the same. A callback to Python equals only itself."""
 
-            slot.append(jax.jit(program, static_argnums=0, **options))
-        return slot[0]
+    equations: "_Hashed"
+    callbacks: tuple[Callable, ...]
 
 
-def fingerprint(function: Any, *arguments: PyTree) -> Hashable:
-    """Return a value that is equal only for jitted functions that compute the same here.
+def traced(function: Callable, *arguments: PyTree) -> tuple[Any, Fingerprint | None]:
+    """Trace a function as it is now. Return it jitted, which keeps that trace, and a fingerprint.
 
-    It is None where that cannot be known, as for one that closes over traced values.
+    There is none where it cannot be known, as for a function that closes over traced values.
     """
-    traced = function.trace(*arguments)
-    try:
-        trees = jax.tree.structure(arguments), jax.tree.structure(traced.out_info)
-        return _Fingerprint((_described(traced.jaxpr, {}), *trees))
-    except TypeError:
-        return None
+
+    def attempt() -> tuple[Any, Fingerprint | None, set[core.Jaxpr]]:
+        def current(*arguments: PyTree) -> PyTree:
+            with _context(_generation[0]):
+                return function(*arguments)
+
+        jitted, reader = jax.jit(current, inline=True), _Reader()
+        try:
+            trace = jitted.trace(*arguments)
+        except Exception:
+            _generation[0] += 1  # What JAX kept of this attempt is not among those met.
+            raise
+        try:
+            trees = jax.tree.structure(arguments), jax.tree.structure(trace.out_info)
+            found = Fingerprint(_Hashed(reader(trace.jaxpr), *trees), tuple(reader.callbacks))
+            hash(found)
+        except TypeError:
+            return jitted, None, reader.of_users
+        return jitted, found, reader.of_users
+
+    jitted, fingerprint, nested = attempt()
+    # JAX never frees a generation's traces, so a new one begins only if an old trace was served.
+    if any(jaxpr in _met for jaxpr in nested):
+        _generation[0] += 1
+        jitted, fingerprint, nested = attempt()
+    _met.update(nested)
+    return jitted, fingerprint
 
 
 def forget() -> None:
@@ -97,11 +124,28 @@ def _slot(*identity: Hashable) -> list:
     return []
 
 
+class _Shared:
+    """One jitted function for all that have this identity. It keeps none of them alive."""
+
+    def __init__(self, function: Callable, identity: Hashable, options: dict[str, Any]) -> None:
+        self._function, self.caller = function, _Caller(function)
+        leaves, tree = jax.tree.flatten(options)
+        slot = [] if identity is None else _slot(identity, backend.profile(), tree, *leaves)
+        if not slot:
+
+            def program(caller: _Caller, *arguments: PyTree) -> PyTree:
+                return caller.function()(*arguments)
+
+            donated = [1 + index for index in options.get("donate_argnums", ())]
+            slot.append(jax.jit(program, static_argnums=0, **options | {"donate_argnums": donated}))
+        self.jitted = slot[0]
+
+
 class _Caller:
     """JAX takes all of these for equal, and traces the one at hand if it lacks a program."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = weakref.ref(program)
+    def __init__(self, function: Callable) -> None:
+        self.function: Any = weakref.ref(function)
 
     def __hash__(self) -> int:
         return 0
@@ -110,8 +154,8 @@ class _Caller:
         return True
 
 
-class _Fingerprint:
-    def __init__(self, parts: tuple) -> None:
+class _Hashed:
+    def __init__(self, *parts: Hashable) -> None:
         self._parts, self._hash = parts, hash(parts)
 
     def __hash__(self) -> int:
@@ -119,44 +163,54 @@ class _Fingerprint:
 
     def __eq__(self, other: object) -> bool:
         try:
-            return isinstance(other, _Fingerprint) and self._parts == other._parts
+            return isinstance(other, _Hashed) and self._parts == other._parts
         except ValueError:  # JAX cannot compare trees whose static fields hold arrays.
             return False
 
 
-def _described(value: Any, known: dict[Any, Hashable]) -> Hashable:
-    """Spell out a jaxpr. A callback to Python stays as it is, and so equals only itself."""
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        if value not in known:
-            known[value] = _Fingerprint(_equations(value, known))
-        return known[value]
-    if isinstance(value, tuple | list):
-        return tuple(_described(each, known) for each in value)
-    return _digest(value) if isinstance(value, np.ndarray | jax.Array) else value
+class _Reader:
+    """Spells out a jaxpr as nested tuples, and notes the parts that are traces of users' code."""
 
+    def __init__(self) -> None:
+        self.callbacks: list[Callable] = []
+        self.of_users: set[core.Jaxpr] = set()
+        self._known: dict[Any, _Hashed] = {}
 
-def _equations(closed: Any, known: dict[Any, Hashable]) -> tuple:
-    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-    numbers: dict[core.Var, int] = {}
+    def __call__(self, value: Any) -> Hashable:
+        if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            if value not in self._known:
+                self._known[value] = self._equations(value)
+            return self._known[value]
+        if isinstance(value, tuple | list):
+            return tuple(map(self, value))
+        if callable(value):
+            self.callbacks.append(value)
+            return None
+        return _digest(value) if isinstance(value, np.ndarray | jax.Array) else value
 
-    def named(variables: list) -> tuple:
-        return tuple(
-            (x.aval, _digest(x.val))
-            if isinstance(x, core.Literal)
-            else (x.aval, numbers.setdefault(x, len(numbers)))
-            for x in variables
-        )
+    def _equations(self, closed: Any) -> _Hashed:
+        jaxpr, numbers = getattr(closed, "jaxpr", closed), dict[core.Var, int]()
+        if (file := jaxpr.debug_info.func_filename) and not file.startswith(_LIBRARIES):
+            self.of_users.add(jaxpr)
 
-    lines: list[Hashable] = [*map(_digest, constants), named([*jaxpr.constvars, *jaxpr.invars])]
-    for step in jaxpr.eqns:
-        settings = [
-            (name, _described(value, known))
-            for name, value in sorted(step.params.items())
-            if step.primitive.name not in _WITH_RULES
-            or isinstance(value, core.Jaxpr | core.ClosedJaxpr)
-        ]
-        lines.append((step.primitive, named(step.invars), named(step.outvars), *settings))
-    return *lines, named(jaxpr.outvars)
+        def named(variables: list) -> tuple:
+            return tuple(
+                (x.aval, _digest(x.val))
+                if isinstance(x, core.Literal)
+                else (x.aval, numbers.setdefault(x, len(numbers)))
+                for x in variables
+            )
+
+        lines: list[Hashable] = [named([*jaxpr.constvars, *jaxpr.invars])]
+        for step in jaxpr.eqns:
+            settings = [
+                (name, self(value))
+                for name, value in sorted(step.params.items())
+                if step.primitive.name not in _WITH_RULES
+                or isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+            ]
+            lines.append((step.primitive, named(step.invars), named(step.outvars), *settings))
+        return _Hashed(*lines, named(jaxpr.outvars), *map(_digest, getattr(closed, "consts", ())))
 
 
 def _digest(value: Numbers) -> Hashable:
