@@ -13,7 +13,8 @@ import typer
 
 import jaxgae
 from jaxgae.cli import process
-from jaxgae.cli.output import plain_messages, print_ranking, print_scores, print_summary
+from jaxgae.cli.process import plain_messages
+from jaxgae.reports import tables
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -126,7 +127,7 @@ def evaluate(
     scores = list(map(dict(zip(good, scored, strict=True)).get, range(len(failures))))
     seeds = range(config.seed, config.seed + len(failures))
     limits = summarize_constraints(constraints_of(config), scores)
-    print_scores(seeds, summarize_scores(scores), failures, limits)
+    typer.echo(tables.seed_scores(seeds, summarize_scores(scores), failures, limits))
 
 
 @app.command()
@@ -226,7 +227,7 @@ def sweep(
             read_settings(config, fixed), swept, out=out, rank_by=rank_by, progress=True
         )
     if jax.process_index() == 0:
-        print_ranking(ranked.ranked_by, ranked.table)
+        typer.echo(tables.ranking(ranked.ranked_by, ranked.table))
         typer.echo(f"sweep folder: {out}")
     if all(row["failed_seeds"] for row in ranked.table):
         raise typer.Exit(1)
@@ -269,6 +270,6 @@ def _new_folder(config: str) -> Path:
 
 def _finish(summary: dict[str, Any], run_dir: Path) -> None:
     if jax.process_index() == 0:
-        print_summary(summary, run_dir)
+        typer.echo(f"{tables.run_summary(summary)}\nrun folder: {run_dir}")
     if any(summary["failures"]):
         raise typer.Exit(1)

@@ -1,18 +1,50 @@
-"""Setting up JAX for the command's own process. The library never does this."""
+"""The command's process: JAX's settings, messages and exit codes. The library sets none of them."""
 
 import atexit
+import contextlib
 import gc
 import os
+import shlex
+import signal
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import typer
 
-from jaxgae.core.errors import ConfigError
+from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.training import resources
 
 _MOST_CPU_DEVICES = 8
 _CACHE_BYTES = 10**9
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
+
+@contextlib.contextmanager
+def plain_messages(run_dir: Path | None = None) -> Iterator[None]:
+    """Show expected errors and all warnings as a line of text."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
+        try:
+            yield
+        except (ConfigError, TrainingError, OSError) as error:
+            from jaxgae.training.machines import MachineLost  # Slow to import.
+
+            typer.echo(f"error: {error}", err=True)
+            if isinstance(error, MachineLost):
+                os._exit(1)  # All is saved and closed, and at exit JAX would wait for that machine.
+            raise typer.Exit(2 if isinstance(error, ConfigError) else 1) from None
+        except (KeyboardInterrupt, SystemExit) as stop:
+            if isinstance(stop, SystemExit) and stop.code != 128 + signal.SIGTERM:
+                typer.echo(f"error: the environment called sys.exit({stop.code!r})", err=True)
+                raise typer.Exit(1) from None
+            place = shlex.quote(str(run_dir and run_dir.absolute()))
+            if run_dir and (run_dir / "config.json").exists():
+                typer.echo(f"stopped; to go on: jaxgae resume {place}", err=True)
+            elif run_dir and (run_dir / "plan.json").exists():
+                typer.echo(f"stopped; to go on, repeat the command with --out {place}", err=True)
+            raise
 
 
 def tune_cpu_backend() -> None:

@@ -1,4 +1,4 @@
-"""Checks of the estimators' arguments.
+"""Checks of an estimator's arguments, on the way to its compiled, time-major core.
 
 They use NumPy, so a concrete value is checked even in the middle of a traced function. A traced
 scalar that is out of range becomes NaN.
@@ -20,6 +20,53 @@ from jaxgae.estimators.recurrence import LamPer, Method, Options, Steps
 
 Array: TypeAlias = jax.Array | np.ndarray
 Numbers: TypeAlias = ArrayLike | Sequence["Numbers"]
+
+Result = TypeVar("Result")
+Scalars: TypeAlias = tuple[Factor | ArrayLike, ...]
+
+_FLAGS = ("terminated", "truncated")
+_DEFAULTS = {
+    "values": 0.0,
+    "next_values": 0.0,
+    "durations": 1.0,
+    "terminated": False,
+    "truncated": False,
+}
+
+
+def estimate(
+    core: Callable[..., Result],
+    parameters: Scalars,
+    options: Options,
+    **inputs: Numbers | None,
+) -> Result:
+    """Check `options` and `inputs`, then return `core(steps, options, *parameters)`.
+
+    Args:
+        core: An estimator for `Steps` that have one float type and time on axis 0.
+        parameters: Its scalars, such as gamma, already checked.
+        options: As the user gave them.
+        inputs: Fields of `Steps`, as the user gave them.
+    """
+    check_choice("lam_per", options.lam_per, LamPer)
+    check_choice("reward_at", options.reward_at, RewardAt)
+    check_choice("method", options.method, Method)
+    if options.stop_gradient not in (True, False):
+        raise TypeError(f"stop_gradient must be True or False, got {options.stop_gradient!r}")
+
+    arrays = _checked_arrays(inputs)
+    time_axis = checked_time_axis(options.time_axis, "rewards", arrays["rewards"])
+    dtype = _float_type(
+        array.dtype
+        for name, array in arrays.items()
+        # A bare Python number, traced or not, has no precision of its own.
+        if type(inputs[name]) is not float and not getattr(array, "weak_type", False)
+    )
+    for name, array in arrays.items():
+        # Left to JAX, 64-bit integers such as nanoseconds would wrap around to 32 bits.
+        if isinstance(array, np.ndarray) and name not in _FLAGS:
+            arrays[name] = array.astype(dtype, copy=False)
+    return _run(core, options._replace(time_axis=time_axis), dtype, arrays, parameters)
 
 
 def as_array(name: str, numbers: Numbers | None) -> Array:
@@ -139,54 +186,6 @@ def _refuse(name: str, requirement: str, array: np.ndarray, valid: np.ndarray) -
     index = np.unravel_index(np.argmin(valid), array.shape)
     place = f" at index {[int(position) for position in index]}" if index else ""
     raise ValueError(f"{name} must be {requirement}, got {array[index]}{place}")
-
-
-Result = TypeVar("Result")
-Scalars: TypeAlias = tuple[Factor | ArrayLike, ...]
-
-_FLAGS = ("terminated", "truncated")
-_DEFAULTS = {
-    "values": 0.0,
-    "next_values": 0.0,
-    "durations": 1.0,
-    "terminated": False,
-    "truncated": False,
-}
-
-
-def estimate(
-    core: Callable[..., Result],
-    parameters: Scalars,
-    options: Options,
-    **inputs: Numbers | None,
-) -> Result:
-    """Check `options` and `inputs`, then return `core(steps, options, *parameters)`.
-
-    Args:
-        core: An estimator for `Steps` that have one float type and time on axis 0.
-        parameters: Its scalars, such as gamma, already checked.
-        options: As the user gave them.
-        inputs: Fields of `Steps`, as the user gave them.
-    """
-    check_choice("lam_per", options.lam_per, LamPer)
-    check_choice("reward_at", options.reward_at, RewardAt)
-    check_choice("method", options.method, Method)
-    if options.stop_gradient not in (True, False):
-        raise TypeError(f"stop_gradient must be True or False, got {options.stop_gradient!r}")
-
-    arrays = _checked_arrays(inputs)
-    time_axis = checked_time_axis(options.time_axis, "rewards", arrays["rewards"])
-    dtype = _float_type(
-        array.dtype
-        for name, array in arrays.items()
-        # A bare Python number, traced or not, has no precision of its own.
-        if type(inputs[name]) is not float and not getattr(array, "weak_type", False)
-    )
-    for name, array in arrays.items():
-        # Left to JAX, 64-bit integers such as nanoseconds would wrap around to 32 bits.
-        if isinstance(array, np.ndarray) and name not in _FLAGS:
-            arrays[name] = array.astype(dtype, copy=False)
-    return _run(core, options._replace(time_axis=time_axis), dtype, arrays, parameters)
 
 
 def _checked_arrays(inputs: dict[str, Numbers | None]) -> dict[str, Array]:

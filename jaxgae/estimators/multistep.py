@@ -7,8 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxgae.estimators import checks
-from jaxgae.estimators.checks import Numbers, as_discount, as_factor, estimate
+from jaxgae.estimators.checks import (
+    Array,
+    Numbers,
+    as_array,
+    as_discount,
+    as_factor,
+    check_durations,
+    checked_time_axis,
+    estimate,
+)
 from jaxgae.estimators.decay import Factor, RewardAt
 from jaxgae.estimators.recurrence import (
     LamPer,
@@ -100,7 +108,7 @@ def gae(
     [1.8125, 7.0, 3.75]
     """
     return estimate(
-        gae_of_steps,
+        _gae_of_steps,
         (as_discount(gamma, discount_rate), as_factor("lam", lam)),
         Options(lam_per, reward_at, method, time_axis, stop_gradient),
         rewards=rewards,
@@ -150,44 +158,6 @@ def td_errors(
         terminated=terminated,
         truncated=truncated,
     )
-
-
-def gae_from_rates(
-    rewards: jax.Array,
-    values: jax.Array,
-    next_values: jax.Array,
-    durations: jax.Array,
-    terminated: jax.Array,
-    truncated: jax.Array,
-    *,
-    discount_rate: ArrayLike,
-    trace_rate: ArrayLike,
-    lam_per: LamPer,
-    method: Method = "auto",
-) -> Estimates:
-    """Return `gae` for a learner, which holds -ln(gamma) and -ln(lam) and has checked them.
-
-    Time is on axis 0, the flags are boolean and the rewards are already weighted. Gradients are
-    not stopped. A bad duration gives NaN.
-    """
-    steps = Steps(rewards, values, next_values, jnp.asarray(durations), terminated, truncated)
-    options = Options(lam_per, method=method)
-    return gae_of_steps(steps, options, Factor(discount_rate), Factor(trace_rate))
-
-
-def gae_of_steps(steps: Steps, options: Options, gamma: Factor, lam: Factor) -> Estimates:
-    """Return `gae` for arguments that are already checked, with time on axis 0."""
-
-    def terms_of(rows: Steps) -> Terms:
-        errors = nan_where_invalid(residuals(rows, gamma, options.reward_at), rows, gamma, lam)
-        return errors, traces(rows, gamma, lam, options.lam_per)
-
-    advantages = solve_backward(terms_of, steps, options.method)
-    return Estimates(advantages, advantages + steps.values)
-
-
-def _td_errors_of_steps(steps: Steps, options: Options, gamma: Factor) -> jax.Array:
-    return nan_where_invalid(residuals(steps, gamma, options.reward_at), steps, gamma)
 
 
 def lambda_returns(
@@ -297,9 +267,9 @@ def discounted_cumsum(
     >>> [round(y, 3) for y in sums.tolist()]
     [13.0, 10.0, 8.0]
     """
-    amounts = checks.as_array("x", x)
-    axis = checks.checked_time_axis(time_axis, "x", amounts)
-    if durations is not None and (gaps := checks.as_array("durations", durations)).ndim:
+    amounts = as_array("x", x)
+    axis = checked_time_axis(time_axis, "x", amounts)
+    if durations is not None and (gaps := as_array("durations", durations)).ndim:
         durations = _one_per_amount(gaps, amounts.shape, axis)
     return estimate(
         _cumsum_of_steps,
@@ -310,26 +280,48 @@ def discounted_cumsum(
     )
 
 
-def _one_per_amount(durations: checks.Array, shape: tuple[int, ...], axis: int) -> checks.Array:
-    if durations.shape == shape:
-        return durations
-    one_fewer = (*shape[:axis], max(shape[axis] - 1, 0), *shape[axis + 1 :])
-    if durations.shape != one_fewer:
-        raise ValueError(
-            f"durations must have shape {shape} or {one_fewer} to match x, got {durations.shape}"
-        )
-    widths = [(0, int(each == axis)) for each in range(len(shape))]
-    if isinstance(durations, np.ndarray):
-        return np.pad(durations, widths)
-    # Inside a traced function the padded array is traced, so this is the last chance to check.
-    checks.check_durations("durations", durations)
-    return jnp.pad(durations, widths)
+def gae_from_rates(
+    rewards: jax.Array,
+    values: jax.Array,
+    next_values: jax.Array,
+    durations: jax.Array,
+    terminated: jax.Array,
+    truncated: jax.Array,
+    *,
+    discount_rate: ArrayLike,
+    trace_rate: ArrayLike,
+    lam_per: LamPer,
+    method: Method = "auto",
+) -> Estimates:
+    """Return `gae` for a learner, which holds -ln(gamma) and -ln(lam) and has checked them.
+
+    Time is on axis 0, the flags are boolean and the rewards are already weighted. Gradients are
+    not stopped. A bad duration gives NaN.
+    """
+    steps = Steps(rewards, values, next_values, jnp.asarray(durations), terminated, truncated)
+    options = Options(lam_per, method=method)
+    return _gae_of_steps(steps, options, Factor(discount_rate), Factor(trace_rate))
+
+
+def _gae_of_steps(steps: Steps, options: Options, gamma: Factor, lam: Factor) -> Estimates:
+    """Return `gae` for arguments that are already checked, with time on axis 0."""
+
+    def terms_of(rows: Steps) -> Terms:
+        errors = nan_where_invalid(residuals(rows, gamma, options.reward_at), rows, gamma, lam)
+        return errors, traces(rows, gamma, lam, options.lam_per)
+
+    advantages = solve_backward(terms_of, steps, options.method)
+    return Estimates(advantages, advantages + steps.values)
+
+
+def _td_errors_of_steps(steps: Steps, options: Options, gamma: Factor) -> jax.Array:
+    return nan_where_invalid(residuals(steps, gamma, options.reward_at), steps, gamma)
 
 
 def _lambda_returns_of_steps(
     steps: Steps, options: Options, gamma: Factor, lam: Factor
 ) -> jax.Array:
-    return gae_of_steps(steps, options, gamma, lam).targets
+    return _gae_of_steps(steps, options, gamma, lam).targets
 
 
 def _returns_of_steps(steps: Steps, options: Options, gamma: Factor) -> jax.Array:
@@ -341,4 +333,20 @@ def _returns_of_steps(steps: Steps, options: Options, gamma: Factor) -> jax.Arra
 
 def _cumsum_of_steps(steps: Steps, options: Options, gamma: Factor) -> jax.Array:
     """With lam = 1 and values of 0, which is what absent ones are, GAE is a discounted sum."""
-    return gae_of_steps(steps, options._replace(lam_per="decision"), gamma, Factor(0.0)).advantages
+    return _gae_of_steps(steps, options._replace(lam_per="decision"), gamma, Factor(0.0)).advantages
+
+
+def _one_per_amount(durations: Array, shape: tuple[int, ...], axis: int) -> Array:
+    if durations.shape == shape:
+        return durations
+    one_fewer = (*shape[:axis], max(shape[axis] - 1, 0), *shape[axis + 1 :])
+    if durations.shape != one_fewer:
+        raise ValueError(
+            f"durations must have shape {shape} or {one_fewer} to match x, got {durations.shape}"
+        )
+    widths = [(0, int(each == axis)) for each in range(len(shape))]
+    if isinstance(durations, np.ndarray):
+        return np.pad(durations, widths)
+    # Inside a traced function the padded array is traced, so this is the last chance to check.
+    check_durations("durations", durations)
+    return jnp.pad(durations, widths)

@@ -18,6 +18,12 @@ Constraints: TypeAlias = Mapping[str, Mapping[str, float | None]]
 _INFEASIBLE, _UNBOUNDED = 2, 3
 _TIGHT = {"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9}
 
+# Shares of all decisions, and relative differences of rates, below which the program is unsure.
+_UNUSED = 1e-9
+_NEGLIGIBLE = 1e-7
+_SAME_RATE = 1e-6
+_RARE = 1e-6
+
 
 class Limit(NamedTuple):
     """One side of a constraint: amounts @ frequencies <= most. A lower limit negates both."""
@@ -59,13 +65,53 @@ def read_limits(constraints: Constraints, figures: Mapping[str, np.ndarray]) -> 
     return limits
 
 
-def maximise(gains: np.ndarray, steps: Steps, rows: np.ndarray, limits: list[Limit]) -> Optimum:
+def constrained_policy(steps: Steps, allowed: np.ndarray, limits: list[Limit]) -> np.ndarray:
+    """Return [S, A] probabilities with the best reward rate within `limits`, from every state."""
+    rows = allowed.ravel()
+    if not steps.durations.any():
+        raise ValueError("no time passes in any step: give one a positive entry in durations")
+    best = _maximise(steps.rewards, steps, rows, limits)
+    if best.value == -math.inf:
+        raise ValueError(_why_infeasible(steps, rows, limits))
+    if best.value == math.inf:
+        raise ValueError(
+            "it pays to step for ever while no time passes: give one of those steps a positive "
+            "entry in durations"
+        )
+    frequencies = _attaining(best, best.value, steps, rows, limits)
+    if not frequencies.any():
+        raise ValueError(_needs_a_mixture(best, steps))
+    # States that cannot reach those need an optimum of their own, and a value as high.
+    while (cut_off := ~_can_reach(_visited(frequencies, steps), steps.moves(rows))).any():
+        theirs = rows & np.tile(cut_off, len(allowed))
+        found = _maximise(steps.rewards, steps, theirs, limits)
+        more = _attaining(found, best.value, steps, theirs, limits)
+        if not more.any():
+            raise ValueError(
+                "the result depends on the starting state: no stationary policy earns the best "
+                f"rate within the constraints, {best.value:.6g}, from state {cut_off.argmax()}. "
+                "The problem is multichain: connect its closed classes"
+            )
+        frequencies += more
+    priced = steps.rewards - best.prices @ [limit.amounts for limit in limits]
+    # In rare states the program can choose badly and hide the loss within its tolerance. If it did,
+    # the prices decide there too.
+    for trusted in (frequencies, frequencies * (frequencies > _RARE * frequencies.sum())):
+        policy = _completed(trusted, steps._replace(rewards=priced), allowed)
+        if not (
+            miss := _miss(policy, trusted, steps, [Limit(-steps.rewards, -best.value), *limits])
+        ):
+            return policy
+    raise ValueError(miss)
+
+
+def _maximise(gains: np.ndarray, steps: Steps, rows: np.ndarray, limits: list[Limit]) -> Optimum:
     """Find frequencies of the marked rows that leave each state as often as they enter it."""
     states, columns = steps.probabilities.shape[1], np.flatnonzero(rows)
     leaving = sparse.eye_array(states, format="csr")[columns % states]
     # HiGHS's tolerances are absolute, so time and each amount are put in units of their usual size.
-    time, unit = usual(steps.durations[columns]), usual(gains[columns])
-    units = np.array([usual(limit.amounts[columns]) for limit in limits])
+    time, unit = _usual(steps.durations[columns]), _usual(gains[columns])
+    units = np.array([_usual(limit.amounts[columns]) for limit in limits])
     amounts = np.reshape([limit.amounts[columns] for limit in limits], (-1, len(columns)))
     balance = (leaving - steps.probabilities[columns]).T
     result = scipy.optimize.linprog(
@@ -88,77 +134,6 @@ def maximise(gains: np.ndarray, steps: Steps, rows: np.ndarray, limits: list[Lim
     )
 
 
-def why_infeasible(steps: Steps, rows: np.ndarray, limits: list[Limit]) -> str:
-    """Name a limit that is out of reach alone, or else the first that earlier ones rule out."""
-    alone: list[tuple[Limit, list[Limit]]] = [(limit, []) for limit in limits]
-    in_turn = [(limit, limits[:index]) for index, limit in enumerate(limits) if index]
-    for limit, kept in alone + in_turn:
-        nearest = -maximise(-limit.amounts, steps, rows, kept).value
-        if limit.most < nearest < math.inf:
-            sign = 1 if limit.side == "at_most" else -1
-            others = ", ".join(dict.fromkeys(repr(other.key) for other in kept))
-            return (
-                f"no policy keeps {limit.key!r} {limit.side.replace('_', ' ')} "
-                f"{sign * limit.most:.6g} per unit of time"
-                + (f" within the limits on {others}" if kept else "")
-                + f": the nearest attainable is {sign * nearest + 0:.6g}"
-            )
-    return "no policy meets all of the constraints"
-
-
-def usual(amounts: np.ndarray) -> float:
-    """Return the middle size of those that are not 0, or 1 if all are."""
-    sizes = np.sort(np.abs(amounts[amounts != 0]))
-    return float(sizes[(len(sizes) - 1) // 2]) if sizes.size else 1.0
-
-
-# Shares of all decisions, and relative differences of rates, below which the program is unsure.
-_UNUSED = 1e-9
-_NEGLIGIBLE = 1e-7
-_SAME_RATE = 1e-6
-_RARE = 1e-6
-
-
-def constrained_policy(steps: Steps, allowed: np.ndarray, limits: list[Limit]) -> np.ndarray:
-    """Return [S, A] probabilities with the best reward rate within `limits`, from every state."""
-    rows = allowed.ravel()
-    if not steps.durations.any():
-        raise ValueError("no time passes in any step: give one a positive entry in durations")
-    best = maximise(steps.rewards, steps, rows, limits)
-    if best.value == -math.inf:
-        raise ValueError(why_infeasible(steps, rows, limits))
-    if best.value == math.inf:
-        raise ValueError(
-            "it pays to step for ever while no time passes: give one of those steps a positive "
-            "entry in durations"
-        )
-    frequencies = _attaining(best, best.value, steps, rows, limits)
-    if not frequencies.any():
-        raise ValueError(_needs_a_mixture(best, steps))
-    # States that cannot reach those need an optimum of their own, and a value as high.
-    while (cut_off := ~_can_reach(_visited(frequencies, steps), steps.moves(rows))).any():
-        theirs = rows & np.tile(cut_off, len(allowed))
-        found = maximise(steps.rewards, steps, theirs, limits)
-        more = _attaining(found, best.value, steps, theirs, limits)
-        if not more.any():
-            raise ValueError(
-                "the result depends on the starting state: no stationary policy earns the best "
-                f"rate within the constraints, {best.value:.6g}, from state {cut_off.argmax()}. "
-                "The problem is multichain: connect its closed classes"
-            )
-        frequencies += more
-    priced = steps.rewards - best.prices @ [limit.amounts for limit in limits]
-    # In rare states the program can choose badly and hide the loss within its tolerance. If it did,
-    # the prices decide there too.
-    for trusted in (frequencies, frequencies * (frequencies > _RARE * frequencies.sum())):
-        policy = _completed(trusted, steps._replace(rewards=priced), allowed)
-        if not (
-            miss := _miss(policy, trusted, steps, [Limit(-steps.rewards, -best.value), *limits])
-        ):
-            return policy
-    raise ValueError(miss)
-
-
 def _attaining(
     found: Optimum, value: float, steps: Steps, rows: np.ndarray, limits: list[Limit]
 ) -> np.ndarray:
@@ -176,9 +151,9 @@ def _attaining(
     while len(classes := _classes(frequencies, steps)) > 1:
         unused = 1.0 * (rows & ~_used(frequencies))
         # The cap stops a loop of instant steps from being taken without end.
-        other = maximise(unused, steps, rows, [*as_good, Limit(unused, frequencies.sum())])
+        other = _maximise(unused, steps, rows, [*as_good, Limit(unused, frequencies.sum())])
         if other.value <= _NEGLIGIBLE * frequencies.sum():
-            inside = [(maximise(steps.rewards, steps, part, limits), part) for part in classes]
+            inside = [(_maximise(steps.rewards, steps, part, limits), part) for part in classes]
             return np.sum(
                 [_attaining(best, value, steps, part, limits) for best, part in inside], 0
             )
@@ -251,4 +226,28 @@ def _can_reach(goals: np.ndarray, moves: sparse.csr_array) -> np.ndarray:
 def _slack(amounts: np.ndarray, frequencies: np.ndarray, steps: Steps) -> float:
     """Return how far the program's rate of `amounts` may be from the true one."""
     size = np.abs(amounts) @ frequencies
-    return _SAME_RATE * size + _NEGLIGIBLE * usual(amounts) / usual(steps.durations)
+    return _SAME_RATE * size + _NEGLIGIBLE * _usual(amounts) / _usual(steps.durations)
+
+
+def _why_infeasible(steps: Steps, rows: np.ndarray, limits: list[Limit]) -> str:
+    """Name a limit that is out of reach alone, or else the first that earlier ones rule out."""
+    alone: list[tuple[Limit, list[Limit]]] = [(limit, []) for limit in limits]
+    in_turn = [(limit, limits[:index]) for index, limit in enumerate(limits) if index]
+    for limit, kept in alone + in_turn:
+        nearest = -_maximise(-limit.amounts, steps, rows, kept).value
+        if limit.most < nearest < math.inf:
+            sign = 1 if limit.side == "at_most" else -1
+            others = ", ".join(dict.fromkeys(repr(other.key) for other in kept))
+            return (
+                f"no policy keeps {limit.key!r} {limit.side.replace('_', ' ')} "
+                f"{sign * limit.most:.6g} per unit of time"
+                + (f" within the limits on {others}" if kept else "")
+                + f": the nearest attainable is {sign * nearest + 0:.6g}"
+            )
+    return "no policy meets all of the constraints"
+
+
+def _usual(amounts: np.ndarray) -> float:
+    """Return the middle size of those that are not 0, or 1 if all are."""
+    sizes = np.sort(np.abs(amounts[amounts != 0]))
+    return float(sizes[(len(sizes) - 1) // 2]) if sizes.size else 1.0

@@ -18,6 +18,15 @@ _CART_TICK = 0.02
 _POSITION_LIMIT = 2.4
 _ANGLE_LIMIT = math.radians(12)
 
+_PENDULUM_TICK = 0.05
+_PENDULUM_MAX_SPIN = 8.0
+_MAX_TORQUE = 2.0
+
+_ACROBOT_TICK = 0.2
+_ACROBOT_MAX_SPINS = (4 * np.pi, 9 * np.pi)
+
+_MOVES = np.array([[0, -1], [1, 0], [0, 1], [-1, 0]])  # left, down, right, up
+
 
 class CartPole(Parameterised):
     """Gymnasium's CartPole-v1: push left (0) or right (1), and earn 1 a step until it falls.
@@ -79,11 +88,6 @@ class CartPole(Parameterised):
 
         fell = (jnp.abs(state[0]) > _POSITION_LIMIT) | (jnp.abs(state[2]) > _ANGLE_LIMIT)
         return state, TimeStep(observation=state.astype(jnp.float32), reward=1.0, terminated=fell)
-
-
-_PENDULUM_TICK = 0.05
-_PENDULUM_MAX_SPIN = 8.0
-_MAX_TORQUE = 2.0
 
 
 class Pendulum(Parameterised):
@@ -157,15 +161,6 @@ class Pendulum(Parameterised):
         return state, TimeStep(
             observation=_pendulum_observation(state), reward=reward, duration=duration
         )
-
-
-def _pendulum_observation(state: jax.Array) -> jax.Array:
-    angle, spin = state
-    return jnp.stack([jnp.cos(angle), jnp.sin(angle), spin], dtype=jnp.float32)
-
-
-_ACROBOT_TICK = 0.2
-_ACROBOT_MAX_SPINS = (4 * np.pi, 9 * np.pi)
 
 
 class Acrobot(Parameterised):
@@ -250,19 +245,6 @@ class Acrobot(Parameterised):
         return jnp.stack([shoulder_spin, elbow_spin, shoulder_change, elbow_change])
 
 
-def _acrobot_observation(state: jax.Array) -> jax.Array:
-    cos, sin = jnp.cos(state[:2]), jnp.sin(state[:2])
-    return jnp.stack([cos[0], sin[0], cos[1], sin[1], state[2], state[3]], dtype=jnp.float32)
-
-
-def _wrap_angle(angle: jax.Array) -> jax.Array:
-    """Return the same direction in [-pi, pi], leaving angles already there untouched."""
-    return angle - 2 * jnp.pi * jnp.round(angle / (2 * jnp.pi))
-
-
-_MOVES = np.array([[0, -1], [1, 0], [0, 1], [-1, 0]])  # left, down, right, up
-
-
 class FrozenLake(Parameterised):
     """Gymnasium's FrozenLake-v1: move left (0), down (1), right (2) or up (3); the goal pays 1.
 
@@ -335,6 +317,21 @@ class FrozenLake(Parameterised):
         shape = self._grid.shape
         reached = np.array(list(np.ndindex(shape)))[:, None] + _MOVES
         return np.ravel_multi_index((reached[..., 0], reached[..., 1]), shape, mode="clip")
+
+
+def _wrap_angle(angle: jax.Array) -> jax.Array:
+    """Return the same direction in [-pi, pi], leaving angles already there untouched."""
+    return angle - 2 * jnp.pi * jnp.round(angle / (2 * jnp.pi))
+
+
+def _pendulum_observation(state: jax.Array) -> jax.Array:
+    angle, spin = state
+    return jnp.stack([jnp.cos(angle), jnp.sin(angle), spin], dtype=jnp.float32)
+
+
+def _acrobot_observation(state: jax.Array) -> jax.Array:
+    cos, sin = jnp.cos(state[:2]), jnp.sin(state[:2])
+    return jnp.stack([cos[0], sin[0], cos[1], sin[1], state[2], state[3]], dtype=jnp.float32)
 
 
 def _below(key: Key, count: int) -> jax.Array:

@@ -17,12 +17,28 @@ from jaxgae.core.types import Features, FlatMask, Key, Numbers, Observation
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.problems.job_shop_files import read_instance
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 COLUMNS = (
     *("time", "work_left", "operations_left", "waited", "delay", "allowed", "idle_caused"),
     *("job_slack", "machine_slack", "machine_load", "rivals", "lead_on_rivals"),
     *("next_time", "next_load", "next_wait", "next_queue", "bottleneck_share", "horizon"),
 )
+
+# The column that each rule looks at, and whether it wants the most.
+_RULES = {
+    "fcfs": ("waited", True),
+    "spt": ("time", False),
+    "mwkr": ("work_left", True),
+    "mopnr": ("operations_left", True),
+}
+# Rewards are float32, which holds whole numbers up to here.
+_MOST_WORK = 2**24
+_DEFAULT_SIZE, _POOL = 10, 64
 _NEVER = 2**30
+
+_MOST_LABELS = 300
 
 
 class Floor(Record):
@@ -93,62 +109,17 @@ class Floor(Record):
 
     def dispatched(self, job: jax.Array) -> "Floor":
         """Start a job's next operation as early as it can. A finished job changes nothing."""
-        own = (jnp.arange(len(self.done)) == job) & self.active
+        chosen = (jnp.arange(len(self.done)) == job) & self.active
         start, time = self.earliest[job], self.coming(self.times)[job]
-        used = (jnp.arange(len(self.load)) == self.coming(self.machines)[job]) & own.any()
-        operation = own[:, None] & (jnp.arange(self.times.shape[1]) == self.done[:, None])
+        used = (jnp.arange(len(self.load)) == self.coming(self.machines)[job]) & chosen.any()
+        operation = chosen[:, None] & (jnp.arange(self.times.shape[1]) == self.done[:, None])
         return self.replace(
             starts=jnp.where(operation, start, self.starts),
-            done=self.done + own,
-            job_free=jnp.where(own, start + time, self.job_free),
+            done=self.done + chosen,
+            job_free=jnp.where(chosen, start + time, self.job_free),
             machine_free=jnp.where(used, start + time, self.machine_free),
             load=self.load - used * time,
         )
-
-
-def features(floor: Floor, allowed: jax.Array) -> Features:
-    """Return [J, COLUMNS], free of the shop's size and unit of time. A finished job has zeros."""
-    now, earliest, work, active = floor.now, floor.earliest, floor.work_left, floor.active
-    machine, later = floor.coming(floor.machines), floor.coming(floor.machines, 1)
-    time, left = floor.coming(floor.times), floor.times.shape[1] - floor.done
-    job_ends, machine_ends = floor.finishes()
-    bound, load = floor.bound(), floor.load / jnp.maximum(floor.load.max(), 1)
-    horizon = jnp.maximum(bound - now, 1)
-    rivals = (machine[:, None] == machine) & active & ~jnp.eye(len(work), dtype=bool)
-    queued = jnp.where((later[:, None] == machine) & active, time, 0).sum(1)
-    critical = jnp.where(floor.starts < 0, floor.times * (load**4)[floor.machines], 0).sum(1)
-
-    def span(duration: jax.Array) -> jax.Array:
-        return jnp.arcsinh(duration / floor.times.mean())
-
-    columns = {
-        "time": span(time),
-        "work_left": work / jnp.maximum(work.max(), 1),
-        "operations_left": left / floor.times.shape[1],
-        "waited": span(now - floor.job_free),
-        "delay": 4 * span(earliest - now),
-        "allowed": allowed,
-        "idle_caused": span(earliest - floor.machine_free[machine]),
-        "job_slack": (bound - job_ends) / horizon,
-        "machine_slack": (bound - machine_ends[machine]) / horizon,
-        "machine_load": load[machine],
-        "rivals": jnp.log1p(rivals.sum(1)),
-        "lead_on_rivals": span(work - jnp.where(rivals, work, 0).max(1)) * rivals.any(1),
-        "next_time": span(floor.coming(floor.times, 1)),
-        "next_load": load[later] * (left > 1),
-        "next_wait": span(floor.machine_free[later] - earliest - time) * (left > 1),
-        "next_queue": span(queued) * (left > 1),
-        "bottleneck_share": critical / jnp.maximum(work, 1),
-        "horizon": jnp.broadcast_to(horizon / jnp.maximum(bound, 1), work.shape),
-    }
-    table = jnp.stack([columns[name].astype(jnp.float32) for name in COLUMNS], axis=1)
-    return jnp.where(active[:, None], table, 0)
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_LABELS = 300
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -199,18 +170,6 @@ class Schedule:
         if placed.all():
             axes.set_title(f"makespan {self.makespan}")
         return figure
-
-
-# The column that each rule looks at, and whether it wants the most.
-_RULES = {
-    "fcfs": ("waited", True),
-    "spt": ("time", False),
-    "mwkr": ("work_left", True),
-    "mopnr": ("operations_left", True),
-}
-# Rewards are float32, which holds whole numbers up to here.
-_MOST_WORK = 2**24
-_DEFAULT_SIZE, _POOL = 10, 64
 
 
 class JobShop(Parameterised):
@@ -384,7 +343,46 @@ class JobShop(Parameterised):
 
     def _seen(self, floor: Floor) -> TimeStep:
         allowed = floor.allowed(self.delay)
-        return TimeStep(observation={"jobs": features(floor, allowed)}, action_mask=allowed)
+        return TimeStep(observation={"jobs": _features(floor, allowed)}, action_mask=allowed)
+
+
+def _features(floor: Floor, allowed: jax.Array) -> Features:
+    """Return [J, COLUMNS], free of the shop's size and unit of time. A finished job has zeros."""
+    now, earliest, work, active = floor.now, floor.earliest, floor.work_left, floor.active
+    machine, later = floor.coming(floor.machines), floor.coming(floor.machines, 1)
+    time, left = floor.coming(floor.times), floor.times.shape[1] - floor.done
+    job_ends, machine_ends = floor.finishes()
+    bound, load = floor.bound(), floor.load / jnp.maximum(floor.load.max(), 1)
+    horizon = jnp.maximum(bound - now, 1)
+    rivals = (machine[:, None] == machine) & active & ~jnp.eye(len(work), dtype=bool)
+    queued = jnp.where((later[:, None] == machine) & active, time, 0).sum(1)
+    critical = jnp.where(floor.starts < 0, floor.times * (load**4)[floor.machines], 0).sum(1)
+
+    def span(duration: jax.Array) -> jax.Array:
+        return jnp.arcsinh(duration / floor.times.mean())
+
+    columns = {
+        "time": span(time),
+        "work_left": work / jnp.maximum(work.max(), 1),
+        "operations_left": left / floor.times.shape[1],
+        "waited": span(now - floor.job_free),
+        "delay": 4 * span(earliest - now),
+        "allowed": allowed,
+        "idle_caused": span(earliest - floor.machine_free[machine]),
+        "job_slack": (bound - job_ends) / horizon,
+        "machine_slack": (bound - machine_ends[machine]) / horizon,
+        "machine_load": load[machine],
+        "rivals": jnp.log1p(rivals.sum(1)),
+        "lead_on_rivals": span(work - jnp.where(rivals, work, 0).max(1)) * rivals.any(1),
+        "next_time": span(floor.coming(floor.times, 1)),
+        "next_load": load[later] * (left > 1),
+        "next_wait": span(floor.machine_free[later] - earliest - time) * (left > 1),
+        "next_queue": span(queued) * (left > 1),
+        "bottleneck_share": critical / jnp.maximum(work, 1),
+        "horizon": jnp.broadcast_to(horizon / jnp.maximum(bound, 1), work.shape),
+    }
+    table = jnp.stack([columns[name].astype(jnp.float32) for name in COLUMNS], axis=1)
+    return jnp.where(active[:, None], table, 0)
 
 
 def _rule(name: str, column: str, most: bool) -> Callable[[Observation, FlatMask], jax.Array]:

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from scipy import sparse
 
 from jaxgae.core.records import is_traced
 from jaxgae.core.timestep import TimeStep
@@ -23,7 +22,6 @@ from jaxgae.problems.queueing_stations import (
     IndexRule,
     Layout,
     Stations,
-    all_actions,
     all_queues,
     by_index,
     default_limit,
@@ -34,6 +32,31 @@ from jaxgae.problems.semi_markov import numbered
 
 _NUMBERS = "arrival_rates", "service_rates", "routing", "holding_costs"
 _ROUNDING = 1e-6
+_MOST_STATE_ACTIONS = 4_000_000
+
+# From Dai and Gluzman, *Queueing Network Controls via Deep Reinforcement Learning*.
+_PRESETS: dict[str, dict[str, Numbers]] = {
+    "n_model": {
+        "arrival_rates": [1.235, 0.38],
+        "service_rates": [[1, 0], [0.5, 1]],
+        "holding_costs": [3, 1],
+    },
+    "criss_cross_heavy": {
+        "arrival_rates": [0.9, 0, 0.9],
+        "service_rates": [2, 1, 2],
+        "stations": [0, 1, 0],
+        "routing": [[0, 1, 0], [0, 0, 0], [0, 0, 0]],
+    },
+}
+
+# The criss-cross network's stations are imbalanced or balanced, in light, medium or heavy traffic.
+_REGIMES = [balance + traffic for traffic in "LMH" for balance in "IB"]
+_STATION_2_RATES = {"I": 1.5, "B": 1.0}
+_ARRIVAL_RATES = {"L": 0.3, "M": 0.6, "H": 0.9}
+
+# [event, class] arrivals of classes 1 and 3, then the ends of service of classes 1, 2 and 3.
+_CHANGES = np.array([[1, 0, 0], [0, 0, 1], [-1, 1, 0], [0, -1, 0], [0, 0, -1]], np.int32)
+_MOST_DEFAULT_JOBS = 200
 
 
 class QueueingNetwork(Parameterised):
@@ -184,21 +207,39 @@ class QueueingNetwork(Parameterised):
 
     def tables(self) -> Tables:
         """Return tables for the exact solver, over `table_observations` and `table_actions`."""
-        queues = self.table_observations().astype(int)
-        numbers = (np.asarray(getattr(self, name), float) for name in _NUMBERS)
-        law = "fixed" if self.mean_durations else "exponential"
-        arrivals, services, routing, costs = numbers
+        layout, queues = self._layout, self.table_observations().astype(int)
+        arrivals, services, routing, costs = (np.asarray(getattr(self, x), float) for x in _NUMBERS)
+        # The events are each class's arrival, then each way for an activity to send its job on.
+        unit = np.eye(len(arrivals) + 1, len(arrivals), dtype=int)
+        onward = np.column_stack([routing, (1 - routing.sum(1)).clip(0)])[layout.served]
+        activities, targets = np.nonzero(onward > 1e-12)
+        changes = np.vstack([unit[:-1], unit[targets] - unit[layout.served[activities]]])
+        moving = layout.rates(services)[activities] * onward[activities, targets]
+        # A lost arrival still ends a step, so that all steps do end.
+        arriving, actions = np.broadcast_to(arrivals, queues.shape), self.table_actions()
+        rates = (
+            np.hstack([arriving, layout.busy(queues, action)[:, activities] * moving])
+            for action in actions
+        )
         masks = self._mask(queues, np)
-        return tabulate(self._layout, queues, masks, arrivals, services, routing, costs, law)
+        allowed = [masks[:, action[layout.station] == layout.position].all(1) for action in actions]
+        law = "fixed" if self.mean_durations else "exponential"
+        return tabulate(queues, changes, rates, queues @ costs, law, allowed)
 
     def table_observations(self) -> np.ndarray:
         """Return the observation [N, K] of each state of `tables`, in order."""
         limit = self.max_tabulated_jobs or default_limit(self.load)
-        return all_queues(self._layout, limit).astype(np.float32)
+        classes, actions = len(self.stations), math.prod(self._layout.sizes.tolist())
+        if (states := math.comb(limit + classes, classes)) * actions > _MOST_STATE_ACTIONS:
+            raise ValueError(
+                f"up to {limit} jobs make {states:,} states with {actions:,} actions each, too "
+                "many for tables: lower max_tabulated_jobs, or simulate this network"
+            )
+        return all_queues(classes, limit).astype(np.float32)
 
     def table_actions(self) -> np.ndarray:
         """Return each action [A, S] of `tables`, in the order of `np.ravel_multi_index`."""
-        return all_actions(self._layout)
+        return np.argwhere(np.ones(self._layout.sizes, bool))
 
     @property
     def _layout(self) -> Layout:
@@ -232,75 +273,6 @@ class QueueingNetwork(Parameterised):
                 "policy: lower arrival_rates or raise service_rates",
                 stacklevel=4,
             )
-
-
-def _stations(given: Any, rates: Numbers) -> Stations:
-    """Return the stations of each class."""
-    count = rates.shape[-1]
-    if given is None and rates.ndim == 2:
-        if is_traced(rates):
-            raise ValueError("traced service_rates [S, K] need stations")
-        given = [np.flatnonzero(column) for column in rates.T]
-    given = range(count) if given is None else given
-    each = [np.unique(own) for own in given] if np.iterable(given) else []
-    if len(each) == count and (unserved := [k for k, own in enumerate(each) if not own.size]):
-        raise ValueError(f"no station serves class {unserved[0]}")
-    if len(each) != count or any(own.dtype.kind not in "iu" for own in each):
-        raise ValueError(f"stations must give a station for each of {count} classes, got {given!r}")
-    used = np.unique(np.concatenate(each)).tolist()
-    if used != list(range(len(rates) if rates.ndim == 2 else len(used))):
-        raise ValueError(f"stations are counted from 0 and each needs a class, but {used} have one")
-    return tuple(tuple(own.tolist()) for own in each)
-
-
-_FIXED: dict[str, dict[str, Numbers]] = {
-    "n_model": {
-        "arrival_rates": [1.235, 0.38],
-        "service_rates": [[1, 0], [0.5, 1]],
-        "holding_costs": [3, 1],
-    },
-    "criss_cross_heavy": {
-        "arrival_rates": [0.9, 0, 0.9],
-        "service_rates": [2, 1, 2],
-        "stations": [0, 1, 0],
-        "routing": [[0, 1, 0], [0, 0, 0], [0, 0, 0]],
-    },
-}
-
-
-def _preset(name: str) -> dict[str, Numbers]:
-    if isinstance(name, str) and name in _FIXED:
-        return _FIXED[name]
-    if match := re.fullmatch(r"reentrant_([2-9]|[1-9]\d)", str(name)):
-        return _reentrant_line(int(match[1]))
-    raise ValueError(
-        f"preset must be {', '.join(_FIXED)} or reentrant_2 to reentrant_99, got {name!r}"
-    )
-
-
-def _reentrant_line(stations: int) -> dict[str, Numbers]:
-    """Three streams pass every station, and the first comes round again as the second."""
-    classes = 3 * stations
-    routing = np.eye(classes, k=3)
-    routing[classes - 3, 1] = 1
-    return {
-        "arrival_rates": 9 / 140 * np.isin(np.arange(classes), (0, 2)),
-        "service_rates": 1 / np.resize([8, 2, 4, 6, 7, 1], classes),
-        "stations": np.arange(classes) // 3,
-        "routing": routing,
-    }
-
-
-# Imbalanced or balanced stations, in light, medium or heavy traffic.
-_REGIMES = [balance + traffic for traffic in "LMH" for balance in "IB"]
-_STATION_2_RATES = {"I": 1.5, "B": 1.0}
-_ARRIVAL_RATES = {"L": 0.3, "M": 0.6, "H": 0.9}
-
-# [event, class] arrivals of classes 1 and 3, then the ends of service of classes 1, 2 and 3.
-_CHANGES = np.array([[1, 0, 0], [0, 0, 1], [-1, 1, 0], [0, -1, 0], [0, 0, -1]], np.int32)
-
-_NEGLIGIBLE_TAIL = 1e-7
-_MOST_DEFAULT_JOBS = 200
 
 
 class CrissCross(Parameterised):
@@ -381,45 +353,65 @@ class CrissCross(Parameterised):
 
     def tables(self) -> Tables:
         """Return the problem for the exact solver, with the states of `table_observations`."""
-        queues = self._tabulated_queues()
-        jobs = queues.sum(1)
-        position = np.zeros((jobs.max() + 1,) * 3, np.int32)
-        position[tuple(queues.T)] = np.arange(len(queues))
+        queues = self.table_observations().astype(int)
+        jobs, services = queues.sum(1), np.asarray(self.service_rates)
         arriving = np.outer(jobs < jobs.max(), self.arrival_rates)
-
-        transitions, durations = [], []
-        for action in (0, 1):
-            served = np.column_stack(_in_service(queues.T, action))
-            rates = np.hstack([arriving, served * np.asarray(self.service_rates)])
-            durations.append(1 / rates.sum(1))
-            states, events = np.nonzero(rates)
-            reached = position[tuple((queues[states] + _CHANGES[events]).T)]
-            chances = rates[states, events] * durations[-1][states]
-            transitions.append(sparse.coo_array((chances, (states, reached)), (len(jobs),) * 2))
-        return Tables(
-            transitions=transitions,
-            rewards=-jobs * np.array(durations),
-            durations=durations,
-            reward_at=self.reward_at,
-            duration_law="exponential",
+        rates = (
+            np.hstack([arriving, np.column_stack(_in_service(queues.T, action)) * services])
+            for action in (0, 1)
         )
+        return tabulate(queues, _CHANGES, rates, jobs, "exponential")
 
     def table_observations(self) -> np.ndarray:
         """Return the observation of each state of `tables`, in order."""
-        return self._tabulated_queues().astype(np.float32)
-
-    def _tabulated_queues(self) -> np.ndarray:
-        limit = self.max_tabulated_jobs or self._default_limit()
-        first, second, third = np.ogrid[: limit + 1, : limit + 1, : limit + 1]
-        return np.argwhere(first + second + third <= limit)
-
-    def _default_limit(self) -> int:
         first, second, third = np.asarray(self.arrival_rates)[[0, 0, 1]] / self.service_rates
         load = float(max(first + third, second))
-        # The busier station holds n jobs or more for about load ** n of the time.
-        if load**_MOST_DEFAULT_JOBS > _NEGLIGIBLE_TAIL:
-            raise ValueError(f"a load of {load:.3g} needs an explicit max_tabulated_jobs")
-        return math.ceil(math.log(_NEGLIGIBLE_TAIL, load))
+        limit = self.max_tabulated_jobs or default_limit(load, _MOST_DEFAULT_JOBS)
+        return all_queues(3, limit).astype(np.float32)
+
+
+def _preset(name: str) -> dict[str, Numbers]:
+    if isinstance(name, str) and name in _PRESETS:
+        return _PRESETS[name]
+    if match := re.fullmatch(r"reentrant_([2-9]|[1-9]\d)", str(name)):
+        return _reentrant_line(int(match[1]))
+    raise ValueError(
+        f"preset must be {', '.join(_PRESETS)} or reentrant_2 to reentrant_99, got {name!r}"
+    )
+
+
+def _reentrant_line(stations: int) -> dict[str, Numbers]:
+    """Three streams pass every station, and the first comes round again as the second."""
+    classes = 3 * stations
+    routing = np.eye(classes, k=3)
+    routing[classes - 3, 1] = 1
+    return {
+        "arrival_rates": 9 / 140 * np.isin(np.arange(classes), (0, 2)),
+        "service_rates": 1 / np.resize([8, 2, 4, 6, 7, 1], classes),
+        "stations": np.arange(classes) // 3,
+        "routing": routing,
+    }
+
+
+def _stations(given: Any, rates: Numbers) -> Stations:
+    """Return the stations of each class."""
+    count = rates.shape[-1]
+    if given is None and rates.ndim == 2:
+        if is_traced(rates):
+            raise ValueError("traced service_rates [S, K] need stations")
+        given = [np.flatnonzero(column) for column in rates.T]
+    given = range(count) if given is None else given
+    each = [np.unique(servers) for servers in given] if np.iterable(given) else []
+    if len(each) == count and (
+        unserved := [k for k, servers in enumerate(each) if not servers.size]
+    ):
+        raise ValueError(f"no station serves class {unserved[0]}")
+    if len(each) != count or any(servers.dtype.kind not in "iu" for servers in each):
+        raise ValueError(f"stations must give a station for each of {count} classes, got {given!r}")
+    used = np.unique(np.concatenate(each)).tolist()
+    if used != list(range(len(rates) if rates.ndim == 2 else len(used))):
+        raise ValueError(f"stations are counted from 0 and each needs a class, but {used} have one")
+    return tuple(tuple(servers.tolist()) for servers in each)
 
 
 def _in_service(queues: Numbers, action: Numbers) -> tuple[Numbers, Numbers, Numbers]:

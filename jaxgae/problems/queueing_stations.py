@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TypeAlias
 
@@ -18,6 +18,10 @@ from jaxgae.exact import Tables
 
 Stations = tuple[tuple[int, ...], ...]
 
+IndexRule: TypeAlias = Callable[[jax.Array, FlatMask], jax.Array]
+
+_NEGLIGIBLE_TAIL = 1e-7
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -30,7 +34,9 @@ class Layout:
 
     @functools.cached_property
     def _activities(self) -> np.ndarray:
-        return np.array(sorted((s, k) for k, own in enumerate(self.stations) for s in own)).T
+        return np.array(
+            sorted((s, k) for k, servers in enumerate(self.stations) for s in servers)
+        ).T
 
     @property
     def station(self) -> np.ndarray:
@@ -51,8 +57,8 @@ class Layout:
     @property
     def rivals(self) -> list[int]:
         """The stations that have a choice, and share a class with another such station."""
-        choosing = [[s for s in own if self.sizes[s] > 1] for own in self.stations]
-        return sorted({s for own in choosing if len(own) > 1 for s in own})
+        choosing = [[s for s in servers if self.sizes[s] > 1] for servers in self.stations]
+        return sorted({s for servers in choosing if len(servers) > 1 for s in servers})
 
     @property
     def _earlier(self) -> np.ndarray:
@@ -100,14 +106,11 @@ class Layout:
         return float(best.fun)
 
 
-IndexRule: TypeAlias = Callable[[jax.Array, FlatMask], jax.Array]
-
-
 def by_index(name: str, layout: Layout, index: Callable[[jax.Array], Numbers]) -> IndexRule:
     """`index` maps queues [K] to a number for each activity. The first wins a tie."""
     firsts = layout.sizes.cumsum() - layout.sizes
     # [S, most classes] each station's activities, with its last one repeated to fill the row.
-    own = firsts[:, None] + np.minimum(np.arange(layout.sizes.max()), layout.sizes[:, None] - 1)
+    choices = firsts[:, None] + np.minimum(np.arange(layout.sizes.max()), layout.sizes[:, None] - 1)
 
     def rule(queues: jax.Array, action_mask: FlatMask = None) -> jax.Array:
         queues = jnp.asarray(queues)
@@ -115,14 +118,14 @@ def by_index(name: str, layout: Layout, index: Callable[[jax.Array], Numbers]) -
             raise ValueError(f"a rule takes {len(layout.stations)} queues, not {queues.shape}")
 
         def best(left: jax.Array) -> jax.Array:
-            return jnp.where(layout.available(left), index(queues), -jnp.inf)[own].argmax(-1)
+            return jnp.where(layout.available(left), index(queues), -jnp.inf)[choices].argmax(-1)
 
         action, left = best(queues), queues
         # In the order of their claims, each takes a job from those that the others have left.
         for station in layout.rivals:
-            has_work = layout.available(left)[own[station]].any()
+            has_work = layout.available(left)[choices[station]].any()
             action = action.at[station].set(jnp.where(has_work, best(left), action)[station])
-            served = jnp.asarray(layout.served[own[station]])[action[station]]
+            served = jnp.asarray(layout.served[choices[station]])[action[station]]
             left = left.at[served].add(-1)
         return action
 
@@ -147,25 +150,15 @@ def standard_rules(
     return {name: by_index(name, layout, index) for name, index in indices.items()}
 
 
-_NEGLIGIBLE_TAIL = 1e-7
-_MOST_STATE_ACTIONS = 4_000_000
-
-
-def default_limit(load: float) -> int:
+def default_limit(load: float, most: float = math.inf) -> int:
     """The busiest station holds n jobs or more for about load ** n of the time."""
-    if load >= 1:
+    if load >= 1 or load**most > _NEGLIGIBLE_TAIL:
         raise ValueError(f"a load of {load:.3g} needs an explicit max_tabulated_jobs")
     return math.ceil(math.log(_NEGLIGIBLE_TAIL, load))
 
 
-def all_queues(layout: Layout, limit: int) -> np.ndarray:
+def all_queues(classes: int, limit: int) -> np.ndarray:
     """Return [N, K] every way to hold at most `limit` jobs, in lexical order."""
-    classes, actions = len(layout.stations), math.prod(layout.sizes.tolist())
-    if (states := math.comb(limit + classes, classes)) * actions > _MOST_STATE_ACTIONS:
-        raise ValueError(
-            f"up to {limit} jobs make {states:,} states with {actions:,} actions each, too many "
-            "for tables: lower max_tabulated_jobs, or simulate this network"
-        )
     queues = np.zeros((1, 0), int)
     for _ in range(classes):
         room = limit + 1 - queues.sum(1)
@@ -174,50 +167,49 @@ def all_queues(layout: Layout, limit: int) -> np.ndarray:
     return queues
 
 
-def all_actions(layout: Layout) -> np.ndarray:
-    return np.argwhere(np.ones(layout.sizes, bool))
-
-
 def tabulate(
-    layout: Layout,
     queues: np.ndarray,
-    masks: np.ndarray,
-    arrival_rates: Numbers,
-    service_rates: Numbers,
-    routing: Numbers,
-    holding_costs: Numbers,
+    changes: np.ndarray,
+    rates_by_action: Iterable[np.ndarray],
+    costs: np.ndarray,
     duration_law: str,
+    allowed: Numbers = None,
 ) -> Tables:
-    """Arrivals are lost while the network is full. They still end a step, so that all steps do."""
-    jobs, classes = queues.sum(1), queues.shape[1]
-    unit = np.eye(classes + 1, classes, dtype=int)
-    onward = np.column_stack([routing, (1 - routing.sum(1)).clip(0)])[layout.served]
-    activities, targets = np.nonzero(onward > 1e-12)
-    changes = np.vstack([unit[:-1], unit[targets] - unit[layout.served[activities]]])
-    move_rates = layout.rates(service_rates)[activities] * onward[activities, targets]
-    arriving = np.broadcast_to(arrival_rates, queues.shape)
+    """Return the tables of a network in which the first of some exponential events ends a step.
 
-    transitions, durations, allowed = [], [], []
-    for action in all_actions(layout):
-        rates = np.hstack([arriving, layout.busy(queues, action)[:, activities] * move_rates])
+    Args:
+        queues: [N, K] the states, from `all_queues`.
+        changes: [E, K] what each event adds to the queues. In a full network an arrival is lost.
+        rates_by_action: For each action, [N, E] the rates of the events.
+        costs: [N] for a unit of time.
+        duration_law, allowed: As for `Tables`.
+    """
+    limit, transitions, durations = queues.max(), [], []
+    is_full, is_arrival = queues.sum(1) == limit, changes.sum(1) > 0
+    for rates in rates_by_action:
         durations.append(1 / rates.sum(1))
         states, events = np.nonzero(rates)
-        lost = (events < classes) & (jobs[states] == jobs.max())
-        reached = _positions(queues, queues[states] + changes[events] * ~lost[:, None])
+        lost = is_arrival[events] & is_full[states]
+        reached = _positions(queues[states] + changes[events] * ~lost[:, None], limit)
         chances = rates[states, events] * durations[-1][states]
-        transitions.append(sparse.coo_array((chances, (states, reached)), (len(jobs),) * 2))
-        allowed.append(masks[:, action[layout.station] == layout.position].all(1))
+        transitions.append(sparse.coo_array((chances, (states, reached)), (len(queues),) * 2))
     return Tables(
         transitions=transitions,
-        rewards=-(queues @ holding_costs) * np.array(durations),
+        rewards=-costs * np.array(durations),
         durations=durations,
-        allowed=np.array(allowed),
+        allowed=allowed,
         reward_at="spread",
         duration_law=duration_law,
     )
 
 
-def _positions(queues: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """As big-endian bytes, rows sort in lexical order."""
-    rows = (np.ascontiguousarray(x, ">u4").view(f"S{4 * x.shape[1]}") for x in (queues, wanted))
-    return np.searchsorted(next(rows).ravel(), next(rows).ravel())
+def _positions(queues: np.ndarray, limit: int) -> np.ndarray:
+    """Return the place of each row in `all_queues`, by counting the rows that come before it."""
+    # ways[n] counts the ways for the classes from this one on to hold at most n jobs.
+    ways, room = np.ones(limit + 1, int), limit - queues.sum(1)
+    positions = np.zeros(len(queues), int)
+    for jobs in queues.T[::-1]:
+        ways = ways.cumsum()
+        positions += ways[room + jobs] - ways[room]
+        room += jobs
+    return positions

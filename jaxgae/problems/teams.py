@@ -10,6 +10,9 @@ from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.problems.semi_markov import JobSelection
 
+# The steps in which a member of `Sacrifice` may jump.
+_CHANCES = 2
+
 
 class CrewState(Record):
     """For each server: the offer that it saw last, its next one, and the time until that."""
@@ -83,9 +86,6 @@ class JobCrew(Parameterised):
             deciding=wait == 0,
             info={key: amounts.sum(where=deciding) for key, amounts in alone.info.items()},
         )
-
-
-_CHANCES = 2
 
 
 class GateState(Record):

@@ -14,6 +14,13 @@ from jaxgae.learners.measures import COUNT, WEIGHT
 from jaxgae.learners.metrics import EPISODE_METRICS
 from jaxgae.storage.folder import Row
 
+# What each tracker needs installed.
+PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
+
+_FEWEST_ROWS, _STANDARD_ERRORS = 12, 3
+# A change counts from this share of the score, or of all that training gained if that is less.
+_NOTABLE = 0.05
+
 
 def summarize(metrics: dict[str, np.ndarray]) -> Row:
     """Average one seed's metrics [iterations]: totals by episode, and the rate by time."""
@@ -31,11 +38,6 @@ def summarize(metrics: dict[str, np.ndarray]) -> Row:
     row["elapsed"] = float(metrics["elapsed"].sum(dtype=float))
     row["reward_rate"] = row["reward"] / row["duration"] if row["duration"] else math.nan
     return {name: value if math.isfinite(value) else None for name, value in row.items()}
-
-
-_FEWEST_ROWS, _STANDARD_ERRORS = 12, 3
-# A change counts from this share of the score, or of all that training gained if that is less.
-_NOTABLE = 0.05
 
 
 def describe_trend(rows: Sequence[Row], can_terminate: bool = False) -> str:
@@ -73,9 +75,6 @@ def describe_trend(rows: Sequence[Row], can_terminate: bool = False) -> str:
     if gain <= _STANDARD_ERRORS * noise:
         return f"no clear improvement at any time: {overall}"
     return f"no longer improving: {overall}, and had levelled off by the last quarter"
-
-
-PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 
 
 class Tracker(Protocol):

@@ -49,8 +49,8 @@ def plot_curves(rows: list[Row], path: Path) -> None:
     figure.subplots_adjust(0.07, 0.16 / lines, 0.98, 1 - 0.1 / lines, wspace=0.3, hspace=0.4)
     for index, name in enumerate(panels, 1):
         axes = figure.add_subplot(lines, 3, index)
-        for own in by_seed.values():
-            points = [(row["step"], row.get(name)) for row in own]
+        for seed_rows in by_seed.values():
+            points = [(row["step"], row.get(name)) for row in seed_rows]
             steps, values = np.array(points, float).T
             known = np.isfinite(values)
             axes.plot(steps[known], values[known], marker="." if known.sum() < 10 else None)
@@ -146,8 +146,8 @@ def _over_seeds(rows: list[Row], metric: str, x: str) -> np.ndarray:
         if row.get(metric) is not None:
             by_step[row["step"]].append(row)
     points = [
-        (np.mean([row[x] for row in own]), *mean_and_half_width([row[metric] for row in own]))
-        for own in by_step.values()
+        (np.mean([row[x] for row in peers]), *mean_and_half_width([row[metric] for row in peers]))
+        for peers in by_step.values()
     ]
     return np.array(points, float).T
 

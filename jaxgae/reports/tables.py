@@ -1,7 +1,11 @@
-"""Numbers and tables as plain text."""
+"""Scores, rankings and comparisons as plain text."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from jaxgae.evaluation.scores import half_width, mean_and_half_width
+
+_SCORES, _SIDES = ("return", "reward_rate"), ("at_least", "at_most")
 
 
 def interval(mean: float | None, spread: float | None, sign: str = "") -> str:
@@ -15,6 +19,64 @@ def aligned(lines: Sequence[Sequence[str]]) -> str:
     cells = [[text if text.isprintable() else repr(text) for text in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def run_summary(summary: dict[str, Any]) -> str:
+    seeds, failures = summary["seeds"], summary["failures"]
+    lines = [seed_scores(seeds, summary["eval"], failures, summary.get("constraints", {}))]
+    if best := summary.get("best"):
+        steps = ", ".join(f"{step:,}" if step else "none" for step in best["step"])
+        lines.append(f"at the best step ({steps}), on fresh episodes:")
+        lines.append(seed_scores(seeds, best, failures, best.get("constraints", {})))
+    lines.append(
+        f"{summary['steps']:,} steps a seed at {summary['steps_per_second']:,.0f} steps/s, "
+        f"after {summary['compile_seconds']:.1f} s of compiling"
+    )
+    return "\n".join(lines)
+
+
+def seed_scores(
+    seeds: Sequence[int], scores: dict[str, Any], failures: Sequence[Any], limits: dict[str, Any]
+) -> str:
+    figures = {name.replace("_", " "): (scores[name], scores[f"{name}_se"]) for name in _SCORES}
+    figures |= {f"info.{key}": (x, scores["info_se"][key]) for key, x in scores["info"].items()}
+    lines = []
+    for index, (seed, failure) in enumerate(zip(seeds, failures, strict=True)):
+        ended, cut = scores["episodes"][index], scores["cut_episodes"][index]
+        if failure or ended is None:
+            lines.append(
+                f"seed {seed} " + (f"failed: {failure}" if failure else "was not evaluated")
+            )
+            continue
+        parts = _described(
+            {k: (x[index], half_width(se[index], ended + cut)) for k, (x, se) in figures.items()}
+        )
+        if ended and cut:
+            parts.append(f"{cut} episodes cut at eval.max_steps")
+        lines.append(f"seed {seed}: {', '.join(parts)} (95% intervals over {ended + cut} episodes)")
+        for key, limit in limits.items():
+            bounds = [
+                f"{side.replace('_', ' ')} {limit[side]:g}" for side in _SIDES if side in limit
+            ]
+            found = interval(limit["value"][index], limit["half_width"][index])
+            verdict = "met" if limit["met"][index] else "NOT met"
+            lines.append(
+                f"  {key} {' and '.join(bounds)} per {limit['per']}: {verdict}, at {found}"
+            )
+    if (count := sum(ended is not None for ended in scores["episodes"])) > 1:
+        parts = _described({name: mean_and_half_width(x) for name, (x, _) in figures.items()})
+        lines.append(f"mean: {', '.join(parts)} (95% intervals over {count} seeds)")
+    return "\n".join(lines)
+
+
+def ranking(ranked_by: str, table: list[dict[str, Any]]) -> str:
+    lines = [["folder", *table[0]["settings"], ranked_by, ""]]
+    for row in table:
+        faults = {"failed": row["failed_seeds"], "missed a constraint": row["unmet_seeds"]}
+        note = ", ".join(f"{count} seed(s) {fault}" for fault, count in faults.items() if count)
+        score = interval(row["mean"], row["half_width"])
+        lines.append([row["folder"], *map(str, row["settings"].values()), score, note])
+    return aligned(lines)
 
 
 def comparison(
@@ -40,3 +102,7 @@ def comparison(
             [row["name"], interval(row["mean"], row["half_width"]), *gain, *figures, unmet]
         )
     return f"{aligned(lines)}\n95% intervals over {episodes} episodes, the same ones for all"
+
+
+def _described(intervals: dict[str, tuple[float | None, float | None]]) -> list[str]:
+    return [f"{name} {interval(*pair)}" for name, pair in intervals.items() if pair[0] is not None]

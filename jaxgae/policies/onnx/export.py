@@ -104,8 +104,8 @@ def serialized(
         ]
 
     def made(node: Node, names: tuple[str, ...]) -> object:
-        own = {key: code(x) if isinstance(x, np.dtype) else x for key, x in node.attributes}
-        return helper.make_node(node.operator, node.inputs, names, **own)
+        attributes = {key: code(x) if isinstance(x, np.dtype) else x for key, x in node.attributes}
+        return helper.make_node(node.operator, node.inputs, names, **attributes)
 
     arrays = [onnx.numpy_helper.from_array(x, n) for n, x in graph.constants.items() if n in used]
     return helper.make_model(

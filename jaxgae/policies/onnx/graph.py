@@ -1,4 +1,4 @@
-"""An ONNX graph under construction.
+"""An ONNX graph, built by running a JAX function on its values one primitive at a time.
 
 Every value is a constant, or `Rows`: a tensor with one more axis than JAX knows of, the batch. So
 all shapes are static, and no row can depend on another.
@@ -20,6 +20,23 @@ from jaxgae.core.types import PyTree
 Shape: TypeAlias = Sequence[int]
 Like: TypeAlias = Annotated[Any, "anything with the shape and dtype of one row"]
 Value: TypeAlias = Annotated[Any, "Rows, or a NumPy array that is the same for all rows"]
+
+# A rule is called as rule(graph, out, *operands, **params), where `out` is like its first result.
+Rule = Callable[..., Value | Sequence[Value]]
+UNSUPPORTED = "Unsupported"
+
+# These only wrap a function, which is in the parameter named.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+# Their rules take constants too, which saves compiling a program for each.
+_IN_NUMPY = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 
 
 class Unsupported(Exception):
@@ -136,29 +153,11 @@ class Graph:
 
     def rounded(self, value: Value) -> Value:
         """Wrap or round a value that is held in a wider dtype, as its own would."""
-        own, wider = np.dtype(value.dtype), held(value.dtype)
-        if not isinstance(value, Rows) or own.itemsize >= wider.itemsize:
+        narrow, wider = np.dtype(value.dtype), held(value.dtype)
+        if not isinstance(value, Rows) or narrow.itemsize >= wider.itemsize:
             return value
-        name = self.recast(self.recast(value.name, wider, own), own, wider)
+        name = self.recast(self.recast(value.name, wider, narrow), narrow, wider)
         return dataclasses.replace(value, name=name)
-
-
-# A rule is called as rule(graph, out, *operands, **params), where `out` is like its first result.
-Rule = Callable[..., Value | Sequence[Value]]
-UNSUPPORTED = "Unsupported"
-
-# These only wrap a function, which is in the parameter named.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
-# Their rules take constants too, which saves compiling a program for each.
-_IN_NUMPY = {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 
 
 class Translator(Graph):
@@ -202,7 +201,7 @@ class Translator(Graph):
             # It is an error only if the action needs it, which a critic's steps are not.
             inputs = (x.name for x in operands if isinstance(x, Rows))
             names = self.nodes_of(UNSUPPORTED, len(outs), *inputs, what=str(what), outs=tuple(outs))
-            return [rows(own, x.shape, x.dtype) for own, x in zip(names, outs, strict=True)]
+            return [rows(name, x.shape, x.dtype) for name, x in zip(names, outs, strict=True)]
 
     def _translated(self, step: JaxprEqn, operands: list[Value], outs: list) -> Sequence[Value]:
         name, several = step.primitive.name, step.primitive.multiple_results

@@ -43,30 +43,39 @@ _SCANS: dict[str, Callable] = {
     "logsumexp": jnp.logaddexp,
 }
 
+_UNCHANGED = "copy", "name", "sharding_constraint", "stop_gradient"
 
-def entrywise(graph: Translator, operator: str, out: Like, *operands: Value, **own: Any) -> Value:
+
+# Arithmetic: entry by entry, as products, and along axes.
+
+
+def _entrywise(
+    graph: Translator, operator: str, out: Like, *operands: Value, **attributes: Any
+) -> Value:
     # JAX broadcasts a scalar, which here has a batch axis that must stay first.
     aligned = (graph.reshape(x, x.shape or [1] * len(out.shape)) for x in operands)
-    return graph.apply(operator, out, *aligned, **own)
+    return graph.apply(operator, out, *aligned, **attributes)
 
 
-def _numeric(operator: str, **own: Any) -> Rule:
+def _numeric(operator: str, **attributes: Any) -> Rule:
     def rule(graph: Translator, out: Like, *operands: Value, **_: Any) -> Value:
         like = graph.as_number(np.zeros((), out.dtype)).dtype
         numbers = (graph.cast(x, like) for x in operands)
-        result = entrywise(graph, operator, jax.ShapeDtypeStruct(out.shape, like), *numbers, **own)
+        result = _entrywise(
+            graph, operator, jax.ShapeDtypeStruct(out.shape, like), *numbers, **attributes
+        )
         return graph.cast(result, out.dtype)
 
     return rule
 
 
 def _comparison(operator: str) -> Rule:
-    return lambda graph, out, *x: entrywise(graph, operator, out, *map(graph.as_number, x))
+    return lambda graph, out, *x: _entrywise(graph, operator, out, *map(graph.as_number, x))
 
 
 def _logical(operator: str) -> Rule:
     def rule(graph: Translator, out: Like, *operands: Value) -> Value:
-        return entrywise(graph, "Bitwise" * (out.dtype != bool) + operator, out, *operands)
+        return _entrywise(graph, "Bitwise" * (out.dtype != bool) + operator, out, *operands)
 
     return rule
 
@@ -76,7 +85,7 @@ def _convert(graph: Translator, out: Like, x: Value, **_: Any) -> Value:
         # XLA saturates, where ONNX promises nothing. In float32 the upper limit may round up.
         low, high = np.iinfo(out.dtype).min, np.iinfo(out.dtype).max
         x = graph.cast(graph.call(lambda x: jnp.clip(x, low * 1.0, high * 1.0), x), np.int64)
-        x = entrywise(graph, "Min", x, x, np.array(high, np.int64))
+        x = _entrywise(graph, "Min", x, x, np.array(high, np.int64))
     return graph.cast(x, out.dtype)
 
 
@@ -123,8 +132,10 @@ def _dot(graph: Translator, out: Like, left: Value, right: Value, **params: Any)
     def as_matrices(x: Value, side: int) -> Value:
         free = [axis for axis in range(len(x.shape)) if axis not in (*summed[side], *paired[side])]
         groups = (paired[side], *((summed[side], free) if side else (free, summed[side])))
-        ordered = graph.transpose(graph.cast(x, dtype), [axis for own in groups for axis in own])
-        sizes = [math.prod(x.shape[axis] for axis in own) for own in groups]
+        ordered = graph.transpose(
+            graph.cast(x, dtype), [axis for group in groups for axis in group]
+        )
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return graph.reshape(ordered, sizes if paired[side] else sizes[1:])
 
     left, right = as_matrices(left, 0), as_matrices(right, 1)
@@ -145,7 +156,7 @@ def _convolve(graph: Translator, out: Like, x: Value, kernel: Value, **params: A
     x, padding = graph.transpose(graph.cast(x, np.float32), given), np.array(params["padding"])
     if padding.min() < 0 or max(params["lhs_dilation"]) > 1:
         sides = zip(params["padding"], params["lhs_dilation"], strict=True)
-        widths = [(0, 0, 0)] * 2 + [(*own, dilation - 1) for own, dilation in sides]
+        widths = [(0, 0, 0)] * 2 + [(*ends, dilation - 1) for ends, dilation in sides]
         x, padding = graph.call(lambda x: lax.pad(x, np.float32(0), widths), x), 0 * padding
     name = graph.node(
         "Conv",
@@ -191,7 +202,7 @@ def _pool(combine: Callable, neutral: float, x: jax.Array, **params: Any) -> jax
     if not jnp.issubdtype(x.dtype, jnp.floating) and neutral:
         neutral = jnp.iinfo(x.dtype).max if neutral > 0 else jnp.iinfo(x.dtype).min
     sides = zip(params["padding"], params["base_dilation"], strict=True)
-    x = lax.pad(x, np.array(neutral, x.dtype), [(*own, dilation - 1) for own, dilation in sides])
+    x = lax.pad(x, np.array(neutral, x.dtype), [(*ends, dilation - 1) for ends, dilation in sides])
     names = "window_dimensions", "window_strides", "window_dilation"
     for axis, (size, stride, gap) in enumerate(zip(*map(params.get, names), strict=True)):
         room = x.shape[axis] - (size - 1) * gap
@@ -200,38 +211,7 @@ def _pool(combine: Callable, neutral: float, x: jax.Array, **params: Any) -> jax
     return x
 
 
-_ARITHMETIC: dict[str, Rule] = {
-    **{name: _numeric(name.capitalize()) for name in _SAME_NAME},
-    **{name: _comparison(operator) for name, operator in _COMPARISONS.items()},
-    **{name: _logical(name.capitalize()) for name in ("and", "or", "xor", "not")},
-    **{f"reduce_{x}": _reduction(own, x in ("and", "or")) for x, own in _REDUCTIONS.items()},
-    **{f"cum{x}": in_jax(functools.partial(lax.associative_scan, f)) for x, f in _SCANS.items()},
-    "add_any": _numeric("Add"),
-    "argmax": _place_of("ArgMax"),
-    "argmin": _place_of("ArgMin"),
-    "atan2": in_jax(_atan2),
-    "cbrt": in_jax(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
-    "clamp": in_jax(lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
-    "conv_general_dilated": _convolve,
-    "convert_element_type": _convert,
-    "cumsum": _cumsum,
-    "dot_general": _dot,
-    "erfc": in_jax(_erfc),
-    "exp2": in_jax(lambda x, **_: 2**x),
-    "expm1": in_jax(_expm1),
-    "integer_pow": in_jax(_power),
-    "is_finite": in_jax(lambda x: jnp.abs(x) < np.inf),
-    "log1p": in_jax(_log1p),
-    "logistic": _numeric("Sigmoid"),
-    "ne": in_jax(lambda x, y: ~(x == y)),
-    "reduce_window_max": in_jax(functools.partial(_pool, lax.max, -np.inf)),
-    "reduce_window_min": in_jax(functools.partial(_pool, lax.min, np.inf)),
-    "reduce_window_sum": in_jax(functools.partial(_pool, lax.add, 0)),
-    "rem": _numeric("Mod", fmod=1),
-    "round": _round,
-    "rsqrt": in_jax(lambda x, **_: 1 / jnp.sqrt(x)),
-    "square": in_jax(lambda x: x * x),
-}
+# Gathers and scatters. Each becomes one by places in the flattened array.
 
 
 def _places(
@@ -270,19 +250,19 @@ def _gather(graph: Translator, out: Like, x: Value, indices: Value, **params: An
 def _scatter(
     reduction: str, graph: Translator, out: Like, x: Value, *given: Value, **params: Any
 ) -> Value:
-    (indices, updates), own, size = given, params["dimension_numbers"], math.prod(x.shape)
+    (indices, updates), axes, size = given, params["dimension_numbers"], math.prod(x.shape)
     if 0 in updates.shape:
         return x
     # A scatter writes where this gather reads.
     numbers = lax.GatherDimensionNumbers(
-        own.update_window_dims,
-        own.inserted_window_dims,
-        own.scatter_dims_to_operand_dims,
-        own.operand_batching_dims,
-        own.scatter_indices_batching_dims,
+        axes.update_window_dims,
+        axes.inserted_window_dims,
+        axes.scatter_dims_to_operand_dims,
+        axes.operand_batching_dims,
+        axes.scatter_indices_batching_dims,
     )
-    windows = (updates.shape[axis] for axis in own.update_window_dims)
-    single = (*own.inserted_window_dims, *own.operand_batching_dims)
+    windows = (updates.shape[axis] for axis in axes.update_window_dims)
+    single = (*axes.inserted_window_dims, *axes.operand_batching_dims)
     sizes = [1 if axis in single else next(windows) for axis in range(len(x.shape))]
 
     def flattened(x: jax.Array, indices: jax.Array, updates: jax.Array) -> list[jax.Array]:
@@ -311,16 +291,7 @@ def _dynamic_update(x: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.
     return lax.scatter(x, jnp.stack(starts), update, numbers, mode="clip")
 
 
-_INDEXING: dict[str, Rule] = {
-    "dynamic_slice": in_jax(_dynamic_slice),
-    "dynamic_update_slice": in_jax(_dynamic_update),
-    "gather": _gather,
-    "scatter": functools.partial(_scatter, "none"),
-    **{f"scatter-{x}": functools.partial(_scatter, x) for x in ("add", "mul", "min", "max")},
-}
-
-
-_UNCHANGED = "copy", "name", "sharding_constraint", "stop_gradient"
+# Rearranging and choosing values.
 
 
 def _reshape(graph: Translator, out: Like, x: Value, **params: Any) -> Value:
@@ -344,7 +315,7 @@ def _slice(graph: Translator, out: Like, x: Value, **params: Any) -> Value:
     axes = range(1, 1 + len(x.shape))
     steps = params["strides"] or [1] * len(axes)
     numbers = params["start_indices"], params["limit_indices"], axes, steps
-    return graph.apply("Slice", out, x, *(graph.integers(*own) for own in numbers))
+    return graph.apply("Slice", out, x, *(graph.integers(*each) for each in numbers))
 
 
 def _concatenate(graph: Translator, out: Like, *parts: Value, dimension: int) -> Value:
@@ -405,7 +376,7 @@ def _select(graph: Translator, out: Like, which: Value, *cases: Value) -> Value:
         chosen = (
             which if which.dtype == bool else graph.call(lax.ge, which, which.dtype.type(index))
         )
-        result = entrywise(graph, "Where", result, chosen, case, result)
+        result = _entrywise(graph, "Where", result, chosen, case, result)
     return graph.cast(result, out.dtype)
 
 
@@ -439,6 +410,50 @@ def _sort(graph: Translator, out: Like, *operands: Value, dimension: int, **para
     return [_along(graph, x, places, dimension) for x in operands]
 
 
+# What these give may need rounding to its dtype.
+COMPUTATIONS: dict[str, Rule] = {
+    **{name: _numeric(name.capitalize()) for name in _SAME_NAME},
+    **{name: _comparison(operator) for name, operator in _COMPARISONS.items()},
+    **{name: _logical(name.capitalize()) for name in ("and", "or", "xor", "not")},
+    **{
+        f"reduce_{x}": _reduction(operator, x in ("and", "or"))
+        for x, operator in _REDUCTIONS.items()
+    },
+    **{f"cum{x}": in_jax(functools.partial(lax.associative_scan, f)) for x, f in _SCANS.items()},
+    "add_any": _numeric("Add"),
+    "argmax": _place_of("ArgMax"),
+    "argmin": _place_of("ArgMin"),
+    "atan2": in_jax(_atan2),
+    "cbrt": in_jax(lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3)),
+    "clamp": in_jax(lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high)),
+    "conv_general_dilated": _convolve,
+    "convert_element_type": _convert,
+    "cumsum": _cumsum,
+    "dot_general": _dot,
+    "erfc": in_jax(_erfc),
+    "exp2": in_jax(lambda x, **_: 2**x),
+    "expm1": in_jax(_expm1),
+    "integer_pow": in_jax(_power),
+    "is_finite": in_jax(lambda x: jnp.abs(x) < np.inf),
+    "log1p": in_jax(_log1p),
+    "logistic": _numeric("Sigmoid"),
+    "ne": in_jax(lambda x, y: ~(x == y)),
+    "reduce_window_max": in_jax(functools.partial(_pool, lax.max, -np.inf)),
+    "reduce_window_min": in_jax(functools.partial(_pool, lax.min, np.inf)),
+    "reduce_window_sum": in_jax(functools.partial(_pool, lax.add, 0)),
+    "rem": _numeric("Mod", fmod=1),
+    "round": _round,
+    "rsqrt": in_jax(lambda x, **_: 1 / jnp.sqrt(x)),
+    "square": in_jax(lambda x: x * x),
+    "dynamic_slice": in_jax(_dynamic_slice),
+    "dynamic_update_slice": in_jax(_dynamic_update),
+    "gather": _gather,
+    "scatter": functools.partial(_scatter, "none"),
+    **{f"scatter-{x}": functools.partial(_scatter, x) for x in ("add", "mul", "min", "max")},
+}
+
+
+# These only rearrange or choose values.
 MOVES: dict[str, Rule] = {
     **dict.fromkeys(_UNCHANGED, lambda graph, out, x, **_: x),
     "broadcast_in_dim": _broadcast,
@@ -459,5 +474,3 @@ MOVES: dict[str, Rule] = {
     "transpose": lambda graph, out, x, permutation: graph.transpose(x, permutation),
     "unstack": in_jax(_unstack),
 }
-
-COMPUTATIONS = _ARITHMETIC | _INDEXING
