@@ -6,10 +6,10 @@ eight iterations. The sweep was interrupted at the same point of its first combi
 second began. curves.png and .lock were then removed, and Orbax's commit_success.txt, which names
 the path that it was written to, was emptied.
 
-format_1.json holds what that release gave for each: `behaviour` of every seed and
-`exported_behaviour` of the last, and after resuming a copy, `new_rows` and `behaviour` again.
+format_1.json holds what that release gave for each. Only what owes nothing to a random stream is
+compared: the `behaviour` of every seed, and the steps and learning rates of a resumed copy.
 
-The stored numbers depend on every line here, and some runs name this module. Add, but never change.
+The stored numbers depend on the environments and inputs here, and some runs name this module.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from jax.flatten_util import ravel_pytree
 
 from jaxgae import TimeStep
 
@@ -207,9 +208,13 @@ class Case:
     deciding: tuple | None = None
     previous: tuple = ()
     has_memory: bool = False
+    steps = 4
+
+    def show(self, step):
+        """Return a step's observation, its mask and any other arguments of `act`."""
+        return self.observe(step), _mask(self, step), _inputs(self, step)
 
 
-_STEPS = 4
 _ATTENDANCE = ((1, 1, 0), (1, 1, 1), (1, 0, 1), (1, 1, 1))
 _TURNS = ((1, 1, 1), (1, 0, 0), (0, 1, 0), (1, 1, 1))
 _SHIFTS = Case(
@@ -242,44 +247,46 @@ CASES = {
 
 
 def behaviour(policy, case):
-    """Return, by name, what a policy does over a few steps in each way of choosing."""
-    found = {}
-    for way, explore in (("greedy", False), ("sample", True), ("random", "random")):
-        memory = None
-        for step in range(_STEPS):
-            observation, given = case.observe(step), _inputs(case, step)
-            if not explore:
-                _note(found, "value", policy.value(observation, memory, **given))
-            key = jax.random.key(step) if explore else None
-            choice = policy.choose(
-                observation,
-                memory,
-                action_mask=_mask(case, step),
-                explore=explore,
-                key=key,
-                **given,
-            )
-            memory = choice.memory
-            # Nothing is promised of an absent member's action, or a busy one's probability.
-            present = given.get("present", np.ones(3, bool))
-            _note(found, f"{way} action", choice.action, present)
-            _note(found, f"{way} log_prob", choice.log_prob, given.get("deciding", present))
+    """Return, by name, a policy's values and greedy actions over a few steps."""
+    found, memory = {}, None
+    for step in range(case.steps):
+        observation, mask, given = case.show(step)
+        _note(found, "value", policy.value(observation, memory, **given))
+        action, memory = policy.act(observation, memory, action_mask=mask, **given)
+        # Nothing is promised of an absent member's action.
+        _note(found, "greedy action", action, given.get("present", ...))
     return found
 
 
+def draws(policy, case, count):
+    """Return [count, n] what a policy samples at its second step, the squares and the log_prob."""
+    observation, mask, given = case.show(0)
+    _, memory = policy.act(observation, action_mask=mask, **given)
+    observation, mask, given = case.show(1)
+
+    def draw(key):
+        choice = policy.choose(
+            observation, memory, action_mask=mask, explore=True, key=key, **given
+        )
+        action, _ = ravel_pytree(jax.tree.map(jnp.float32, choice.action))
+        # Nothing is promised of a busy member's probability.
+        deciding = jnp.array(given.get("deciding", True))
+        log_prob = jnp.where(deciding, ravel_pytree(choice.log_prob)[0], 0)
+        return jnp.hstack([action, action**2, log_prob])
+
+    return np.array(jax.jit(jax.vmap(draw))(jax.random.split(jax.random.key(0), count)), float)
+
+
 def exported_behaviour(policy, case):
-    """Return the actions that an exported program samples over the same steps."""
-    program = jax.export.deserialize(
-        policy.export(explore=True, masked=bool(case.choices)).serialize()
-    )
+    """Return the greedy actions of an exported program over the same steps."""
+    program = jax.export.deserialize(policy.export(masked=bool(case.choices)).serialize())
     found, carried = {}, {}
     if case.has_memory:
         _, keywords = program.in_tree.unflatten(program.in_avals)
         carried["memory"] = np.zeros((3, keywords["memory"].shape[1]), np.float32)
     call = jax.jit(program.call)
-    for step in range(_STEPS):
+    for step in range(case.steps):
         given = {f"previous_{name}": _previous(name, step) for name in case.previous}
-        given["key"] = np.arange(6, dtype=np.uint32).reshape(3, 2) + 6 * step
         if case.choices:
             given["action_mask"] = _mask(case, step)
         if case.deciding:
@@ -289,15 +296,6 @@ def exported_behaviour(policy, case):
             action, carried["memory"] = action
         _note(found, "action", action)
     return found
-
-
-def new_rows(metrics, after):
-    """Return the log's columns after a step, but for timings and what a layout may change."""
-    names = (
-        *("step", "seed", "time", "return", "episodes", "episode_steps", "reward", "duration"),
-        *("policy_loss", "value_loss", "entropy", "approx_kl", "gradient_norm", "learning_rate"),
-    )
-    return {name: [row[name] for row in metrics if row["step"] > after] for name in names}
 
 
 def _previous(name, step):
