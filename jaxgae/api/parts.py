@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import flax.linen as nn
 import optax
 
 from jaxgae.api.environments import import_named
 from jaxgae.config import Config
 from jaxgae.config.sources import with_values
-from jaxgae.core.errors import ConfigError, blamed, nearest
+from jaxgae.core.errors import ConfigError, nearest
 from jaxgae.core.types import EnvSource
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory, adam
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.trajectory import Transform
+from jaxgae.models.modules import Module, as_module
 from jaxgae.policies.policy import Policy
 from jaxgae.policies.rules import RuleFunction
 
@@ -46,8 +46,8 @@ class Parts:
     """Each is None where the built-in one, or the one that the config names, is to be used."""
 
     env: EnvSource = None
-    network: nn.Module | None = None
-    model: nn.Module | None = None
+    network: Module = None
+    model: Module = None
     optimizer: OptimizerFactory | None = None
     loss: Loss | None = None
     transform: Transform | None = None
@@ -105,22 +105,12 @@ class Parts:
         return Parts(env=self.env, **found)
 
 
-def named_modules(config: Config) -> tuple[nn.Module | None, ...]:
+def named_modules(config: Config) -> tuple[Module, ...]:
     """Return the network and the model that a config names, which are all that a policy needs."""
     paths = {name: operator.attrgetter(KEYS[name])(config) for name in ("network", "model")}
     return tuple(
         as_module(name, path and import_named(path, KEYS[name])) for name, path in paths.items()
     )
-
-
-def as_module(name: str, given: object) -> nn.Module | None:
-    """A class or function stands for the module that it makes without arguments."""
-    if callable(given) and (inspect.isclass(given) or inspect.isfunction(given)):
-        with blamed(name, f"{name}(), to make a Flax module"):
-            given = given()
-    if not isinstance(given, nn.Module | None):
-        raise ConfigError(f"{name} must be a flax.linen.Module instance, not {given!r}")
-    return given
 
 
 def _named(name: str, key: str, text: str) -> Any:

@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import flax.linen as nn
-
-from jaxgae.api.parts import as_module
 from jaxgae.core.errors import ConfigError
+from jaxgae.models.modules import Module, as_module
 from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.reports import plots
 from jaxgae.storage.checkpoints import Step, chosen
@@ -27,8 +25,8 @@ def load_policy(
     *,
     seed_index: int = 0,
     step: Step = None,
-    network: nn.Module | None = None,
-    model: nn.Module | None = None,
+    network: Module = None,
+    model: Module = None,
 ) -> Policy:
     """Load one seed's policy from a run folder, or the policy in a file that `policy.save` wrote.
 

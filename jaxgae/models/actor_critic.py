@@ -1,6 +1,7 @@
 """The built-in model: a torso, a memory core and linear heads, once for actor and for critic."""
 
 import dataclasses
+import functools
 import math
 
 import flax.linen as nn
@@ -16,6 +17,7 @@ from jaxgae.models.architecture import Architecture, without_parts
 from jaxgae.models.critics import TeamCritic
 from jaxgae.models.layers import ACTIVATIONS, dense
 from jaxgae.models.model import Inputs, Outputs
+from jaxgae.models.modules import Adapter
 from jaxgae.models.set_layers import Pointer, Summaries
 
 
@@ -69,9 +71,11 @@ class Core(nn.Module):
 class ActorCritic(nn.Module):
     """Only the memory core is scanned over time: all else sees one batch of N rows."""
 
-    torso: nn.Module
-    architecture: Architecture
     space: Space
+    layouts: tuple[str, ...]
+    architecture: Architecture
+    # A user's, in place of the built-in torso.
+    network: Adapter | None = None
     # The critic's tower feeds one that is shared with other kinds of member.
     hands_over: bool = False
     # POCA's baseline is wanted for the first member alone.
@@ -109,7 +113,7 @@ class ActorCritic(nn.Module):
         """Return what one tower's torso sees, and any rows that the action chooses from."""
         observation, real = _merged((inputs.observation, inputs.real_rows), inputs)
         if name == "actor":
-            blank = (lambda _: None) if isinstance(self.torso, Torso) else jnp.zeros_like
+            blank = jnp.zeros_like if self.network else lambda _: None
             observation = without_parts(observation, self.architecture.critic_only, blank)
         if not self.architecture.sets:
             return observation, None
@@ -128,13 +132,7 @@ class ActorCritic(nn.Module):
         self, name: str, observation: Observation, inputs: Inputs
     ) -> tuple[Features, dict[str, Features]]:
         batch, rows = inputs.first.shape, inputs.first.size
-        with blamed("network", "network(observations) -> features"):
-            features = self.torso.copy(name=f"{name}_torso")(observation)
-        if getattr(features, "shape", ())[:-1] != (rows,):
-            raise ConfigError(
-                f"network must map {rows} observations to one array of features "
-                f"[{rows}, F], but returned {jax.tree.map(jnp.shape, features)}"
-            )
+        features = self._torso(f"{name}_torso", observation)
         features = jnp.concatenate([features, _merged(inputs.previous, inputs)], axis=-1)
         if name not in inputs.memory:
             return features, {}
@@ -143,6 +141,24 @@ class ActorCritic(nn.Module):
             inputs.memory[name], features.reshape(*batch, -1), inputs.first, inputs.deciding
         )
         return jnp.concatenate([features, recalled.reshape(rows, -1)], axis=-1), {name: memory}
+
+    @nn.nowrap
+    def _torso(self, name: str, observation: Observation) -> Features:
+        if (network := self.network) is None:
+            return Torso(self.space, self.layouts, self.architecture, name=name)(observation)
+        with blamed("network", f"network(observations) -> features{network.custom}"):
+            if self.is_initializing():
+                params = network.init(self.make_rng("params"), observation)
+                self.put_variable("params", name, params)
+            apply = functools.partial(network.apply, self.get_variable("params", name))
+            features = network.batched(apply)(observation)
+        rows = len(jax.tree.leaves(observation)[0])
+        if getattr(features, "shape", ())[:-1] != (rows,):
+            raise ConfigError(
+                f"network must map {rows} observations to one array of features "
+                f"[{rows}, F], but returned {jax.tree.map(jnp.shape, features)}"
+            )
+        return features
 
 
 def _merged(tree: Tree, inputs: Inputs) -> Tree:
@@ -161,10 +177,10 @@ class BuiltInModel:
         towers = architecture.towers if size else ()
         return {name: jnp.zeros((*batch, size), jnp.float32) for name in towers}
 
-    def initial_variables(self, key: Key, inputs: Inputs) -> dict[str, Params]:
-        return dict(self.module.init(key, inputs, True))
+    def init(self, key: Key, inputs: Inputs) -> Params:
+        return self.module.init(key, inputs, True)["params"]
 
-    def unroll(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs:
+    def apply(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs:
         outputs = self.module.apply({"params": params}, inputs, with_critic)
         assert isinstance(outputs, Outputs)
         return outputs

@@ -4,13 +4,11 @@ import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
 from jaxgae.core import backend, spaces
-from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import Record, select
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
@@ -32,11 +30,12 @@ from jaxgae.core.types import (
     Statistics,
 )
 from jaxgae.models.actions import Actions, Exploration
-from jaxgae.models.actor_critic import ActorCritic, BuiltInModel, Torso
+from jaxgae.models.actor_critic import ActorCritic, BuiltInModel
 from jaxgae.models.architecture import Architecture, actor_space
 from jaxgae.models.encoder import Encoder
 from jaxgae.models.layers import products_in
-from jaxgae.models.model import Inputs, Model, Outputs, OwnModel
+from jaxgae.models.model import Inputs, Model, Outputs, UserModel
+from jaxgae.models.modules import Module, as_module
 from jaxgae.models.sets import SetEncoder, Table, resized_spaces, tables_of
 
 
@@ -122,8 +121,8 @@ class Agent:
         observation_space: Space,
         action_space: Space,
         architecture: Architecture,
-        network: nn.Module | None = None,
-        model: nn.Module | None = None,
+        network: Module = None,
+        model: Module = None,
     ) -> None:
         self.observation_space, self.architecture = observation_space, architecture
         self.actor_space = actor_space(observation_space, architecture)
@@ -133,13 +132,11 @@ class Agent:
             observation_space, architecture
         )
         self._tables = tables_of(observation_space, architecture)
-        self._modules, self._resized = (network, model), dict[tuple[int, ...], Agent]()
-        torso = Torso(observation_space, self.encoder.layouts, architecture)
-        built_in = BuiltInModel(
-            ActorCritic(torso if network is None else network, architecture, observation_space)
-        )
+        network, model = self._modules = as_module("network", network), as_module("model", model)
+        self._resized: dict[tuple[int, ...], Agent] = {}
+        built_in = ActorCritic(observation_space, self.encoder.layouts, architecture, network)
         self.model: Model = (
-            built_in if model is None else OwnModel(model, architecture, observation_space)
+            UserModel(model, architecture, observation_space) if model else BuiltInModel(built_in)
         )
 
     @property
@@ -274,15 +271,11 @@ class Agent:
     ) -> Outputs:
         inputs = self._inputs(weights.statistics, sequences, sample)
         with products_in(self.architecture.precision):
-            outputs = self.model.unroll(weights.params, inputs, with_critic)
+            outputs = self.model.apply(weights.params, inputs, with_critic)
         return outputs.replace(policy=self.actions.masked(outputs.policy, sequences.action_mask))
 
     def _initial_params(self, key: Key) -> Params:
-        variables = self.model.initial_variables(key, self._blank_inputs())
-        if others := set(variables) - {"params", "nnx"}:
-            part = "model" if self.has_own_model else "network"
-            raise ConfigError(f"{part} may hold only parameters, but has {', '.join(others)}")
-        return variables.get("params", {})
+        return self.model.init(key, self._blank_inputs())
 
     def _blank_inputs(self) -> Inputs:
         batch = (1, *self.architecture.member_shape)
@@ -324,6 +317,7 @@ class Agent:
             progress=_joined(progress, batch),
             action=action,
             actions=self.actions,
+            heads=self.actions.layers,
         )
 
     def _features(self, context: Context, shown: jax.Array, names: Sequence[str]) -> list[Features]:

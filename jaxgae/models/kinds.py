@@ -294,7 +294,7 @@ class KindsAgent(Agent):
         if self._critic is None:
             return params
         each = [
-            kind.agent.model.unroll(params["kinds"][kind.name], kind.agent._blank_inputs(), True)
+            kind.agent.model.apply(params["kinds"][kind.name], kind.agent._blank_inputs(), True)
             for kind in self.kinds
         ]
         return {**params, "team": self._critic.init(team_key, *_handed_over(each))["params"]}

@@ -1,7 +1,8 @@
 """What goes into a model and what comes out, whether it is built in or a user's own."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import flax.linen as nn
@@ -27,7 +28,10 @@ from jaxgae.core.types import (
 )
 from jaxgae.models.actions import Actions
 from jaxgae.models.architecture import Architecture, without_parts
+from jaxgae.models.modules import Adapter, Linen
 from jaxgae.models.sets import is_for_critic, tables_of
+
+_FORM = 'model(inputs) -> {"policy": ..., "value": ...}'
 
 
 class Inputs(Record):
@@ -44,6 +48,8 @@ class Inputs(Record):
         progress: [..., A, Q] on own clocks, the action that a member is busy with and its age.
         action: [..., A, F] for POCA's baseline, the action that each member takes; otherwise None.
         real_rows: For each set [..., N], which of its rows are not padding.
+        heads: Adds the built-in linear head of each leaf of the action space, and applies them to
+            features [..., F].
     """
 
     observation: Observation
@@ -57,6 +63,7 @@ class Inputs(Record):
     action: Numbers
     real_rows: tuple[jax.Array, ...] = ()
     actions: Actions = static()
+    heads: Callable[[Features], Heads] = static()
 
     @property
     def features(self) -> Features:
@@ -68,10 +75,6 @@ class Inputs(Record):
     def action_space(self) -> Space:
         return self.actions.space
 
-    def heads(self, features: Features) -> Heads:
-        """Add the built-in linear head for each leaf of the action space, and apply them."""
-        return self.actions.layers(features)
-
 
 class Outputs(Record):
     """What a model makes of a batch of decisions.
@@ -81,7 +84,7 @@ class Outputs(Record):
             -1e30 where forbidden, and (mean, log_std) [..., entries] for a Box.
         value: [..., A] from members' own views, and otherwise [...]; None if the actor ran alone.
         baseline: [..., A] under POCA.
-        extras: An own model's further outputs, by name.
+        extras: A user's model's further outputs, by name.
         memory: After the last decision.
         log_prob, entropy: Of the policy and the actions taken, where those are known.
     """
@@ -100,40 +103,59 @@ class Model(Protocol):
 
     def initial_memory(self, batch: tuple[int, ...]) -> Memory: ...
 
-    def initial_variables(self, key: Key, inputs: Inputs) -> dict[str, Params]: ...
+    def init(self, key: Key, inputs: Inputs) -> Params: ...
 
-    def unroll(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs: ...
-
-
-_FORM = 'model(inputs) -> {"policy": ..., "value": ...}'
+    def apply(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class OwnModel:
-    module: nn.Module
+class UserModel:
+    """A user's model, which takes one step: its memory is carried, cleared and held for it here.
+
+    Only a Linen module can add the heads to its own parameters. Any other has its parameters under
+    "module", and those of `inputs.heads` are under "heads".
+    """
+
+    module: Adapter
     architecture: Architecture
     space: Space
 
     def initial_memory(self, batch: tuple[int, ...]) -> Memory:
         with blamed("model", "model.initial_memory() -> the memory of one agent"):
-            one: Memory = getattr(self.module, "initial_memory", dict)()
+            one: Memory = self.module.initial_memory()
             # With a dtype of its own, a Python number cannot change its type in a step.
             return jax.tree.map(
                 lambda x: jnp.full((*batch, *jnp.shape(x)), x, jnp.result_type(x)), one
             )
 
-    def initial_variables(self, key: Key, inputs: Inputs) -> dict[str, Params]:
+    def init(self, key: Key, inputs: Inputs) -> Params:
         step = jax.tree.map(lambda x: x[0], inputs.replace(memory=None))
+        step = step.replace(memory=inputs.memory)
         with blamed("model", _FORM):
-            return dict(self.module.init(key, step.replace(memory=inputs.memory)))
+            if isinstance(self.module, Linen):
+                return self.module.init(key, step)
+            module_key, heads_key = jax.random.split(key)
+            params, widths = {"module": self.module.init(module_key, step)}, []
 
-    def unroll(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs:
+        def blank_heads(features: Features) -> Heads:
+            widths.append(features.shape[-1])
+            return jax.tree.map(jnp.zeros_like, step.actions.shapes(features.shape[:-1]))
+
+        jax.eval_shape(functools.partial(self._call, blank_heads), params["module"], step)
+        if widths:
+            features = jnp.zeros((1, widths[0]), jnp.float32)
+            params["heads"] = _Heads(step.actions).init(heads_key, features)["params"]
+        return params
+
+    def apply(self, params: Params, inputs: Inputs, with_critic: bool) -> Outputs:
         """The compiler drops a critic whose outputs nobody reads."""
+        heads = inputs.heads
+        if not isinstance(self.module, Linen):
+            heads = functools.partial(_Heads(inputs.actions).apply, {"params": params.get("heads")})
+            params = params["module"]
 
         def apply(inputs: Inputs) -> Outputs:
-            with blamed("model", _FORM):
-                given = self.module.apply({"params": params}, inputs)
-            return self._checked(given, inputs)
+            return self._checked(self._call(heads, params, inputs), inputs)
 
         def step(memory: Memory, inputs: Inputs) -> tuple[Memory, Outputs]:
             memory = select(inputs.first, self.initial_memory(inputs.first.shape), memory)
@@ -149,6 +171,18 @@ class OwnModel:
         memory, outputs = jax.lax.scan(step, inputs.memory, inputs.replace(memory=None))
         return outputs.replace(memory=memory)
 
+    def _call(self, heads: Callable, params: Params, inputs: Inputs) -> dict[str, PyTree]:
+        def call(inputs: Inputs) -> dict[str, PyTree]:
+            given = self.module.apply(params, inputs.replace(heads=heads))
+            if not isinstance(given, Mapping):
+                raise ConfigError(
+                    f"model must return a dict, as in {_FORM}, not a {type(given).__name__}"
+                )
+            return {**given, "policy": _with_full_deviations(given.get("policy"), inputs)}
+
+        with blamed("model", _FORM + self.module.custom):
+            return self.module.batched(call)(inputs)
+
     def _for_actor(self, inputs: Inputs) -> Inputs:
         architecture = self.architecture
         real = [
@@ -160,11 +194,7 @@ class OwnModel:
         observation = without_parts(inputs.observation, architecture.critic_only)
         return inputs.replace(observation=observation, real_rows=tuple(real))
 
-    def _checked(self, given: PyTree, inputs: Inputs) -> Outputs:
-        if not isinstance(given, Mapping):
-            raise ConfigError(
-                f"model must return a dict, as in {_FORM}, not a {type(given).__name__}"
-            )
+    def _checked(self, given: dict[str, PyTree], inputs: Inputs) -> Outputs:
         batch, critic, extras = inputs.first.shape, self.architecture.critic, dict(given)
         wanted = {
             "policy": inputs.actions.shapes(batch),
@@ -176,7 +206,6 @@ class OwnModel:
         if "memory" not in due and jax.tree.leaves(extras.pop("memory", None)):
             raise ConfigError("model returns a memory, so it needs a method initial_memory()")
         found = {name: extras.pop(name, None) for name in due}
-        found["policy"] = _with_full_deviations(found["policy"], inputs)
         if fault := misfit(found, due):
             raise ConfigError(f"in what model returned for a batch of shape {batch}, {fault}")
         # One number for the whole batch, such as a penalty, stands for each row's.
@@ -193,6 +222,14 @@ class OwnModel:
         )
         found = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), found)
         return Outputs(**found, memory=memory, extras=extras)
+
+
+class _Heads(nn.Module):
+    actions: Actions
+
+    @nn.compact
+    def __call__(self, features: Features) -> Heads:
+        return self.actions.layers(features)
 
 
 def _with_full_deviations(policy: Heads, inputs: Inputs) -> Heads:

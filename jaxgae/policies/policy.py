@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +30,7 @@ from jaxgae.core.types import (
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Choice, Context, Weights
 from jaxgae.models.kinds import KindsAgent
+from jaxgae.models.modules import Module
 from jaxgae.models.sets import by_path, tables_of
 from jaxgae.policies import serialization
 from jaxgae.policies.export import export_policy
@@ -517,7 +517,7 @@ def policy_of(agent: Agent, weights: Weights) -> Policy:
 
 
 def read_policy(
-    path: str | os.PathLike[str], network: nn.Module | None = None, model: nn.Module | None = None
+    path: str | os.PathLike[str], network: Module = None, model: Module = None
 ) -> Policy:
     """Read the file that `Policy.save` wrote."""
     return policy_of(*serialization.read(path, network, model))

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +24,7 @@ from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.architecture import Architecture, Conventions
 from jaxgae.models.encoder import Moments
 from jaxgae.models.kinds import KindsAgent
+from jaxgae.models.modules import Module
 
 Arrays = dict[str, np.ndarray]
 Contents = dict[str, PyTree]
@@ -77,9 +77,7 @@ def architecture_of(description: Description) -> Architecture:
     return _record(Architecture, {**fields, "conventions": conventions})
 
 
-def check_parts(
-    description: Description, network: nn.Module | None, model: nn.Module | None, owner: str
-) -> None:
+def check_parts(description: Description, network: Module, model: Module, owner: str) -> None:
     for name, given in (("network", network), ("model", model)):
         if description[f"own_{name}"] != (given is not None):
             raise ConfigError(
@@ -89,7 +87,7 @@ def check_parts(
             )
 
 
-def agent_of(description: Description, network: nn.Module | None, model: nn.Module | None) -> Agent:
+def agent_of(description: Description, network: Module, model: Module) -> Agent:
     if kinds := stored_kinds(description):
         agents = [agent_of(kind, network, model) for kind in description["kinds"]]
         return KindsAgent.of(description["names"], kinds, agents)
@@ -179,9 +177,7 @@ def write(path: str | os.PathLike[str], agent: Agent, weights: Weights) -> None:
     files.write_bytes(path, whole.getvalue())
 
 
-def read(
-    path: str | os.PathLike[str], network: nn.Module | None, model: nn.Module | None
-) -> tuple[Agent, Weights]:
+def read(path: str | os.PathLike[str], network: Module, model: Module) -> tuple[Agent, Weights]:
     try:
         description, arrays = _unpacked(path)
         check_parts(description, network, model, "policy")

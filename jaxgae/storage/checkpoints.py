@@ -8,7 +8,6 @@ import dataclasses
 import numbers
 from typing import Literal, TypeAlias
 
-import flax.linen as nn
 from gymnasium import Space
 
 from jaxgae.core import spaces
@@ -16,6 +15,7 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
+from jaxgae.models.modules import Module
 from jaxgae.policies import serialization
 from jaxgae.policies.policy import Policy, policy_of
 from jaxgae.policies.serialization import Contents
@@ -119,7 +119,7 @@ class Checkpoint:
     def space(self, kind: str) -> Space:
         return spaces.from_json(self.description[f"{kind}_space"])
 
-    def check_parts(self, network: nn.Module | None, model: nn.Module | None) -> None:
+    def check_parts(self, network: Module, model: Module) -> None:
         serialization.check_parts(self.description, network, model, "run")
 
     def states(self, template: State, episodes: bool) -> State:
@@ -127,9 +127,7 @@ class Checkpoint:
         contents = _contents if episodes else _learned_contents
         return serialization.filled(template, contents, self.arrays, _MISFIT, self.join)
 
-    def policy(
-        self, seed_index: int, network: nn.Module | None = None, model: nn.Module | None = None
-    ) -> Policy:
+    def policy(self, seed_index: int, network: Module = None, model: Module = None) -> Policy:
         self.check_parts(network, model)
         if not 0 <= seed_index < (count := self.description["num_seeds"]):
             raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
