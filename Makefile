@@ -1,6 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# uv installs in seconds. It does not read pip's settings: for those, use make PIP=.venv/bin/pip.
+PIP ?= VIRTUAL_ENV=$(VENV) $(BIN)/uv pip
+# Without stored bytecode, every process would compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test quick suites accelerator lint
 
@@ -8,15 +12,15 @@ train: $(VENV)/.installed
 	$(BIN)/python -m experiments.quickstart
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2
 
 quick: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 # In an environment of their own, as JaxMARL needs an older gymnax than the other tests do.
 suites:
 	$(MAKE) VENV=$(VENV)-suites $(VENV)-suites/.installed-suites
-	$(VENV)-suites/bin/python -m pytest -n 2 --dist loadfile tests/suites/test_*.py
+	$(VENV)-suites/bin/python -m pytest -n 2 tests/suites/test_*.py
 
 # Where jaxgae's dependencies are installed already, this installs nothing and needs no network.
 accelerator:
@@ -32,10 +36,13 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxgae needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/uv
+	$(PIP) install --quiet --editable .
 	touch $@
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/uv
+	$(PIP) install --quiet --editable '.[$*]'
 	touch $@

@@ -27,10 +27,6 @@ SEEDS = "num_seeds=5"
 
 Key = TypeVar("Key")
 
-# Runs and evaluations that differ only in scalar settings or weights share a compiled program.
-jax.config.update("jax_compilation_cache_dir", str(RUNS / "compiled"))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
 
 @dataclasses.dataclass(frozen=True)
 class Run:
@@ -70,13 +66,16 @@ def run_all(configs: Mapping[Key, jaxgae.Config]) -> dict[Key, Run]:
     todo = [configs[key] for key, run in runs.items() if not (run.path / "summary.json").exists()]
     workers = int(os.environ.get("WORKERS", os.cpu_count() or 1))
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _take_a_core, (context.Value("i"),)) as pool:
+    with ProcessPoolExecutor(workers, context, _start_worker, (context.Value("i"),)) as pool:
         list(pool.map(_train, {_folder(config): config for config in todo}.values()))
     return runs
 
 
-def _take_a_core(taken: Any) -> None:
-    """On one core, the seconds that a run reports are CPU seconds."""
+def _start_worker(taken: Any) -> None:
+    # Runs that differ only in scalar settings then share a compiled program.
+    jax.config.update("jax_compilation_cache_dir", str(RUNS / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # On one core, the seconds that a run reports are CPU seconds.
     if sys.platform == "linux":
         cores = sorted(os.sched_getaffinity(0))
         with taken.get_lock():

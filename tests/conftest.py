@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -6,17 +8,24 @@ import sys
 import jax
 import pytest
 
-from jaxgae.core import backend
+from jaxgae.core import backend, programs
 
 # Two simulated devices, for the tests of sharding.
 jax.config.update("jax_num_cpu_devices", 2)
 # The programs here are tiny, so compiling them is nearly all of the cost.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+# Imports and tracing make millions of objects that stay, and Python searches them repeatedly.
+gc.set_threshold(100_000)
+# These start first, so that the workers end together.
+LONGEST = ("test_processes.py", "test_docs.py", "test_shipped_configs.py", "test_examples.py")
 
 
 def pytest_configure(config):
-    # Tests that differ only in scalar settings then share one compiled program.
+    # For the workers and the tests' own processes, whose idle threads would spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The workers then share compiled programs, with each other and with the next run.
     if cache := getattr(config, "cache", None):
         jax.config.update("jax_compilation_cache_dir", str(cache.mkdir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -28,6 +37,14 @@ def pytest_configure(config):
             capture_output=True,
         )
         os.environ["XLA_FLAGS"] = "" if tried.returncode else QUICK_COMPILING
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with slow tests come first, and the quick ones fill the gaps at the end."""
+    slow = collections.Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (item.path.name not in LONGEST, -slow[item.path]))
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,3 +59,11 @@ def tuned():
     """For a run that is long enough to repay a slower compilation."""
     with backend.forced(backend.CPU):
         yield
+
+
+@pytest.fixture
+def fresh_programs():
+    """For a test that patches jaxgae's traced code, which a kept program would not notice."""
+    programs.forget()
+    yield
+    programs.forget()
