@@ -1,20 +1,18 @@
 """From the `[env]` section, or from a user's object, to a driver."""
 
 import contextlib
-import copy
 import functools
 import importlib
 import inspect
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
+from jaxgae.adapters.simulators import copies
 from jaxgae.adapters.simulators.driver import ALONE, Sharing, SimulatorDriver
 from jaxgae.adapters.simulators.groups import Group, LocalGroup
 from jaxgae.adapters.simulators.pettingzoo import ParallelTeam, TeamGroup, TeamKeys
@@ -227,17 +225,11 @@ def _from_gymnasium(
     _refuse(section, "a Gymnasium or PettingZoo environment", "hold", "reset_pool")
     keys, num_envs = _time_keys(section), sharing.each(section.num_envs)
     borrowed = None if make else env
-    make, unused = make or _copier(env), [env]
+    make, unused = make or copies.copier(env), [env]
     if "num_envs" not in section.model_fields_set and not section.workers:
-        unused = [*_copies(make, num_envs - 1), env]
+        unused = [*copies.up_to(num_envs - 1, make), env]
         num_envs = len(unused)
     inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
-    if borrowed and isinstance(inner, EzPickle) and (num_envs > 1 or section.workers):
-        warnings.warn(
-            f"copies of {type(inner).__name__} are rebuilt from its constructor's "
-            "arguments, without any later change to it: pass a factory instead",
-            stacklevel=4,
-        )
 
     def limited(env: gymnasium.Env) -> gymnasium.Env:
         env, steps = with_padding(env, _limits(section)), section.max_episode_steps
@@ -252,41 +244,16 @@ def _from_gymnasium(
             lambda: limited(unused.pop() if unused else make()), indices, keys, borrowed
         )
 
+    def alone(one: gymnasium.Env) -> Group:
+        return local_group(lambda: limited(one), [0], keys, one)
+
     if section.workers and not borrowed:
         env.close()
-    copied = borrowed and (num_envs > 1 or section.workers)
+    if copied := borrowed and (num_envs > 1 or section.workers):
+        copies.check_copies(env, inner, alone)
     return SimulatorDriver(
         make_group, num_envs, section.reward_at, inner if copied else None, sharing
     )
-
-
-def _copies(make: Callable[[], gymnasium.Env], most: int) -> list[gymnasium.Env]:
-    """Make as many as can be had: a simulator may hold a licence, a port or a device."""
-    made: list[gymnasium.Env] = []
-    try:
-        while len(made) < most:
-            made.append(make())
-    except Exception as error:  # The first was made, so their number is the likely cause.
-        warnings.warn(
-            f"env.num_envs is {len(made) + 1}, as one more could not be made: {error!r}",
-            stacklevel=2,
-        )
-    return made
-
-
-def _copier(env: gymnasium.Env) -> Callable[[], gymnasium.Env]:
-    """Return a factory of copies of `env` as it is now, which fails only if one is needed."""
-    try:
-        return functools.partial(copy.deepcopy, copy.deepcopy(env))
-    except Exception as error:  # Copying runs the environment's own code.
-        message = (
-            f"cannot copy the environment ({error!r}): pass a factory, or set env.num_envs = 1"
-        )
-
-    def refuse() -> gymnasium.Env:
-        raise ConfigError(message)
-
-    return refuse
 
 
 def _from_vector(

@@ -179,8 +179,7 @@ class Run:
             good = np.isin(range(len(self._owners)), list(chunks))
             states = self._runner.merge(good, states, self._readable)
             readable = self._runner.readable(states)
-        if not self._done and chunks and self._algorithm.driver.compiled:
-            # A simulator's driver sees the readings before they are rounded, and says so itself.
+        if not self._done and chunks:
             self._algorithm.agent.encoder.warn_if_coarse(
                 seed_state(readable.statistics, min(chunks))
             )

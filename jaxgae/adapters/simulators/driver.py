@@ -16,8 +16,6 @@ from gymnasium import Space
 from jax.tree_util import Partial
 
 from jaxgae.adapters.simulators.groups import Group
-from jaxgae.adapters.simulators.precision import PrecisionCheck
-from jaxgae.adapters.simulators.seeding import SeedCheck, Trial
 from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos, warn
 from jaxgae.adapters.simulators.workers import CAN_STAGGER, WorkerGroup
 from jaxgae.core import masks, spaces
@@ -37,6 +35,14 @@ from jaxgae.core.types import (
 )
 from jaxgae.envs.driver import python_scan
 from jaxgae.estimators.decay import RewardAt
+
+PATIENCE_SECONDS = 120.0
+SEEDING_ADVICE = (
+    "call super().reset(seed=seed) and draw all random numbers from self.np_random, or in a SimPy "
+    "model from its rng"
+)
+
+Result = TypeVar("Result")
 
 
 class Sharing:
@@ -81,10 +87,6 @@ class Sharing:
 ALONE = Sharing()
 
 
-PATIENCE_SECONDS = 120.0
-Result = TypeVar("Result")
-
-
 class Watchdog:
     """A thread looks in now and then, so that a call pays for no timer. It never interrupts one."""
 
@@ -123,10 +125,6 @@ class Watchdog:
         return awaited() if awaited else None
 
 
-# The first steps are examined, and later ones pay nothing for it.
-_PRECISION_STEPS, _SEEDING_STEPS = 32, (1, 8, 64)
-
-
 class SimulatorDriver:
     """The state lives in the environments, so each seed of a run has its own group: see `use`."""
 
@@ -157,19 +155,10 @@ class SimulatorDriver:
         self._info_shapes: Shapes = {}
         self._kept = Kept()
         try:
-            spec = self._watchdog.call(self._group.awaited, self._group.describe)
-            # Only resets show whether there are masks, and whether the seed has an effect.
-            self._seeding = SeedCheck(*(self._trial([entropy]) for entropy in (0, 1, 0)))
-            mask, choices = self._starts[0].next_mask, sum(masks.branch_sizes(spec.action_space))
-            if (masked := mask is not None) and mask.shape[-1] != choices:  # It is a joint one.
-                spec = self._watchdog.call(self._group.awaited, self._group.describe)
-                self._reset([0])
-            self.spec = dataclasses.replace(
-                spec, masked=masked, reward_at=reward_at or spec.reward_at
-            )
-            self._precision = PrecisionCheck(self.spec)
-            if not masked and choices:
-                self._group.warn_of_hidden_mask()
+            _warn_of_unseeded([self._trial_start() for _ in range(3)])
+            masked = self._starts[0].next_mask is not None
+            spec = self._watchdog.call(self._group.awaited, self._group.describe, masked)
+            self.spec = dataclasses.replace(spec, reward_at=reward_at or spec.reward_at)
         except BaseException:
             self.close()
             raise
@@ -252,7 +241,7 @@ class SimulatorDriver:
 
     def staggered_shares(self) -> list[slice]:
         """Return each worker's environments, if from here on `exchange` can step them."""
-        if self._rehearsing or self._examining or not isinstance(self._group, WorkerGroup):
+        if self._rehearsing or not isinstance(self._group, WorkerGroup):
             return []
         return self._group.shares if CAN_STAGGER else []
 
@@ -270,11 +259,6 @@ class SimulatorDriver:
             self._step_counts[group][group.shares[worker]] += 1
         return [*replies], *self._batched(steps)
 
-    @property
-    def _examining(self) -> bool:
-        first = self._groups[0]
-        return self._group is first and self._step_counts[first][0] < _SEEDING_STEPS[-1]
-
     def _another_group(self) -> Group:
         try:
             return self._make_group()
@@ -290,9 +274,14 @@ class SimulatorDriver:
         group, seeds = self._group, self.sharing.own(_seeds(entropy, self.num_envs)).tolist()
         self._starts = self._watchdog.call(group.awaited, group.reset, seeds)
 
-    def _trial(self, entropy: list[int]) -> Trial:
-        self._reset(entropy)
-        return Trial.of(self._starts, self._group.sources())
+    def _trial_start(self) -> list[np.ndarray]:
+        """Reset with seeds that are always the same, and return each observation's numbers."""
+        self._reset([0])
+        try:
+            parts = (map(np.ravel, jax.tree.leaves(start.observation)) for start in self._starts)
+            return [np.nan_to_num(np.concatenate([*part], dtype=float)) for part in parts]
+        except (TypeError, ValueError):  # An observation that does not fit is reported elsewhere.
+            return []
 
     def _trial_shapes(self) -> Shapes:
         self._group.keep_info(self._kept, self.spec.info)
@@ -305,25 +294,8 @@ class SimulatorDriver:
 
     def _steps(self, action: Action) -> list[Step]:
         group, actions = self._group, spaces.unstack(self.spec.action_space, action)
-        examining = self._examining
         self._step_counts[group] += 1
-        if examining:
-            return self._examined_steps(actions, self._step_counts[group][0])
         return self._watchdog.call(group.awaited, group.step, actions)
-
-    def _examined_steps(self, actions: list[Action], count: int) -> list[Step]:
-        group = self._group
-        before = group.sources() if count in _SEEDING_STEPS and self._seeding.undecided else None
-        steps = self._watchdog.call(group.awaited, group.step, actions)
-        if count == 1:
-            _warn_about(self._group.unused_time_keys())
-        if count <= _PRECISION_STEPS:
-            self._precision.add(steps)
-        if count == _PRECISION_STEPS:
-            self._precision.judge()
-        if before is not None:
-            self._seeding.around_a_step(before, group.sources())
-        return steps
 
     def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
         columns: Any = Step._make(zip(*steps, strict=True))
@@ -393,6 +365,20 @@ def _seeds(entropy: list[int], count: int) -> np.ndarray:
     return np.random.SeedSequence(entropy).generate_state(count) >> 1
 
 
+def _warn_of_unseeded(trials: list[list[np.ndarray]]) -> None:
+    """Compare the starts of three resets with the same seeds."""
+    if not all(trials) or len({start.shape for starts in trials for start in starts}) > 1:
+        return
+    starts = np.array(trials)
+    moved, varied = (starts != starts[0]).any((0, 1)), (starts != starts[:, :1]).any((0, 1))
+    # What rises evenly, and alike in all of them, may be no more than a count of episodes.
+    uneven = ~np.isclose(*np.diff(starts[:, 0], axis=0), rtol=1e-3, atol=0)
+    if (moved & (varied | uneven)).any():
+        alike = len(starts[0]) > 1 and not varied.any()
+        effect = "all environments start alike" if alike else "runs may not repeat"
+        warn(f"the same seed gave different starts, and {effect}: {SEEDING_ADVICE}")
+
+
 def _refuse_tracers(tree: PyTree) -> None:
     if is_traced(tree):
         raise ConfigError("simulators run in Python, so not under jit or vmap")
@@ -416,12 +402,3 @@ def _stack_leaf(shape: tuple[int, ...], leaf: spaces.Leaf, *values: Numbers) -> 
     except (TypeError, ValueError):
         pass
     raise ConfigError(f"{values[0]!r} is not in {leaf}")
-
-
-def _warn_about(keys: list[str]) -> None:
-    if keys:
-        warn(
-            f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
-            "env.duration_key if that is a step's duration, env.clock_key if it is a clock, "
-            "or env.duration if all steps are equally long"
-        )

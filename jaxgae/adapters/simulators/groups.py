@@ -6,9 +6,9 @@ from typing import Protocol
 
 import gymnasium
 
-from jaxgae.adapters.simulators.seeding import Sources, sources_of
 from jaxgae.adapters.simulators.steps import Kept, Misreport, Reader, Step, TimeKeys
 from jaxgae.adapters.simulators.wrappers import Stack, attribute
+from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, EnvSource, Mask, Numbers
@@ -17,26 +17,16 @@ from jaxgae.core.types import Action, EnvSource, Mask, Numbers
 class Group(Protocol):
     """Environments that reset themselves. Arguments and results have an entry for each."""
 
-    def describe(self) -> Spec: ...
-
     def reset(self, seeds: Sequence[int]) -> list[Step]: ...
+
+    def describe(self, masked: bool) -> Spec:
+        """Call this after a reset, which shows whether there are masks, and of what kind."""
+        ...
 
     def step(self, actions: Sequence[Action]) -> list[Step]: ...
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
         """From now on, pass on this much of each step's `info`. `keys` are those known so far."""
-        ...
-
-    def unused_time_keys(self) -> list[str]:
-        """Return the keys of the first step's `info` that look like an overlooked duration."""
-        ...
-
-    def warn_of_hidden_mask(self) -> None:
-        """Name a wrapper that hides a mask. This is called where none was found."""
-        ...
-
-    def sources(self) -> list[Sources]:
-        """Describe the randomness of a few environments, if they can be looked into."""
         ...
 
     def awaited(self) -> str:
@@ -58,22 +48,27 @@ class LocalGroup:
         keys: TimeKeys,
         borrowed: gymnasium.Env | None = None,
     ) -> None:
-        self._borrowed = borrowed
+        self._borrowed, self._time_keys = borrowed, keys
         self._envs = [make() for _ in indices]
         self._readers = [Reader(index, keys, self._envs[0].action_space) for index in indices]
         self._mask_methods: list[Callable[[], Mask] | None] = [None] * len(indices)
         if len({id(env.unwrapped) for env in self._envs}) < len(self._envs):
             raise ConfigError("the factory must make a new environment each time it is called")
-        self._stacks = [Stack(self._wrapped(env), keys) for env in self._envs]
+        self._stacks = [Stack(self._wrapped(env)) for env in self._envs]
+        for stack in self._stacks:
+            stack.add_up(keys.summed)
         self._current = self._readers[0]
 
-    def describe(self) -> Spec:
-        env = self._envs[0]
+    def describe(self, masked: bool) -> Spec:
+        env, action_space = self._envs[0], self._readers[0].action_space
+        if not masked and masks.branch_sizes(action_space):
+            self._stacks[0].refuse_hidden_mask()
         limit = env.spec.max_episode_steps if env.spec else attribute(env, "_max_episode_steps")
         timing = attribute(env, "reward_at", "start")
         return Spec(
             observation_space=env.observation_space,
-            action_space=self._readers[0].action_space,
+            action_space=action_space,
+            masked=masked,
             reward_at=timing,
             max_episode_steps=limit,
         )
@@ -98,17 +93,9 @@ class LocalGroup:
         return steps
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
-        for reader in self._readers:
+        for reader, stack in zip(self._readers, self._stacks, strict=True):
             reader.kept = kept
-
-    def unused_time_keys(self) -> list[str]:
-        return self._readers[0].unused_time_keys
-
-    def warn_of_hidden_mask(self) -> None:
-        self._stacks[0].warn_of_hidden_mask()
-
-    def sources(self) -> list[Sources]:
-        return sources_of(self._envs)
+            stack.add_up(self._time_keys.summed, kept.summed)
 
     def awaited(self) -> str:
         return f"environment {self._current.index} {self._current.when}"
@@ -132,10 +119,8 @@ class LocalGroup:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise Misreport("did not return (observation, info) from reset")
         observation, info = result
-        self._readers[slot].start_episode(info)
         self._mask_methods[slot] = self._stacks[slot].mask_method()
-        mask = self._readers[slot].mask(observation, info, self._mask_methods[slot])
-        return Step.first(observation, mask, self._readers[slot].no_payments)
+        return self._readers[slot].first(observation, info, self._mask_methods[slot])
 
     def _step(self, slot: int, action: Action) -> Step:
         reader = self._readers[slot]
@@ -146,10 +131,6 @@ class LocalGroup:
         observation, reward, terminated, truncated, info = result
         if not (terminated or truncated):
             return reader.ongoing(observation, reward, info, self._mask_methods[slot])
-        reward, duration, kept = reader.reward(reward), reader.duration(info), reader.info(info)
-        payments = reader.payments(reward, info)
         # Some environments write the next observation into the same buffer.
-        final = copy.deepcopy(observation)
-        start, flags = self._reset(slot, None), (bool(terminated), bool(truncated))
-        following = start.observation, start.next_mask
-        return Step(final, reward, duration, *flags, *following, info=kept, payments=payments)
+        last = reader.last(copy.deepcopy(observation), reward, terminated, truncated, info)
+        return last.followed_by(self._reset(slot, None))

@@ -154,13 +154,11 @@ class TeamGroup(LocalGroup):
     _own_clocks: bool | None = None
     _masked: bool | None = None
 
-    def describe(self) -> Spec:
-        with self._readers[0].blamed():
-            start = self._reset(0, 0)
-        spec = super().describe()
+    def describe(self, masked: bool) -> Spec:
+        spec = super().describe(masked)
         return dataclasses.replace(
             spec,
-            members=len(start.reward),
+            members=len(self._roster.entry_of),
             own_clocks=bool(self._own_clocks),
             roster=self._roster.with_action_space(spec.action_space),
         )

@@ -16,14 +16,42 @@ from jaxgae.core import masks
 from jaxgae.core.errors import TrainingError
 from jaxgae.core.types import Flags, FlatMask, Info, Mask, Numbers, Observation
 
+# The key that RLlib uses.
+DEFAULT_DURATION_KEY = "d_ts"
+# A SimPy model's amounts, offsets and spans [3, K], from reset and from every step.
+PAYMENTS_KEY = "timed_payments"
+# The names of the figures that such a model reports as levels.
+LEVELS_KEY = "level_names"
+_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
+_TIME_WORDS = (
+    "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
+    "|seconds|minutes|hours|days"
+)
+_SOUNDS_LIKE_TIME = re.compile(f"{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}")
 # A larger array is a picture or the like, which every row of a rollout would copy.
 _MOST_ENTRIES = 1000
 
 Shapes = dict[str, tuple[int, ...]]
 
-
 # Not None, which an `info` may hold.
 MISSING = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeKeys:
+    """Where `info` holds a step's duration, or a cumulative clock.
+
+    `fixed` is the duration of every step where the simulator reports none.
+    """
+
+    duration: str | None = None
+    clock: str | None = None
+    fixed: float | None = None
+
+    @property
+    def summed(self) -> str | None:
+        """The key that adds up over steps. A clock runs on by itself."""
+        return None if self.clock else self.duration or DEFAULT_DURATION_KEY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +69,210 @@ class Kept:
         """No keys stand for all."""
         named = tuple(dict.fromkeys((*self.named, *keys)))
         return Kept(named, self.everything or not keys, self.summed.union(summed))
+
+
+class Step(NamedTuple):
+    """One environment's step. Where it ended an episode, `next_observation` starts a new one."""
+
+    observation: Observation
+    reward: Numbers
+    duration: float
+    terminated: bool
+    truncated: bool
+    next_observation: Observation
+    next_mask: FlatMask
+    info: Info | None = None
+    group_reward: float | None = None
+    # Of a team: who is present and deciding as the step left it, and then at the next decision.
+    attendance: tuple[Flags, Flags, Flags, Flags] | None = None
+    payments: np.ndarray | None = None
+
+    @classmethod
+    def first(cls, observation: Observation, mask: Mask, payments: Numbers = None) -> "Step":
+        """Describe a reset."""
+        return cls(observation, 0.0, 0.0, False, False, observation, mask, payments=payments)
+
+    def followed_by(self, start: "Step") -> "Step":
+        """Join an episode's last step to the reset that came after it."""
+        return self._replace(next_observation=start.observation, next_mask=start.next_mask)
+
+
+class Misreport(Exception):
+    """An environment returned something unusable."""
+
+
+class SimulatorWarning(UserWarning):
+    """One of ours, which a worker passes on to its parent."""
+
+
+def warn(message: str) -> None:
+    # From this one line, so that Python shows it once however many environments give it.
+    warnings.warn(message, SimulatorWarning, stacklevel=1)
+
+
+class Reader:
+    """Follows one environment, and knows its index and step count for error messages."""
+
+    def __init__(self, index: int, keys: TimeKeys, action_space: Space) -> None:
+        self.index, self.steps = index, 0
+        self.kept: Kept | None = None
+        self._keys, self.action_space = keys, action_space
+        self._branch_starts: np.ndarray | None = None
+        self._choices = 0
+        self._duration_key = keys.duration
+        self._clock, self._untimed = 0.0, False
+        self._fixed = 1.0 if keys.fixed is None else float(keys.fixed)
+        self._no_payments: np.ndarray | None = None
+        self._masked: bool | None = None
+
+    @property
+    def when(self) -> str:
+        return f"at its step {self.steps}" if self.steps else "on reset"
+
+    def failure(self, error: Exception) -> TrainingError:
+        what = str(error) if isinstance(error, Misreport) else f"raised {error!r}"
+        return TrainingError(f"environment {self.index} {self.when} {what}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def start_episode(self, info: Mapping[str, Any]) -> None:
+        if self._keys.clock:
+            self._clock = _number(info, self._keys.clock, "reset's info")
+        self._no_payments = info.get(PAYMENTS_KEY)
+
+    def first(
+        self, observation: Observation, info: Mapping[str, Any], method: Callable[[], Mask] | Mask
+    ) -> Step:
+        """Read a reset. `method` is the environment's `action_masks`, or what that gave."""
+        self.start_episode(info)
+        return Step.first(observation, self._mask(observation, info, method), self._no_payments)
+
+    def ongoing(
+        self,
+        observation: Observation,
+        reward: object,
+        info: Mapping[str, Any],
+        method: Callable[[], Mask] | Mask,
+    ) -> Step:
+        """Read a step that did not end its episode."""
+        expects_nothing = self._untimed and self._masked is False and method is None
+        brings_nothing = not info and type(observation) is np.ndarray
+        if expects_nothing and brings_nothing and type(reward) is float and math.isfinite(reward):
+            # A shortcut, because beside a cheap environment every Python call shows.
+            return Step(observation, reward, self._fixed, False, False, observation, None)
+        reward, duration = self.reward(reward), self.duration(info)
+        mask = self._mask(observation, info, method)
+        outcome = observation, reward, duration, False, False, observation, mask
+        return Step(*outcome, info=self.info(info), payments=self._payments(reward, info))
+
+    def last(
+        self,
+        observation: Observation,
+        reward: object,
+        terminated: object,
+        truncated: object,
+        info: Mapping[str, Any],
+    ) -> Step:
+        """Read a step that ended its episode. It has no mask until a reset follows it."""
+        reward, flags = self.reward(reward), (bool(terminated), bool(truncated))
+        outcome = observation, reward, self.duration(info), *flags, observation, None
+        return Step(*outcome, info=self.info(info), payments=self._payments(reward, info))
+
+    def _payments(self, reward: float, info: Mapping[str, Any]) -> np.ndarray | None:
+        if self._no_payments is None:
+            return None
+        payments = info.get(PAYMENTS_KEY)
+        amounts = [math.nan] if payments is None else payments[0].tolist()
+        if not abs(sum(amounts) - reward) <= 1e-5 * sum(map(abs, amounts)):
+            raise Misreport(
+                "gave a reward that is not what its SimPy model paid: remove the wrapper that "
+                "changes rewards or info, or skips steps, and do that in the model"
+            )
+        return payments
+
+    def info(self, info: Mapping[str, Any]) -> Info | None:
+        if self.kept is None:
+            return None
+        if self._no_payments is not None and (
+            levels := self.kept.summed.intersection(info.get(LEVELS_KEY, ()))
+        ):
+            raise Misreport(
+                f"reports {min(levels)!r} as a level, which has no total or rate: set "
+                f'env.report.{min(levels)} = "time_mean"'
+            )
+        named = named_numbers(info, self.kept.named)
+        if not self.kept.everything:
+            return named
+        return {key: x for key, x in numeric(info).items() if key != PAYMENTS_KEY} | named
+
+    def reward(self, reward: object) -> float:
+        value = reward if type(reward) is float else _scalar(reward, "a reward")
+        if not math.isfinite(value):
+            raise Misreport(f"gave a reward that is not finite: {value}")
+        return value
+
+    def duration(self, info: Mapping[str, Any]) -> float:
+        if self._untimed and DEFAULT_DURATION_KEY not in info:
+            return self._fixed
+        if self._keys.clock:
+            # In float64: two Unix times half a minute apart are equal in float32.
+            before, self._clock = self._clock, _number(info, self._keys.clock, "info")
+            duration = self._clock - before
+        elif self._duration_key or self._finds_default_key(info):
+            duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
+        else:
+            self._untimed = True
+            return self._fixed
+        if not 0 <= duration < math.inf:
+            raise Misreport(f"gave a duration that is negative or not finite: {duration}")
+        return duration
+
+    def _mask(
+        self, observation: Observation, info: Mapping[str, Any], method: Callable[[], Mask] | Mask
+    ) -> np.ndarray | None:
+        may_have_one = method is not None or "action_mask" in info or hasattr(observation, "get")
+        if self._masked is False and not may_have_one:
+            return None
+        mask = masks.given_or_observed(info.get("action_mask"), observation)
+        if mask is None:
+            mask = method() if callable(method) else method
+        if self._masked is None:
+            self._masked = mask is not None
+        if self._masked != (mask is not None):
+            raise Misreport("gave an action mask only sometimes: give one on reset and every step")
+        if mask is None:
+            return None
+        return self.flat_mask(mask)
+
+    def flat_mask(self, mask: Mask) -> np.ndarray:
+        if self._branch_starts is None:
+            self.action_space = masks.with_joints(self.action_space, mask, ())
+            edges = np.cumsum([0, *masks.branch_sizes(self.action_space)])
+            self._branch_starts, self._choices = edges[:-1], int(edges[-1])
+        if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
+            flat = mask > 0
+        else:
+            flat = masks.flatten(self.action_space, mask, (), np)
+        if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():
+            raise Misreport("gave an action mask that allows nothing")
+        return flat
+
+    def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
+        if DEFAULT_DURATION_KEY not in info:
+            if self._keys.fixed is None and self.index == 0:
+                _warn_of_unused([key for key in info if _SOUNDS_LIKE_TIME.search(str(key))])
+            return False
+        if self._untimed:
+            raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
+        if self._keys.fixed is not None and self.index == 0:
+            warn(f"env.duration is not used, because steps report info[{DEFAULT_DURATION_KEY!r}]")
+        self._duration_key = DEFAULT_DURATION_KEY
+        return True
 
 
 def look_up(info: object, key: str) -> object:
@@ -90,219 +322,6 @@ def stacked_infos(infos: Sequence[Info | None], shapes: Shapes) -> dict[str, np.
     return arrays
 
 
-# The key that RLlib uses.
-DEFAULT_DURATION_KEY = "d_ts"
-# A SimPy model's amounts, offsets and spans [3, K], from reset and from every step.
-PAYMENTS_KEY = "timed_payments"
-# The names of the figures that such a model reports as levels.
-LEVELS_KEY = "level_names"
-_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
-_TIME_WORDS = (
-    "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
-    "|seconds|minutes|hours|days"
-)
-_SOUNDS_LIKE_TIME = re.compile(f"{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}")
-
-
-@dataclasses.dataclass(frozen=True)
-class TimeKeys:
-    """Where `info` holds a step's duration, or a cumulative clock.
-
-    `fixed` is the duration of every step where the simulator reports none.
-    """
-
-    duration: str | None = None
-    clock: str | None = None
-    fixed: float | None = None
-
-
-class Step(NamedTuple):
-    """One environment's step. Where it ended an episode, `next_observation` starts a new one."""
-
-    observation: Observation
-    reward: Numbers
-    duration: float
-    terminated: bool
-    truncated: bool
-    next_observation: Observation
-    next_mask: FlatMask
-    info: Info | None = None
-    group_reward: float | None = None
-    # Of a team: who is present and deciding as the step left it, and then at the next decision.
-    attendance: tuple[Flags, Flags, Flags, Flags] | None = None
-    payments: np.ndarray | None = None
-
-    @classmethod
-    def first(cls, observation: Observation, mask: Mask, payments: Numbers = None) -> "Step":
-        """Describe a reset."""
-        return cls(observation, 0.0, 0.0, False, False, observation, mask, payments=payments)
-
-
-class Misreport(Exception):
-    """An environment returned something unusable."""
-
-
-class SimulatorWarning(UserWarning):
-    """One of ours, which a worker passes on to its parent."""
-
-
-def warn(message: str) -> None:
-    # From this one line, so that Python shows it once however many environments give it.
-    warnings.warn(message, SimulatorWarning, stacklevel=1)
-
-
-class Reader:
-    """Follows one environment, and knows its index and step count for error messages."""
-
-    def __init__(self, index: int, keys: TimeKeys, action_space: Space) -> None:
-        self.index, self.steps = index, 0
-        self.unused_time_keys: list[str] = []
-        self.kept: Kept | None = None
-        self._keys, self.action_space = keys, action_space
-        self._branch_starts: np.ndarray | None = None
-        self._choices = 0
-        self._duration_key = keys.duration
-        self._clock, self._untimed = 0.0, False
-        self._fixed = 1.0 if keys.fixed is None else float(keys.fixed)
-        self.no_payments: np.ndarray | None = None
-        self._masked: bool | None = None
-
-    @property
-    def reads_durations(self) -> bool:
-        """Whether steps are known to report their durations, rather than a clock or nothing."""
-        return self._duration_key is not None and not self._keys.clock
-
-    @property
-    def when(self) -> str:
-        return f"at its step {self.steps}" if self.steps else "on reset"
-
-    def failure(self, error: Exception) -> TrainingError:
-        what = str(error) if isinstance(error, Misreport) else f"raised {error!r}"
-        return TrainingError(f"environment {self.index} {self.when} {what}")
-
-    @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise self.failure(error) from error
-
-    def start_episode(self, info: Mapping[str, Any]) -> None:
-        if self._keys.clock:
-            self._clock = _number(info, self._keys.clock, "reset's info")
-        self.no_payments = info.get(PAYMENTS_KEY)
-
-    def ongoing(
-        self,
-        observation: Observation,
-        reward: object,
-        info: Mapping[str, Any],
-        method: Callable[[], Mask] | Mask,
-    ) -> Step:
-        """Read a step that did not end its episode."""
-        expects_nothing = self._untimed and self._masked is False and method is None
-        brings_nothing = not info and type(observation) is np.ndarray
-        if expects_nothing and brings_nothing and type(reward) is float and math.isfinite(reward):
-            # A shortcut, because beside a cheap environment every Python call shows.
-            return Step(observation, reward, self._fixed, False, False, observation, None)
-        reward, duration = self.reward(reward), self.duration(info)
-        mask = self.mask(observation, info, method)
-        outcome = observation, reward, duration, False, False, observation, mask
-        return Step(*outcome, info=self.info(info), payments=self.payments(reward, info))
-
-    def payments(self, reward: float, info: Mapping[str, Any]) -> np.ndarray | None:
-        if self.no_payments is None:
-            return None
-        payments = info.get(PAYMENTS_KEY)
-        amounts = [math.nan] if payments is None else payments[0].tolist()
-        if not abs(sum(amounts) - reward) <= 1e-5 * sum(map(abs, amounts)):
-            raise Misreport(
-                "gave a reward that is not what its SimPy model paid: remove the wrapper that "
-                "changes rewards or info, or skips steps, and do that in the model"
-            )
-        return payments
-
-    def info(self, info: Mapping[str, Any]) -> Info | None:
-        if self.kept is None:
-            return None
-        if self.no_payments is not None and (
-            levels := self.kept.summed.intersection(info.get(LEVELS_KEY, ()))
-        ):
-            raise Misreport(
-                f"reports {min(levels)!r} as a level, which has no total or rate: set "
-                f'env.report.{min(levels)} = "time_mean"'
-            )
-        named = named_numbers(info, self.kept.named)
-        if not self.kept.everything:
-            return named
-        return {key: x for key, x in numeric(info).items() if key != PAYMENTS_KEY} | named
-
-    def reward(self, reward: object) -> float:
-        value = reward if type(reward) is float else _scalar(reward, "a reward")
-        if not math.isfinite(value):
-            raise Misreport(f"gave a reward that is not finite: {value}")
-        return value
-
-    def duration(self, info: Mapping[str, Any]) -> float:
-        if self._untimed and DEFAULT_DURATION_KEY not in info:
-            return self._fixed
-        if self._keys.clock:
-            # In float64: two Unix times half a minute apart are equal in float32.
-            before, self._clock = self._clock, _number(info, self._keys.clock, "info")
-            duration = self._clock - before
-        elif self._duration_key or self._finds_default_key(info):
-            duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
-        else:
-            self._untimed = True
-            return self._fixed
-        if not 0 <= duration < math.inf:
-            raise Misreport(f"gave a duration that is negative or not finite: {duration}")
-        return duration
-
-    def mask(
-        self, observation: Observation, info: Mapping[str, Any], method: Callable[[], Mask] | Mask
-    ) -> np.ndarray | None:
-        """Return the flat mask, if any. `method` is the environment's `action_masks`."""
-        may_have_one = method is not None or "action_mask" in info or hasattr(observation, "get")
-        if self._masked is False and not may_have_one:
-            return None
-        mask = masks.given_or_observed(info.get("action_mask"), observation)
-        if mask is None:
-            mask = method() if callable(method) else method
-        if self._masked is None:
-            self._masked = mask is not None
-        if self._masked != (mask is not None):
-            raise Misreport("gave an action mask only sometimes: give one on reset and every step")
-        if mask is None:
-            return None
-        return self.flat_mask(mask)
-
-    def flat_mask(self, mask: Mask) -> np.ndarray:
-        if self._branch_starts is None:
-            self.action_space = masks.with_joints(self.action_space, mask, ())
-            edges = np.cumsum([0, *masks.branch_sizes(self.action_space)])
-            self._branch_starts, self._choices = edges[:-1], int(edges[-1])
-        if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
-            flat = mask > 0
-        else:
-            flat = masks.flatten(self.action_space, mask, (), np)
-        if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():
-            raise Misreport("gave an action mask that allows nothing")
-        return flat
-
-    def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
-        if DEFAULT_DURATION_KEY not in info:
-            if self._keys.fixed is None:
-                self.unused_time_keys = [k for k in info if _SOUNDS_LIKE_TIME.search(str(k))]
-            return False
-        if self._untimed:
-            raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
-        if self._keys.fixed is not None and self.index == 0:
-            warn(f"env.duration is not used, because steps report info[{DEFAULT_DURATION_KEY!r}]")
-        self._duration_key = DEFAULT_DURATION_KEY
-        return True
-
-
 def named_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, float]:
     """Return those of `keys` that `info` has."""
     found = {}
@@ -313,6 +332,15 @@ def named_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, flo
             raise Misreport(f"gave info[{key!r}] that is not one number: {value!r}")
         found[key] = number
     return found
+
+
+def _warn_of_unused(keys: list[str]) -> None:
+    if keys:
+        warn(
+            f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
+            "env.duration_key if that is a step's duration, env.clock_key if it is a clock, "
+            "or env.duration if all steps are equally long"
+        )
 
 
 def _number(info: Mapping[str, Any], key: str, place: str) -> float:

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-import re
+import numbers
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,20 +18,19 @@ from gymnasium.vector import (
 )
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from jaxgae.adapters.simulators.seeding import Sources, sources_of
 from jaxgae.adapters.simulators.steps import (
     DEFAULT_DURATION_KEY,
     Kept,
+    Misreport,
     Reader,
     Step,
     TimeKeys,
-    warn,
 )
-from jaxgae.adapters.simulators.tapping import OwnOptions, tapped
-from jaxgae.adapters.simulators.wrappers import DRIFTING, SKIPPERS, Stack, attribute, layers
+from jaxgae.adapters.simulators.wrappers import Stack, StandIn, attribute, layers
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.masks import branch_sizes
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import Action, EnvSource, FlatMask, Mask, Numbers, Observation
+from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 
 class VectorGroup:
@@ -58,18 +58,19 @@ class VectorGroup:
             Reader(index, keys, env.single_action_space) for index in range(env.num_envs)
         ]
         self._mask_method: Callable[[], Mask] | None = None
+        self._duration_key = keys.summed
         self._float_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
-        self._taps = contextlib.ExitStack()
-        self._envs = list(self._base.envs) if isinstance(self._base, SyncVectorEnv) else []
-        self._stack, *self._inner = (self._read_through(own, keys) for own in (env, *self._envs))
-        self._remote_wrappers = self._look_into_processes()
-        if "NormalizeObservation" in self._remote_wrappers:
-            warn(DRIFTING)
-        if mode == AutoresetMode.DISABLED:
-            for wrapper in self._wrappers:
-                self._taps.callback(OwnOptions(wrapper.env, "reset").remove)
+        inner = self._base.envs if isinstance(self._base, SyncVectorEnv) else []
+        self._stacks = [Stack(each) for each in (env, *inner)]
+        self._spare = _spare(self._base) if isinstance(self._base, AsyncVectorEnv) else None
+        self._skipper = self._spare and self._spare.skipper
+        for stack in self._stacks:
+            stack.add_up(keys.summed)
 
-    def describe(self) -> Spec:
+    def describe(self, masked: bool) -> Spec:
+        if not masked and branch_sizes(self._readers[0].action_space):
+            for stack in filter(None, (*self._stacks[:2], self._spare)):
+                stack.refuse_hidden_mask()
         env, spec = self._env, self._attribute("spec", None)
         timing = attribute(env, "reward_at") or self._attribute("reward_at", "start")
         limit = spec and spec.max_episode_steps
@@ -79,24 +80,26 @@ class VectorGroup:
             reward_at=timing,
             max_episode_steps=limit,
             fillers=self._has_fillers,
+            masked=masked,
         )
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         # One seed would become seed + i, and neighbouring runs would share their streams.
         seed: Numbers = list(seeds) if self._standard else seeds[0]
-        with _blamed("on reset"), tapped(self._base, self._float_keys):
+        with self._calling("on reset"):
             observations, infos = self._env.reset(seed=seed)
             self._mask_method = self._find_mask_method()
-        starts = self._starts(self._split(observations), infos, np.ones(len(seeds), bool))
-        pairs = zip(starts, self._readers, strict=True)
-        self._last = [Step.first(*start, reader.no_payments) for start, reader in pairs]
+        self._last, methods = [], self._method_masks()
+        for index, observation in enumerate(self._split(observations)):
+            with (reader := self._readers[index]).blamed():
+                self._last.append(reader.first(observation, _info_of(infos, index), methods[index]))
         return self._last
 
     def step(self, actions: Sequence[Action]) -> list[Step]:
         env, space = self._env, self._env.single_action_space
         for reader in self._readers:
             reader.steps += 1
-        with _blamed(f"at its step {self._readers[0].steps}"), tapped(self._base, self._float_keys):
+        with self._calling(f"at its step {self._readers[0].steps}"):
             batch = concatenate(space, actions, create_empty_array(space, env.num_envs))
             observations, rewards, terminated, truncated, infos = env.step(batch)
             finals = following = self._split(observations)
@@ -105,59 +108,35 @@ class VectorGroup:
                 observations, next_infos = env.reset(options={"reset_mask": done.copy()})
                 following = self._split(observations)
 
-        if self._has_fillers:
-            results = zip(finals, rewards, terminated, truncated, self._method_masks(), strict=True)
-            self._last = [
-                self._step_or_filler(index, *result, _info_of(infos, index))
-                for index, result in enumerate(results)
-            ]
-            return self._last
-
-        outcomes, kept = [], []
-        for index, reader in enumerate(self._readers):
-            final, info = finals[index], _info_of(infos, index)
-            if done[index] and self._resets_itself:
-                final, info = info["final_obs"], info.get("final_info", {})
+        if self._skipper:
+            self._refuse_skipped(infos)
+        before, methods, steps = self._last, self._method_masks(), []
+        for i, reader in enumerate(self._readers):
+            seen, info = finals[i], _info_of(infos, i)
             with reader.blamed():
-                reward = reader.reward(rewards[index])
-                kept.append((reader.info(info), reader.payments(reward, info)))
-                flags = bool(terminated[index]), bool(truncated[index])
-                outcomes.append((final, reward, reader.duration(info), *flags))
-        observations = [
-            new if ended else old for new, old, ended in zip(following, finals, done, strict=True)
-        ]
-        starts = self._starts(observations, next_infos, done, infos)
-        return [
-            Step(*outcome, *start, info=own, payments=payments)
-            for outcome, start, (own, payments) in zip(outcomes, starts, kept, strict=True)
-        ]
+                if self._has_fillers and (before[i].terminated or before[i].truncated):
+                    step = reader.first(seen, info, methods[i])
+                elif not done[i]:
+                    step = reader.ongoing(seen, rewards[i], info, methods[i])
+                else:
+                    if self._resets_itself:
+                        seen, info = info["final_obs"], info.get("final_info", {})
+                    step = reader.last(seen, rewards[i], terminated[i], truncated[i], info)
+                    if self._has_fillers:
+                        step = step._replace(next_mask=before[i].next_mask)
+                    else:
+                        start = reader.first(following[i], _info_of(next_infos, i), methods[i])
+                        step = step.followed_by(start)
+            steps.append(step)
+        self._last = steps
+        return steps
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
-        self._float_keys.update(keys)
+        self._float_keys.update(keys, (key.rpartition(".")[2] for key in keys))
         for reader in self._readers:
             reader.kept = kept
-
-    def unused_time_keys(self) -> list[str]:
-        skippers = [name for name in self._remote_wrappers if name in SKIPPERS]
-        if skippers and self._readers[0].reads_durations:
-            warn(
-                f"{skippers[0]} reports the duration of only the last of its steps: use "
-                "env.clock_key, or env.workers in place of an AsyncVectorEnv"
-            )
-        return self._readers[0].unused_time_keys
-
-    def warn_of_hidden_mask(self) -> None:
-        for stack in (self._stack, *self._inner[:1]):
-            stack.warn_of_hidden_mask()
-        if any(name.endswith("Observation") for name in self._remote_wrappers):
-            # The vector itself makes such a spare one, to learn its spaces.
-            with contextlib.closing(self._base.env_fns[0]()) as spare:
-                self._read_through(spare, TimeKeys()).warn_of_hidden_mask()
-
-    def sources(self) -> list[Sources]:
-        if "NormalizeObservation" in self._remote_wrappers:
-            return [Sources({}, drifts=True)]
-        return sources_of(self._envs)
+        for stack in self._stacks:
+            stack.add_up(self._duration_key, kept.summed)
 
     def awaited(self) -> str:
         return f"the vector environment {self._readers[0].when}"
@@ -167,7 +146,8 @@ class VectorGroup:
         return frames and frames[0]
 
     def close(self) -> None:
-        self._taps.close()
+        for stack in self._stacks:
+            stack.close()
         if not self._borrowed:
             self._env.close()
 
@@ -178,60 +158,34 @@ class VectorGroup:
         stateless = VectorWrapper.reset, VectorObservationWrapper.reset
         return all(type(wrapper).reset in stateless for wrapper in self._wrappers)
 
-    def _read_through(self, env: EnvSource, keys: TimeKeys) -> Stack:
-        return self._taps.enter_context(contextlib.closing(Stack(env, keys)))
+    @contextlib.contextmanager
+    def _calling(self, when: str) -> Iterator[None]:
+        """Around a call of the vector: mend what it would lose, and say when it failed."""
+        batch = partial(_add_info, self._base._add_info, self._float_keys)
+        stand_ins = [StandIn(self._base, "_add_info", batch)]
+        for inner in (wrapper.env for wrapper in self._wrappers):
+            stand_ins.append(StandIn(inner, "reset", partial(_reset, inner.reset)))
+        try:
+            yield
+        except Misreport as error:
+            raise TrainingError(str(error)) from None
+        except Exception as error:
+            raise TrainingError(f"the vector environment {when} raised {error!r}") from error
+        finally:
+            for stand_in in stand_ins:
+                stand_in.close()
 
-    def _look_into_processes(self) -> list[str]:
-        """Return the names of the wrappers that are out of reach there."""
-        if not isinstance(self._base, AsyncVectorEnv):
-            return []
-        return re.findall(r"<(\w+)", self._base.call("__str__")[0])
-
-    def _step_or_filler(
-        self,
-        index: int,
-        observation: Observation,
-        reward: Numbers,
-        terminated: Numbers,
-        truncated: Numbers,
-        method: Mask,
-        info: dict,
-    ) -> Step:
-        reader, last = self._readers[index], self._last[index]
-        with reader.blamed():
-            if last.terminated or last.truncated:
-                reader.start_episode(info)
-                mask = reader.mask(observation, info, method)
-                return Step.first(observation, mask, reader.no_payments)
-            goes_on = not (terminated or truncated)
-            mask = reader.mask(observation, info, method) if goes_on else last.next_mask
-            outcome = reader.reward(reward), reader.duration(info), terminated, truncated
-            rest = reader.info(info), None, None, reader.payments(outcome[0], info)
-            return Step(observation, *outcome, observation, mask, *rest)
-
-    def _starts(
-        self,
-        observations: list[Observation],
-        infos: dict,
-        fresh: np.ndarray,
-        ongoing: dict | None = None,
-    ) -> list[tuple[Observation, FlatMask]]:
-        """Pair observations with masks. `infos` describes fresh episodes, `ongoing` the rest."""
-        masks = self._method_masks()
-        starts = []
-        for index, (reader, observation) in enumerate(
-            zip(self._readers, observations, strict=True)
-        ):
-            info = _info_of(infos if fresh[index] else ongoing or {}, index)
-            with reader.blamed():
-                if fresh[index]:
-                    reader.start_episode(info)
-                starts.append((observation, reader.mask(observation, info, masks[index])))
-        return starts
+    def _refuse_skipped(self, infos: dict) -> None:
+        timed = {self._duration_key} & {*infos, *infos.get("final_info", ())}
+        if lost := timed | (self._readers[0].kept or Kept()).summed:
+            raise ConfigError(
+                f"{self._skipper} reports {lost.pop()!r} for only the last of its steps, out of "
+                "reach in an AsyncVectorEnv: pass a factory of one environment, and set env.workers"
+            )
 
     def _find_mask_method(self) -> Callable[[], Mask] | None:
         """The outermost `action_masks` counts."""
-        if own := self._stack.mask_method():
+        if own := self._stacks[0].mask_method():
             return own
         if self._standard and self._base.call("has_wrapper_attr", "action_masks")[0]:
             return lambda: self._base.call("action_masks")
@@ -251,12 +205,37 @@ class VectorGroup:
         return self._base.get_attr(name)[0] if has_it else default
 
 
-@contextlib.contextmanager
-def _blamed(when: str) -> Iterator[None]:
+def _spare(vector: AsyncVectorEnv) -> Stack | None:
+    """The wrappers in other processes are out of reach, so look at those of one more like them."""
     try:
-        yield
-    except Exception as error:
-        raise TrainingError(f"the vector environment {when} raised {error!r}") from error
+        env = vector.env_fns[0]()
+    except Exception:  # The vector may hold the last licence or port.
+        return None
+    with contextlib.closing(env):
+        return Stack(env)
+
+
+def _reset(reset: Callable, *arguments: Any, **keywords: Any) -> tuple:
+    """A vector takes `reset_mask` out of the options, before its wrappers have looked for it."""
+    return reset(*arguments, **{name: copy.copy(x) for name, x in keywords.items()})
+
+
+def _add_info(add: Callable, float_keys: set, infos: dict, info: dict, index: int) -> dict:
+    """Mend two losses in Gymnasium's batching of `info`, which also calls this for inner dicts.
+
+    The first environment fixes a key's dtype, so durations 1 and 2.7 would arrive as 1 and 2.
+    And a final observation is not copied before the reset that may overwrite it.
+    """
+    mended = {key: _as_float(info[key]) for key in float_keys & info.keys()}
+    if "final_obs" in info:
+        mended["final_obs"] = copy.deepcopy(info["final_obs"])
+    return add(infos, {**info, **mended}, index)
+
+
+def _as_float(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return value.astype(float)
+    return float(value) if isinstance(value, numbers.Real | np.bool_) else value
 
 
 def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:

@@ -22,7 +22,6 @@ import cloudpickle
 import numpy as np
 
 from jaxgae.adapters.simulators.groups import Group
-from jaxgae.adapters.simulators.seeding import Sources
 from jaxgae.adapters.simulators.steps import Kept, SimulatorWarning, Step, warn
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
@@ -68,8 +67,8 @@ class WorkerGroup:
             self.close()
             raise
 
-    def describe(self) -> Spec:
-        return self._call("describe", [()])[0]
+    def describe(self, masked: bool) -> Spec:
+        return self._call("describe", [(masked,)])[0]
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         return self._scatter("reset", seeds)
@@ -89,16 +88,6 @@ class WorkerGroup:
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
         self._call("keep_info", [(kept, keys)] * len(self._workers))
-
-    def warn_of_hidden_mask(self) -> None:
-        self._call("warn_of_hidden_mask", [()])
-
-    def unused_time_keys(self) -> list[str]:
-        return self._call("unused_time_keys", [()])[0]
-
-    def sources(self) -> list[Sources]:
-        replies = self._call("sources", [()] * min(3, len(self._workers)))
-        return [own for reply in replies for own in reply]
 
     def awaited(self) -> str:
         names = ", ".join(map(str, self._indices[self._awaited]))

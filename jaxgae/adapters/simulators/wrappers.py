@@ -2,28 +2,36 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Collection
 
 import gymnasium
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, wrappers
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from jaxgae.adapters.simulators.steps import DEFAULT_DURATION_KEY, Misreport, TimeKeys, warn
-from jaxgae.adapters.simulators.tapping import Tap
+from jaxgae.adapters.simulators.steps import (
+    MISSING,
+    Misreport,
+    look_up,
+    one_number,
+    warn,
+)
 from jaxgae.core import padding
+from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource, Info, Mask, Numbers, Observation
 
 # Of Gymnasium's own wrappers, only these take several steps at once.
-SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
-DRIFTING = (
-    "NormalizeObservation keeps statistics that differ between environments and are "
-    "not stored with the policy: remove it, since jaxgae normalises observations itself"
-)
-# A wrapper that has skipped nothing in this many steps is no longer listened to, which costs time.
-_TRIAL_STEPS = 1000
+_SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
+_NORMALIZERS = {
+    wrappers.NormalizeObservation: "are not stored with the policy",
+    wrappers.NormalizeReward: "would falsify every score",
+    wrappers.vector.NormalizeReward: "would falsify every score",
+}
+
+# A number in a step's `info`: the member that gives it, if it is a member's, and its key.
+Entry = tuple[object, str]
 
 
 def layers(env: EnvSource) -> list[EnvSource]:
@@ -45,22 +53,24 @@ def attribute(env: EnvSource, name: str, default: object = None) -> EnvSource:
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
 
 
-def drifts(env: EnvSource) -> bool:
-    """Whether a wrapper rescales observations by statistics that go on changing."""
-    kind = gymnasium.wrappers.NormalizeObservation
-    return any(isinstance(layer, kind) and layer.update_running_mean for layer in layers(env))
-
-
 class Stack:
-    """Finds one environment's masks, and recovers the durations that its wrappers drop."""
+    """One environment's layers. It refuses those that would spoil a result."""
 
-    def __init__(self, env: EnvSource, keys: TimeKeys) -> None:
-        self._env, self._layers = env, layers(env)
-        self._taps = contextlib.ExitStack()
-        if drifts(env):
-            warn(DRIFTING)
-        if not keys.clock:  # A clock runs on through the steps that are skipped.
-            self._add_up(keys.duration or DEFAULT_DURATION_KEY)
+    def __init__(self, env: EnvSource) -> None:
+        self._layers = layers(env)
+        self._totals: list[_Totals] = []
+        for layer in self._layers:
+            for kind, harm in _NORMALIZERS.items():
+                if isinstance(layer, kind) and layer.update_running_mean:
+                    raise ConfigError(
+                        f"{kind.__name__} keeps changing statistics, which {harm}: remove it, "
+                        "since jaxgae does that work itself"
+                    )
+
+    @property
+    def skipper(self) -> str | None:
+        """The name of a wrapper of Gymnasium's that takes several steps at once."""
+        return next((type(layer).__name__ for layer in self._layers if _skips(layer)), None)
 
     def mask_method(self) -> Callable[..., Mask] | None:
         """`action_masks` may also be a property or an attribute, to be read at every step."""
@@ -72,94 +82,120 @@ class Stack:
                 return functools.partial(getattr, layer, "action_masks")
         return None
 
-    def close(self) -> None:
-        self._taps.close()
-
-    def _add_up(self, key: str) -> None:
-        taps: dict[int, _Durations] = {}
-        for depth in reversed(range(len(self._layers) - 1)):
-            if _may_skip(self._layers[depth], self._layers[depth + 1]):
-                for index in {depth, depth + 1} - taps.keys():
-                    taps[index] = _Durations(self._layers[index], key)
-                    self._taps.callback(taps[index].remove)
-                taps[depth].listen_to(taps[depth + 1])
-
-    def warn_of_hidden_mask(self) -> None:
-        """It is not read from beneath: a policy in use would lack it, and never learned without."""
+    def refuse_hidden_mask(self) -> None:
+        """Call this where no mask was found. One read from beneath would be lacking in use."""
         shown = [_shows_a_mask(layer) for layer in self._layers]
         if any(shown) and not shown[0] and not self.mask_method():
-            warn(
+            raise ConfigError(
                 f"{type(self._layers[shown.index(True) - 1]).__name__} hides the observation's "
-                "action_mask, so forbidden actions will be taken: remove it, since jaxgae takes a "
-                "Dict as it is, or give the mask in info or by an action_masks method too"
+                "action_mask, so forbidden actions would be taken: remove it, since jaxgae takes a "
+                'Dict as it is, or give the mask as info["action_mask"] too'
             )
 
+    def add_up(self, duration: str | None, figures: Collection[str] = ()) -> None:
+        """Until `close`, these keys of `info` count every step that a wrapper skips."""
+        self.close()
+        for layer, inner in reversed([*itertools.pairwise(self._layers)]):
+            if (duration or figures) and _may_skip(layer, inner):
+                self._totals.append(_Totals(layer, inner, duration, figures))
 
-class _Durations(Tap):
-    """Where a layer takes several steps and reports the last one's duration, gives their sum."""
+    def close(self) -> None:
+        while self._totals:
+            self._totals.pop().close()
 
-    def __init__(self, layer: EnvSource, key: str) -> None:
-        super().__init__(layer, "step")
-        self._key, self._is_team = key, hasattr(layer, "possible_agents")
-        self._below: _Durations | None = None
-        self._inner: list[Numbers] = []
-        self._outer: list[Numbers] | None = None
-        self._quiet = _author(layer) == "gymnasium"
-        self._trial_steps: float = _TRIAL_STEPS
 
-    def listen_to(self, below: "_Durations") -> None:
-        self._below, below._outer = below, self._inner
+class StandIn:
+    """Replaces one method of one object until `close`.
 
-    def __call__(self, *arguments: object, **keywords: object) -> tuple:
-        self._inner.clear()
-        result = self.original(*arguments, **keywords)
-        info = result[-1]
-        if self._is_team:
-            duration = next((own[self._key] for own in self._timed(info).values()), None)
-        else:
-            duration = info.get(self._key) if isinstance(info, dict) else None
-        if duration is None:
-            if self._inner:
-                warn(f"{type(self.layer).__name__} drops the duration {self._key!r} from info")
-            self._outer = None
-            self._retire()
-            return result
-        self._trial_steps = math.inf if len(self._inner) > 1 else self._trial_steps - 1
-        if self._trial_steps <= 0:
-            self._retire()
-        if len(self._inner) > 1 and self._was_dropped(duration):
-            duration = sum(self._inner)
-            timed = self._timed(info) if self._is_team else {}
-            mended: Info = {name: {**own, self._key: duration} for name, own in timed.items()}
-            result = *result[:-1], {**info, **(mended or {self._key: duration})}
-        if self._outer is not None:
-            self._outer.append(duration.copy() if isinstance(duration, np.ndarray) else duration)
+    A wrapper put between two layers would not do, since the outer one may read, set or test
+    anything of the object beneath it.
+    """
+
+    def __init__(self, layer: EnvSource, name: str, method: Callable) -> None:
+        self.original = getattr(layer, name)
+        self._layer, self._name, self._method = layer, name, method
+        self._before = {name: self.original} if name in vars(layer) else {}
+        vars(layer)[name] = method
+
+    def close(self) -> None:
+        if vars(self._layer).get(self._name) is self._method:
+            del vars(self._layer)[self._name]
+            vars(self._layer).update(self._before)
+
+
+class _Totals:
+    """Where a wrapper takes several steps and passes on the last one's numbers, gives their sum."""
+
+    def __init__(
+        self, layer: EnvSource, inner: EnvSource, duration: str | None, figures: Collection[str]
+    ) -> None:
+        self._layer, self._duration, self._figures = layer, duration, figures
+        self._keys = [*filter(None, [duration]), *figures]
+        self._is_team, self._is_first = hasattr(layer, "possible_agents"), True
+        self._heard: list[dict[Entry, Numbers]] = []
+        self._inner = StandIn(inner, "step", self._inner_step)
+        self._outer = StandIn(layer, "step", self._outer_step)
+
+    def close(self) -> None:
+        self._outer.close()
+        self._inner.close()
+
+    def _inner_step(self, *arguments: object, **keywords: object) -> tuple:
+        result = self._inner.original(*arguments, **keywords)
+        self._heard.append(self._read(result[-1]))
         return result
 
-    def _retire(self) -> None:
-        """Stop listening, and step aside unless the layer above still listens."""
-        if self._below:
-            self._below._outer = None
-        if self._outer is None:
-            self.remove()
+    def _outer_step(self, *arguments: object, **keywords: object) -> tuple:
+        self._heard.clear()
+        result = self._outer.original(*arguments, **keywords)
+        if self._is_first and self._heard:
+            self._is_first, timed = False, (None, self._duration)
+            if timed in self._heard[-1] and timed not in self._read(result[-1]):
+                warn(f"{type(self._layer).__name__} drops the duration {timed[1]!r} from info")
+            if not (self._figures or any(self._heard)):
+                self.close()  # Durations come from the first step on, or never.
+        if len(self._heard) > 1 and (totals := self._dropped(self._read(result[-1]))):
+            return *result[:-1], self._with(totals, result[-1])
+        return result
 
-    def _timed(self, infos: Info) -> dict[str, Info]:
-        return {k: own for k, own in infos.items() if isinstance(own, Mapping) and self._key in own}
+    def _read(self, info: Info) -> dict[Entry, Numbers]:
+        found = {}
+        for member, part in [(None, info), *(info.items() if self._is_team else ())]:
+            for key in self._keys:
+                value = look_up(part, key)
+                number = value.copy() if isinstance(value, np.ndarray) else one_number(value)
+                if number is not None:
+                    found[None if key == self._duration else member, key] = number
+        return found
 
-    def _was_dropped(self, duration: Numbers) -> bool:
-        if not np.array_equal(duration, self._inner[-1]) or not np.any(self._inner[:-1]):
-            return False
-        # The steps that a vector's wrapper takes at once may belong to different episodes.
-        sound = not isinstance(self.layer, VectorEnv)
-        if not self._quiet:
-            self._quiet = True
-            warn(
-                f"{type(self.layer).__name__} takes several steps at once and reports only the "
-                f"last one's {self._key!r}, so "
-                + ("jaxgae adds them up" if sound else "durations are too short")
-                + ": report their sum, or use env.clock_key"
-            )
-        return sound
+    def _dropped(self, given: dict[Entry, Numbers]) -> dict[Entry, Numbers]:
+        """Return the totals of the numbers that the wrapper passed on from its last step."""
+        totals, name = {}, type(self._layer).__name__
+        for entry in {entry for step in self._heard for entry in step}:
+            *earlier, last = (step.get(entry, 0.0) for step in self._heard)
+            if any(map(np.any, earlier)) and np.array_equal(given.get(entry, 0.0), last):
+                totals[entry] = sum(earlier) + last
+                fault = f"{name} takes several steps and reports only the last one's {entry[1]!r}"
+                if isinstance(self._layer, VectorEnv):  # Its steps may span several episodes.
+                    raise Misreport(f"{fault}: report their sum, or wrap each environment")
+                if _author(self._layer) != "gymnasium":
+                    warn(f"{fault}, so jaxgae adds them up: report their sum yourself")
+        return totals
+
+    def _with(self, totals: dict[Entry, Numbers], info: Info) -> Info:
+        info = dict(info)
+        for (member, key), total in totals.items():
+            owners = [member]
+            if self._is_team and key == self._duration:  # Any member may give it, and all agree.
+                owners = [name for name, part in info.items() if look_up(part, key) is not MISSING]
+                owners += [None] * (key in info)
+            for name in owners:
+                info |= {key: total} if name is None else {name: {**info.get(name, {}), key: total}}
+        return info
+
+
+def _skips(layer: EnvSource) -> bool:
+    return any(kind.__name__ in _SKIPPERS for kind in type(layer).__mro__)
 
 
 def _author(layer: EnvSource) -> str:
@@ -170,8 +206,7 @@ def _author(layer: EnvSource) -> str:
 def _may_skip(layer: EnvSource, inner: EnvSource) -> bool:
     if hasattr(inner, "agent_iter") or hasattr(layer, "agent_iter"):
         return False  # A step there is one member's turn.
-    named = any(kind.__name__ in SKIPPERS for kind in type(layer).__mro__)
-    return named or _author(layer) not in ("gymnasium", "pettingzoo")
+    return _skips(layer) or _author(layer) not in ("gymnasium", "pettingzoo")
 
 
 def _shows_a_mask(layer: EnvSource) -> bool:
@@ -186,6 +221,8 @@ def _shows_a_mask(layer: EnvSource) -> bool:
 
 
 class Padded(gymnasium.ObservationWrapper):
+    """Gives sequences and graphs a fixed size."""
+
     def __init__(self, env: gymnasium.Env, limits: padding.Limits) -> None:
         super().__init__(env)
         self.observation_space = padding.padded_space(env.observation_space, limits)

@@ -152,9 +152,9 @@ def test_a_mask_in_the_observation(expected):
 
 def test_a_mask_that_appears_late_in_the_observation_is_refused():
     reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
-    assert reader.mask({"count": 0}, {}, None) is None
+    assert reader.first({"count": 0}, {}, None).next_mask is None
     with pytest.raises(Misreport, match="only sometimes"):
-        reader.mask({"count": 1, "action_mask": [1, 1, 0]}, {}, None)
+        reader.ongoing({"count": 1, "action_mask": [1, 1, 0]}, 0.0, {}, None)
 
 
 @pytest.mark.parametrize(
@@ -176,8 +176,8 @@ def test_checks_still_hold_after_steps_with_an_empty_info(reward, info, message)
 def test_which_keys_sound_like_time():
     reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
     timely = ["hours", "simTime", "timeTaken", "DT", "delta_t"]
-    reader.duration(dict.fromkeys([*timely, "width", "known", "TimeLimit.truncated"], 1))
-    assert reader.unused_time_keys == timely
+    with pytest.warns(UserWarning, match=f"info has {str(timely)[1:-1]}. Set"):
+        reader.duration(dict.fromkeys([*timely, "width", "known", "TimeLimit.truncated"], 1))
 
 
 def test_an_overlooked_duration_brings_a_warning():
@@ -354,7 +354,7 @@ def test_the_numbers_in_a_simulators_info_become_arrays(env, overrides):
 
 def test_between_steps_a_vector_holds_the_users_own_environments():
     vector = SyncVectorEnv([Scripted] * 2)
-    own = list(vector.envs)
+    own, names = list(vector.envs), {*vars(vector)}
     with contextlib.closing(make_driver(settings().env, vector)) as driver:
         collect_rows(driver, AGENT, weights(AGENT), 2)
-        assert vector.envs == own
+        assert (vector.envs, vars(vector).keys()) == (own, names)

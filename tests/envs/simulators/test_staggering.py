@@ -57,7 +57,6 @@ def test_a_worker_overtakes_another_and_the_rows_are_those_of_one_process(team, 
         return jaxgae.make_algorithm(config, env=(lambda: CountingTeam(make)) if team else make)
 
     def second_rollout(algorithm, state):
-        """The first is examined for mistakes, in step."""
         start = algorithm.learner.setup.collector.start({}, jax.random.key(1))
         position, _ = algorithm.learner.collect(state.replace(position=start))
         return algorithm.learner.collect(state.replace(position=position))

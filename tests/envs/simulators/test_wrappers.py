@@ -1,5 +1,6 @@
 """What a wrapper gives, hides or drops reaches the learner, or the wrapper is named."""
 
+import contextlib
 import functools
 
 import gymnasium
@@ -9,6 +10,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 from pettingzoo.utils import BaseParallelWrapper
 
+import jaxgae
 from tests.scripted import Counting, CountingTeam, driven, play
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -92,10 +94,16 @@ def test_so_is_reward_timing(name):
 
 
 @pytest.mark.parametrize("name", HIDDEN)
-def test_a_wrapper_that_hides_a_mask_is_named(name):
+def test_a_wrapper_that_hides_a_mask_is_refused(name):
     named = "(Observation|TeamCounts) hides the observation's action_mask"
-    with pytest.warns(UserWarning, match=named), driven(HIDDEN[name]) as driver:
-        assert not driver.spec.masked
+    with pytest.raises(jaxgae.ConfigError, match=named):
+        driven(HIDDEN[name])
+
+
+def test_a_mask_in_info_mends_that():
+    env = wrappers.FlattenObservation(MaskShown(lambda count: {"action_mask": [0, 1]}))
+    with driven(env) as driver:
+        assert play(driver, 1)[0][1].action_mask.tolist() == [[False, True]] * 2
 
 
 def timed():
@@ -157,7 +165,6 @@ class VectorTwice(VectorWrapper):
     [
         (lambda: Twice(timed()), "Twice takes several .* adds them up", [3, 7]),
         (lambda: TeamTwice(CountingTeam(timed)), "TeamTwice .* adds them up", [3, 7]),
-        (lambda: VectorTwice(SyncVectorEnv([timed])), "VectorTwice .* too short", [2, 4]),
         (lambda: Twice(timed(), lambda a, b: {}), "Twice drops the duration", [1, 1]),
     ],
 )
@@ -172,38 +179,87 @@ def test_an_instance_is_left_as_it_was():
     assert not {"step", "reset"} & {*vars(env), *vars(env.env), *vars(env.unwrapped)}
 
 
-def test_only_a_wrapper_that_skips_is_listened_to_for_good():
+def test_a_vector_wrapper_that_loses_durations_is_refused():
+    with pytest.raises(jaxgae.TrainingError, match="VectorTwice takes several steps"):
+        durations(VectorTwice(SyncVectorEnv([timed])))
+
+
+def test_a_wrapper_that_skips_seldom_and_between_others():
     class Passing(gymnasium.Wrapper):
         def step(self, action):
             return self.env.step(action)
 
-    env = Passing(wrappers.MaxAndSkipObservation(Passing(timed()), 2))
-    with driven(env, "env.num_envs=1") as driver:
-        assert [step.duration[0] for step, _ in play(driver, 1200)] == [3, 7, 5] * 400
-        assert not {"step"} & {*vars(env), *vars(env.unwrapped)}
+    class Seldom(gymnasium.Wrapper):
+        def step(self, action):
+            if self.unwrapped.steps == 1200:
+                self.env.step(action)
+            return self.env.step(action)
+
+    env = Passing(Seldom(Passing(timed())))
+    with pytest.warns(UserWarning, match="Seldom takes several"):
+        assert durations(env, "env.num_envs=1", steps=1202)[-3:] == [5, 1 + 2, 3]
+    assert not any("step" in vars(layer) for layer in (env, env.env, env.env.env, env.unwrapped))
 
 
-def normalised():
-    return wrappers.NormalizeObservation(wrappers.MaxAndSkipObservation(flattened_and_timed(), 2))
+def costly():
+    """Only the first of each two steps costs anything."""
+    return Counting(lambda count: {"level": count} | ({"bill": {"cost": 3}} if count % 2 else {}))
 
 
-def flattened_and_timed():
-    return wrappers.FlattenObservation(MaskShown(timed().report))
+@pytest.mark.filterwarnings("ignore:TeamTwice")
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: wrappers.MaxAndSkipObservation(costly(), 2),
+        lambda: SyncVectorEnv([lambda: wrappers.MaxAndSkipObservation(costly(), 2)]),
+        lambda: TeamTwice(CountingTeam(costly)),
+    ],
+)
+def test_figures_that_are_summed_count_the_skipped_steps(env):
+    with driven(env) as driver:
+        driver.expose_info(["bill.cost", "level"], summed=["bill.cost"])
+        infos = [step.info for step, _ in play(driver, 2)]
+    assert [{key: {*x.flat} for key, x in info.items()} for info in infos] == [
+        {"bill.cost": {3}, "level": {2}},
+        {"bill.cost": {3}, "level": {4}},
+    ]
 
 
-@pytest.mark.parametrize("env", [normalised, lambda: SyncVectorEnv([normalised])])
-def test_statistics_that_the_policy_never_gets(env):
-    with pytest.warns(UserWarning, match="keeps statistics|hides") as caught:
-        assert durations(env) == [3, 7, 5, 3]
-    assert "NormalizeObservation keeps statistics" in str(caught[0].message)
+@pytest.mark.parametrize("kind", [wrappers.NormalizeObservation, wrappers.NormalizeReward])
+def test_statistics_that_keep_changing_are_refused(kind):
+    env = kind(Counting())
+    for route in env, SyncVectorEnv([lambda: env]):
+        with pytest.raises(jaxgae.ConfigError, match=f"{kind.__name__} keeps changing"):
+            driven(route)
+    env.update_running_mean = False
+    assert durations(env) == [1] * 4
 
 
-def test_wrappers_in_the_processes_of_a_vector_are_named():
-    with pytest.warns(UserWarning, match="Observation") as caught:
-        durations(lambda: AsyncVectorEnv([normalised], context="spawn"))
-    said = " ".join(str(warning.message) for warning in caught)
-    for phrase in "keeps statistics", "hides the observation's", "MaxAndSkipObservation reports":
-        assert phrase in said
+def test_so_are_a_vectors():
+    with pytest.raises(jaxgae.ConfigError, match="NormalizeReward keeps changing"):
+        driven(wrappers.vector.NormalizeReward(SyncVectorEnv([Counting])))
+
+
+@pytest.mark.slow
+def test_wrappers_in_the_processes_of_a_vector_are_refused_too():
+    with contextlib.closing(AsyncVectorEnv([skipping], context="spawn")) as vector:
+        assert durations(vector, "env.clock_key=now") == [3, 7, 5, 3]
+        with pytest.raises(jaxgae.ConfigError, match="MaxAndSkipObservation reports 'd_ts'"):
+            durations(vector)
+        # These are judged by a spare environment, so they need no processes of their own.
+        for make, message in (
+            (flattened, "hides the observation's"),
+            (lambda: wrappers.NormalizeObservation(Counting()), "keeps changing"),
+        ):
+            vector.env_fns = [make]
+            with pytest.raises(jaxgae.ConfigError, match=message):
+                driven(vector)
+
+
+@pytest.mark.slow
+def test_a_worker_tells_its_parent():
+    with pytest.warns(UserWarning, match="Twice takes several"):
+        assert durations(lambda: Twice(timed()), "env.workers=1") == [3, 7, 5, 3]
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])

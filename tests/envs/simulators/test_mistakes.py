@@ -1,4 +1,4 @@
-"""What the driver notices by itself: ignored seeds, lost precision and stuck simulators."""
+"""Mistakes that raise no error: ignored seeds, unlike copies, lost precision, stuck simulators."""
 
 import contextlib
 import random
@@ -16,8 +16,9 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from jaxgae.adapters.simulators.seeding import SeedCheck, Trial
+import jaxgae
 from tests.scripted import Counting, CountingTeam, driven, play
+from tests.toys import settings
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -46,79 +47,74 @@ def next_key(env):
     return jax.random.uniform(used)
 
 
-COPIES = r"copies that all play the same episodes, .* seed .* Drawing.model.streams\[0\]"
+ALIKE, UNREPEATABLE = "all environments start alike", "runs may not repeat"
 
 
 @pytest.mark.parametrize(
-    ("env", "overrides", "message"),
+    ("env", "message"),
     [
-        (Drawing(own), [], COPIES),
-        (lambda: Drawing(own, lambda: random.Random(0)), [], COPIES),
-        (
-            lambda: SyncVectorEnv([lambda: Drawing(own, lambda: np.random.RandomState(0))] * 2),
-            [],
-            COPIES,
-        ),
-        (
-            CountingTeam(lambda: Drawing(own)),
-            ["env.num_envs=3"],
-            "copies.*CountingTeam.inner.model",
-        ),
-        (lambda: Drawing(own, np.random.default_rng), [], "seed does not decide the episodes"),
-        (lambda: Drawing(lambda _: random.random()), [], "does not reach the global random"),
-        (lambda: Drawing(lambda _: random.SystemRandom().random()), [], "gave different starts"),
-        (
-            Drawing(
-                lambda env: env.model.streams[0].sample(), lambda: spaces.Box(0, 1, (), seed=0)
-            ),
-            [],
-            COPIES,
-        ),
-        (Drawing(next_key, lambda: jax.random.key(0)), [], COPIES),
+        (lambda: Drawing(own), ALIKE),
+        (lambda: SyncVectorEnv([lambda: Drawing(own)] * 2), ALIKE),
+        (lambda: CountingTeam(lambda: Drawing(own)), ALIKE),
+        (Drawing(next_key, lambda: jax.random.key(0)), ALIKE),
+        (lambda: Drawing(own, np.random.default_rng), UNREPEATABLE),
+        (lambda: Drawing(lambda _: random.random()), UNREPEATABLE),
     ],
 )
-def test_an_ignored_seed_is_named_before_any_step(env, overrides, message):
-    with pytest.warns(UserWarning, match=message), driven(env, *overrides):
+def test_starts_that_ignore_the_seed_are_named_before_any_step(env, message):
+    with pytest.warns(UserWarning, match=message), driven(env):
         assert not getattr(env, "steps", 0)
 
 
-def test_copies_that_are_out_of_reach_are_known_by_their_starts():
-    with pytest.warns(UserWarning, match="copies that all play the same episodes"):
-        SeedCheck(*(Trial([np.array([draw])] * 2, []) for draw in (0.6, 0.2, 0.9)))
+@pytest.mark.parametrize(
+    "env",
+    [
+        Drawing(own),
+        Drawing(own_in_steps),
+        Drawing(own_in_steps, lambda: random.Random(0)),
+        Drawing(own_in_steps, np.random.RandomState),
+        Drawing(lambda env: env.model.streams[0].sample(), lambda: spaces.Box(0, 1, (), seed=0)),
+        CountingTeam(lambda: Drawing(own_in_steps)),
+    ],
+)
+def test_copies_that_would_draw_the_same_numbers_are_refused(env):
+    with pytest.raises(jaxgae.ConfigError, match="generator that the seed of reset does not reach"):
+        driven(env)
+    assert getattr(env, "inner", env).steps == 0
 
 
-def test_a_worker_tells_its_parent():
-    env = gymnasium.wrappers.NormalizeObservation(Drawing(own))
-    with pytest.warns(UserWarning, match=f"{COPIES}|NormalizeObservation") as caught:
-        driven(env, "env.workers=1").thing.close()
-    assert len({str(warning.message) for warning in caught}) == 2
+def test_one_environment_may_keep_its_generator():
+    with driven(Drawing(own_in_steps), "env.num_envs=1") as driver:
+        assert len({step.observation.item() for step, _ in play(driver, 4)}) == 4
 
 
-def test_a_generator_that_only_steps_use_is_named_at_the_first():
-    env = Drawing(own_in_steps)
-    with driven(env) as driver, pytest.warns(UserWarning, match=COPIES):
-        play(driver, 1)
-    assert env.steps == 1
+def test_the_trial_of_a_copy_may_fail():
+    class Choosy(Drawing):
+        def step(self, action):
+            assert action == 1
+            return super().step(action)
+
+    with driven(Choosy(lambda env: env.count)) as driver:
+        assert play(driver, 1, [1, 1])[0][0].reward.tolist() == [1, 1]
 
 
-def test_the_search_passes_an_object_that_hides_its_dict():
-    class Swig:
-        @property
-        def __dict__(self):
-            raise AttributeError
-
-    env = Drawing(own)
-    env.handle = Swig()
-    with pytest.warns(UserWarning, match=COPIES), driven(env):
-        pass
+class Body(Counting, gymnasium.utils.EzPickle):
+    def __init__(self):
+        super().__init__()
+        gymnasium.utils.EzPickle.__init__(self)
 
 
-def test_so_is_a_global_one():
+def test_copies_that_would_lose_a_change_are_refused():
+    body = Body()
+    with pytest.warns(UserWarning, match="are rebuilt"), driven(body) as driver:
+        assert play(driver, 5)[-1][0].terminated.all()
+    body.length = 3
     with (
-        driven(Drawing(lambda env: env.count and np.random.rand())) as driver,
-        pytest.warns(UserWarning, match="does not reach the global np.random"),
+        pytest.warns(UserWarning, match="are rebuilt"),
+        pytest.raises(jaxgae.ConfigError) as caught,
     ):
-        play(driver, 1)
+        driven(body)
+    assert "pass a function" in str(caught.value)
 
 
 class Reseeding(Drawing):
@@ -144,44 +140,20 @@ class Reseeding(Drawing):
 )
 def test_sound_simulators_hear_nothing(env):
     with driven(env) as driver:
-        play(driver, 64)
+        play(driver, 2)
 
 
-class Gauge(Counting):
-    def __init__(self, offset, unit, dtype=np.float64):
-        super().__init__()
-        self.offset, self.unit, self.dtype = offset, unit, dtype
-        self.observation_space = spaces.Dict(
-            a=spaces.Discrete(2), b=spaces.Box(0, 2**62, (2,), dtype)
-        )
+@pytest.mark.slow
+def test_differences_that_float32_loses_are_named():
+    class Clock(Counting):
+        observation_space = spaces.Box(0, 2e9, (1,), np.float64)
 
-    def observe(self):
-        return {
-            "a": 0,
-            "b": np.array([self.count, self.offset + self.unit * self.count], self.dtype),
-        }
+        def observe(self):
+            return np.array([1.8e9 + 30 * self.count])
 
-
-@pytest.mark.parametrize(
-    "env",
-    [
-        Gauge(1.8e9, 30),
-        Gauge(1_800_000_000, 1, np.int64),
-        Gauge(1e-3, 1e-12),
-        lambda: SyncVectorEnv([lambda: Gauge(1.8e9, 30)]),
-        CountingTeam(lambda: Gauge(1.8e9, 30)),
-    ],
-)
-def test_differences_that_float32_loses_are_named(env):
-    named = r"observation\['b'\]\[1\] is near .* float32"
-    with driven(env) as driver, pytest.warns(UserWarning, match=named):
-        play(driver, 32)
-
-
-@pytest.mark.parametrize(("offset", "unit"), [(1.8e9, 0), (1.8e9, 1e5), (0, 1e-12), (9.81, 2e-15)])
-def test_those_that_it_keeps_are_not(offset, unit):
-    with driven(Gauge(offset, unit)) as driver:
-        play(driver, 32)
+    config = settings("total_steps=256", "eval.episodes=0")
+    with pytest.warns(UserWarning, match="float32 may have lost"):
+        jaxgae.train(config, env=Clock)
 
 
 class Stuck(Counting):
