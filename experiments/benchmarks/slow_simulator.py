@@ -58,7 +58,7 @@ def measure(options: Options, num_envs: int, pool: ProcessPoolExecutor) -> str:
     alone, trained, resumed = [], [], []
 
     def take_a_turn(report) -> None:
-        if resumed:  # The first chunk is left out, since its steps are examined for mistakes.
+        if resumed:  # The first chunk is left out, since it is the one that warms up.
             trained.append(steps / (time.perf_counter() - resumed[-1]))
         if len(alone) < options.rounds:
             step_alone = functools.partial(rate_alone, make, steps // workers)

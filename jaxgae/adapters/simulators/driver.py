@@ -372,7 +372,8 @@ def _warn_of_unseeded(trials: list[list[np.ndarray]]) -> None:
     starts = np.array(trials)
     moved, varied = (starts != starts[0]).any((0, 1)), (starts != starts[:, :1]).any((0, 1))
     # What rises evenly, and alike in all of them, may be no more than a count of episodes.
-    uneven = ~np.isclose(*np.diff(starts[:, 0], axis=0), rtol=1e-3, atol=0)
+    rises = np.diff(starts[:, 0], axis=0)
+    uneven = ~np.isclose(rises[0], rises[1], rtol=1e-3, atol=0)
     if (moved & (varied | uneven)).any():
         alike = len(starts[0]) > 1 and not varied.any()
         effect = "all environments start alike" if alike else "runs may not repeat"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -31,7 +32,7 @@ _NORMALIZERS = {
 }
 
 # A number in a step's `info`: the member that gives it, if it is a member's, and its key.
-Entry = tuple[object, str]
+Entry = tuple[Any, str]
 
 
 def layers(env: EnvSource) -> list[EnvSource]:
@@ -115,12 +116,12 @@ class StandIn:
         self.original = getattr(layer, name)
         self._layer, self._name, self._method = layer, name, method
         self._before = {name: self.original} if name in vars(layer) else {}
-        vars(layer)[name] = method
+        layer.__dict__[name] = method
 
     def close(self) -> None:
         if vars(self._layer).get(self._name) is self._method:
-            del vars(self._layer)[self._name]
-            vars(self._layer).update(self._before)
+            del self._layer.__dict__[self._name]
+            self._layer.__dict__.update(self._before)
 
 
 class _Totals:

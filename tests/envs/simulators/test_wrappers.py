@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 
 import gymnasium
 import numpy as np
@@ -206,7 +207,6 @@ def costly():
     return Counting(lambda count: {"level": count} | ({"bill": {"cost": 3}} if count % 2 else {}))
 
 
-@pytest.mark.filterwarnings("ignore:TeamTwice")
 @pytest.mark.parametrize(
     "env",
     [
@@ -216,6 +216,7 @@ def costly():
     ],
 )
 def test_figures_that_are_summed_count_the_skipped_steps(env):
+    warnings.filterwarnings("ignore", "TeamTwice takes several")
     with driven(env) as driver:
         driver.expose_info(["bill.cost", "level"], summed=["bill.cost"])
         infos = [step.info for step, _ in play(driver, 2)]
