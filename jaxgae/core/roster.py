@@ -1,4 +1,4 @@
-"""A team's members by name, each with its own spaces and perhaps a role.
+"""A team's members by name, and the one map between their values and the team's arrays.
 
 The rest of the package knows one observation space and one action space for a team. Where members'
 spaces differ, each of those is a Dict with an *entry* for every set of members with equal spaces,
@@ -7,16 +7,20 @@ under the name of the first. A member's rows count in its own entry, and are bla
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, Self, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, nearest
-from jaxgae.core.types import Mask, Observation, PyTree
+from jaxgae.core.types import FlatMask, Mask, Numbers, Observation, PyTree, Tree
 
 Places: TypeAlias = tuple[int, ...]
 Roles: TypeAlias = Mapping[Any, str] | Sequence[str] | None
@@ -109,12 +113,91 @@ class Roster:
     def mask_row(self, place: int, mask: Mask) -> Mask:
         return mask if self.alike else {self.entry_of[place]: mask}
 
+    def spans(self, place: int) -> tuple[slice, slice]:
+        """Return where a member's entry lies among the action's leaves, and its flat choices."""
+        return self._spans[self.entry_of[place]]
+
+    def map(self, function: Callable[[int, Any], Any], each: Sequence, intro: str) -> list:
+        """Call `function(place, value)` for each member. An error names it, after `intro`."""
+        found = []
+        for place, value in enumerate(each):
+            try:
+                found.append(function(place, value))
+            except ConfigError as error:
+                raise ConfigError(f"{intro} {self.names[place]!r}, {error}") from None
+        return found
+
+    def stacked_observation(
+        self, seen: Sequence[Observation], batch: tuple[int, ...], xp: ModuleType
+    ) -> Observation:
+        """Return the team's [*batch, A, ...], made by `xp`. A member that gives None is blank."""
+
+        def checked(leaf: spaces.Leaf, value: Numbers) -> Numbers:
+            if value is None:
+                raise ConfigError(f"a part is None, but its space is {leaf}")
+            array = xp.asarray(value)
+            if (found := spaces.batch_of(leaf, array.shape)) != batch:
+                raise ConfigError(
+                    f"an array has shape {array.shape}, and so the batch shape {found}, but all "
+                    f"members must share one batch shape, {batch}"
+                )
+            return array
+
+        def row(place: int, own: Observation) -> Observation:
+            if own is None:
+                return None
+            own = spaces.map_leaves(checked, self.observation_spaces[place], own)
+            return own if self.alike else dict.fromkeys(self.entries) | {self.entry_of[place]: own}
+
+        def stacked(leaf: spaces.Leaf, filler: Numbers, *each: Numbers) -> Numbers:
+            filler = np.broadcast_to(filler, batch + leaf.shape) if batch else filler
+            return xp.stack([filler if own is None else own for own in each], len(batch))
+
+        rows = self.map(row, seen, "in the observation of")
+        return spaces.map_leaves(stacked, self.observation_space, self._blanks, *rows)
+
+    def stacked_mask(
+        self, each: Sequence[Mask], batch: tuple[int, ...], xp: ModuleType
+    ) -> FlatMask:
+        """Return [*batch, A, choices], in which a member without a mask may choose anything."""
+        if all(mask is None for mask in each):
+            return None
+        total = max(choices.stop for _, choices in self._spans.values())
+
+        def row(place: int, mask: Mask) -> FlatMask:
+            own = self.spans(place)[1]
+            before, after = (xp.ones((*batch, n), bool) for n in (own.start, total - own.stop))
+            flat = masks.flatten(self.action_spaces[place], mask, batch, xp)
+            return xp.concatenate([before, flat, after], -1)
+
+        return xp.stack(self.map(row, each, "for"), len(batch))
+
+    def unstacked(self, tree: PyTree, axis: int, by_entry: bool = True) -> list[PyTree]:
+        """List each member's row of the team's arrays, or of a tree like the team's spaces."""
+        return [
+            jax.tree.map(
+                operator.itemgetter((slice(None),) * axis + (place,)),
+                self.own(place, tree) if by_entry else tree,
+            )
+            for place in range(len(self.names))
+        ]
+
     def described(self, groups: Mapping[str, Places]) -> list[list[str]]:
         return [[self.names[place] for place in places] for places in groups.values()]
 
     @functools.cached_property
     def _blanks(self) -> Observation:
         return blank(self.observation_space)
+
+    @functools.cached_property
+    def _spans(self) -> dict[str, tuple[slice, slice]]:
+        found, leaves, choices = {}, slice(0, 0), slice(0, 0)
+        for entry, places in sorted(self.entries.items()):
+            space = self.action_spaces[places[0]]
+            leaves = slice(leaves.stop, leaves.stop + len(spaces.leaves(space)))
+            choices = slice(choices.stop, choices.stop + sum(masks.branch_sizes(space)))
+            found[entry] = leaves, choices
+        return found
 
     def _joined(self, each: Sequence[Space]) -> Space:
         if self.alike:
@@ -133,14 +216,33 @@ class Roster:
         return {self.names[places[0]]: tuple(places) for places in groups}
 
 
-def blank(space: Space) -> PyTree:
+def taken(tree: Tree, places: Places, axis: int) -> Tree:
+    """Keep the members at `places` of the member axis."""
+    start, stop = places[0], places[0] + len(places)
+    # A slice is quicker than a gather, and its gradient much more so.
+    index = slice(start, stop) if places == tuple(range(start, stop)) else np.array(places)
+    return jax.tree.map(lambda x: x[(slice(None),) * axis + (index,)], tree)
+
+
+def placed(trees: Sequence[Tree], places: Sequence[Places], members: int, axis: int) -> Tree:
+    """Undo `taken` for several sets of members, with zeros for those in none."""
+    given = [place for own in places for place in own]
+    others = sorted(set(range(members)) - set(given))
+    order = tuple(np.argsort(given + others).tolist())
+
+    def joined(*parts: Numbers) -> jax.Array:
+        shape = (*parts[0].shape[:axis], len(others), *parts[0].shape[axis + 1 :])
+        return jnp.concatenate([*parts, jnp.zeros(shape, parts[0].dtype)], axis)
+
+    return taken(jax.tree.map(joined, *trees), order, axis)
+
+
+def blank(space: Space, batch: tuple[int, ...] = ()) -> PyTree:
     """Return a member of a space, so that nothing takes a filler for a stray."""
 
     def least_odd(leaf: spaces.Leaf) -> np.ndarray:
-        if isinstance(leaf, Box):
-            inside = np.zeros(leaf.shape, leaf.dtype).clip(leaf.low, leaf.high)
-        else:
-            inside = spaces.categories(leaf)[1].reshape(leaf.shape)
-        return np.asarray(inside, spaces.observed_dtype(leaf))
+        low, high = spaces.bounds(leaf)
+        inside = np.clip(0, low, high) if isinstance(leaf, Box) else low
+        return np.full(batch + leaf.shape, inside, spaces.observed_dtype(leaf))
 
     return spaces.map_leaves(least_odd, space)

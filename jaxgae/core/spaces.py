@@ -1,4 +1,4 @@
-"""Walking Gymnasium spaces as trees, and storing them as JSON."""
+"""Walking Gymnasium spaces as trees, checking values against them, and storing them as JSON."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Annotated, Any, TypeAlias
@@ -8,7 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, Sequence, Tuple
 
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.types import Action, Numbers, PyTree
+from jaxgae.core.types import Action, Flags, Numbers, PyTree
 
 Leaf: TypeAlias = Annotated[Any, "a Box, Discrete, MultiDiscrete or MultiBinary"]
 
@@ -111,6 +111,31 @@ def categories(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarra
         return np.full(space.shape, 2).ravel(), np.zeros(space.shape, int).ravel()
     sizes = space.n if isinstance(space, Discrete) else space.nvec
     return np.ravel(sizes).astype(int), np.ravel(space.start).astype(int)
+
+
+def bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and the greatest value of each entry, in the leaf's shape."""
+    if isinstance(leaf, Box):
+        return leaf.low, leaf.high
+    sizes, starts = (each.reshape(leaf.shape) for each in categories(leaf))
+    return starts, np.asarray(starts + sizes - 1)
+
+
+def outside(values: Numbers, low: Numbers, high: Numbers, whole: bool = False) -> Flags:
+    """Flag the values that pass their `bounds` or, with `whole`, are not whole numbers.
+
+    They may be Python numbers, NumPy arrays or traced. NaN passes no bound, and is not whole.
+    """
+    beyond = (values < low) | (values > high)
+    return beyond | (values % 1 != 0) if whole else beyond
+
+
+def batch_of(leaf: Leaf, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the axes that an array has in front of its space's."""
+    split = len(shape) - len(leaf.shape)
+    if split < 0 or shape[split:] != leaf.shape:
+        raise ConfigError(f"an array has shape {shape}, but its space is {leaf}")
+    return shape[:split]
 
 
 def observed_dtype(leaf: Leaf) -> np.dtype:

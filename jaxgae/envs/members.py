@@ -2,19 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
-from jaxgae.core import masks, spaces
+from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvSource, EnvState, FlatMask, Key, Mask, Numbers, Observation
+from jaxgae.core.types import Action, EnvSource, EnvState, Key, Mask, Numbers, Observation
 from jaxgae.envs.protocol import Env, is_by_member
 
 
@@ -70,10 +70,7 @@ class ByMember:
         return self._stacked(self.env.reset(key))
 
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
-        each = {
-            name: jax.tree.map(lambda x, place=place: x[place], self.roster.own(place, action))
-            for place, name in enumerate(self.roster.names)
-        }
+        each = dict(zip(self.roster.names, self.roster.unstacked(action, 0), strict=True))
         if isinstance(names := self.env.action_spaces, Mapping):
             return self._stacked(self.env.step(key, state, {own: each[str(own)] for own in names}))
         return self._stacked(self.env.step(key, state, tuple(each.values())))
@@ -83,8 +80,8 @@ class ByMember:
             case [state, TimeStep() as timestep]:
                 seen = self._for_each(timestep.observation, "observation")
                 return state, timestep.replace(
-                    observation=self._observation(seen),
-                    action_mask=self._mask(_masks(self.roster, timestep)),
+                    observation=self.roster.stacked_observation(seen, (), jnp),
+                    action_mask=self.roster.stacked_mask(_masks(self.roster, timestep), (), jnp),
                     reward=self._numbers(timestep.reward, "reward"),
                     present=self._numbers(timestep.present, "present"),
                     deciding=self._numbers(timestep.deciding, "deciding"),
@@ -101,42 +98,12 @@ class ByMember:
     def _numbers(self, values: Numbers, field: str) -> Numbers:
         return self._for_each(values, field) if isinstance(values, Mapping) else values
 
-    def _observation(self, seen: Sequence[Observation]) -> Observation:
-        roster, rows = self.roster, []
-        for place, own in enumerate(seen):
-            try:
-                own = spaces.map_leaves(_fitted, roster.observation_spaces[place], own)
-            except ConfigError as error:
-                raise ConfigError(
-                    f"in the observation of {roster.names[place]!r}, {error}"
-                ) from None
-            rows.append(roster.observation_row(place, own))
-        return spaces.map_leaves(lambda _, *each: jnp.stack(each), self.observation_space, *rows)
-
-    def _mask(self, each: Sequence[Mask]) -> FlatMask:
-        roster, rows = self.roster, []
-        if all(mask is None for mask in each):
-            return None
-        for place, mask in enumerate(each):
-            try:
-                rows.append(masks.flatten(self.action_space, roster.mask_row(place, mask), (), jnp))
-            except ConfigError as error:
-                raise ConfigError(f"for {roster.names[place]!r}, {error}") from None
-        return jnp.stack(rows)
-
 
 def _masks(roster: Roster, timestep: TimeStep) -> list[Mask]:
     given = {} if timestep.action_mask is None else timestep.action_mask
     seen = roster.in_order(timestep.observation, "the environment's observation")
     each = roster.in_order(given, "the environment's action_mask")
     return list(map(masks.given_or_observed, each, seen))
-
-
-def _fitted(leaf: spaces.Leaf, value: Numbers) -> jax.Array:
-    array = jnp.asarray(value)
-    if array.shape != leaf.shape:
-        raise ConfigError(f"an array has shape {array.shape}, but its space is {leaf}")
-    return array
 
 
 def _declared_roster(env: EnvSource) -> Roster:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -114,7 +115,7 @@ class Weights(Record):
 class Agent:
     """Holds only what is static. `network` replaces the built-in torso, and `model` all of it."""
 
-    _tables: tuple[Table, ...] = ()
+    tables: tuple[Table, ...] = ()
 
     def __init__(
         self,
@@ -131,7 +132,7 @@ class Agent:
         self.encoder = (SetEncoder if architecture.sets else Encoder)(
             observation_space, architecture
         )
-        self._tables = tables_of(observation_space, architecture)
+        self.tables = tables_of(observation_space, architecture)
         network, model = self._modules = as_module("network", network), as_module("model", model)
         self._resized: dict[tuple[int, ...], Agent] = {}
         built_in = ActorCritic(observation_space, self.encoder.layouts, architecture, network)
@@ -173,13 +174,15 @@ class Agent:
         agent.model = BuiltInModel(self.model.module.clone(one_baseline=True))
         return agent
 
-    @property
+    @functools.cached_property
     def row_counts(self) -> tuple[int, ...]:
         """The number of rows of each set, and then of each graph's edges."""
         return self._row_counts(self.observation_space) or ()
 
     def with_rows(self, counts: tuple[int, ...]) -> "Agent":
         """Return this agent, for the same weights, with other `row_counts`."""
+        if counts == self.row_counts:
+            return self
         if counts not in self._resized:
             own = self.observation_space, self.actions.space, self.architecture
             resized = resized_spaces(*own, counts)
@@ -189,11 +192,11 @@ class Agent:
     def fitted_to(self, observation_space: Space) -> "Agent":
         """Return this agent with as many rows as another space has, if that has its sets."""
         counts = self._row_counts(observation_space)
-        return self.with_rows(counts) if counts and counts != self.row_counts else self
+        return self.with_rows(counts) if counts else self
 
     def _row_counts(self, space: Space) -> tuple[int, ...] | None:
         shapes = {path: leaf.shape for path, leaf in spaces.named_leaves(space)}
-        each = [shapes.get(table.paths[0]) for table in self._tables]
+        each = [shapes.get(table.paths[0]) for table in self.tables]
         return tuple(shape[0] for shape in each if shape) if all(each) else None
 
     def init(self, key: Key) -> Weights:

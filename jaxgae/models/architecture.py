@@ -18,7 +18,7 @@ class Conventions:
     """How observations and actions are encoded. A stored policy keeps those that it learned with.
 
     Attributes:
-        padded_choices: In features and noise, each discrete entry is as wide as the widest.
+        padded_choices: As features, each discrete entry is as wide as the widest.
         unit_free: Normalisation adds no constant to a variance, and leaves out outliers.
         inside_bounds: A half-bounded action starts inside its range, and a whole one is exact.
         reward_unit, duration_unit: A reward or duration that is an input counts in these.

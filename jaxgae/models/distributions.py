@@ -26,7 +26,7 @@ _IMITATED_CHANCE = 0.05
 class Categorical:
     """Its outputs are logits [..., choices], and a sample is [..., entries], counted from 0.
 
-    With `padded_to`, every entry takes that many columns of noise and of features.
+    With `padded_to`, every entry takes that many features.
     """
 
     discrete = True
@@ -41,13 +41,9 @@ class Categorical:
             )
         sizes = np.array(masks.branch_sizes(leaf), int)
         self._branches = masks.Branches(sizes)
-        self.entries, self.choices = len(sizes), int(sizes.sum())
+        self.entries = len(sizes)
+        self.choices = self.columns = int(sizes.sum())
         self._spans = np.full_like(sizes, padded_to) if padded_to else sizes
-        self.columns = int(self._spans.sum())
-        # Where each choice lies among the columns.
-        self.places = np.arange(self.choices) + np.repeat(
-            (self._spans - sizes).cumsum() - (self._spans - sizes), sizes
-        )
 
     def layer(self, features: Features, suffix: str) -> jax.Array:
         return dense(self.choices, 0.01, f"policy_head{suffix}")(features)
@@ -83,7 +79,6 @@ class Categorical:
         return self._best(self._log_probs(logits))
 
     def draw(self, logits: jax.Array, gumbel: jax.Array) -> jax.Array:
-        gumbel = gumbel if self.columns == self.choices else gumbel[..., self.places]
         groups = zip(self._log_probs(logits), self._branches.by_choice(gumbel), strict=True)
         return self._best([each + noise for each, noise in groups])
 

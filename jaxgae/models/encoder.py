@@ -1,9 +1,11 @@
 """Turning raw observations into a model's inputs, with running moments to normalise them."""
 
+import abc
 import math
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import compress
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ from gymnasium.spaces import Box
 from jaxgae.core import collectives, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import Record, select
-from jaxgae.core.types import Features, Flags, Observation
+from jaxgae.core.types import Features, Flags, Observation, Statistics
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.distributions import one_hot
 
@@ -216,6 +218,35 @@ class Encoder:
         parts = zip(spaces.leaves(self._space, seen), self._measured, strict=True)
         columns = [rows.reshape(-1, math.prod(leaf.shape)) for (leaf, rows), own in parts if own]
         return jnp.concatenate(columns, axis=-1, dtype=jnp.float32)
+
+
+class Encoders(abc.ABC):
+    """Several encoders that each measure a part of what is seen. The statistics are by name."""
+
+    _encoders: Mapping[str, Any]
+
+    def initial_statistics(self) -> Statistics:
+        return {name: own.initial_statistics() for name, own in self._encoders.items()}
+
+    def provisional(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
+        return {
+            name: own.provisional(statistics[name], *self._part(name, seen, where))
+            for name, own in self._encoders.items()
+        }
+
+    def updated(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
+        return {
+            name: own.updated(statistics[name], *self._part(name, seen, where))
+            for name, own in self._encoders.items()
+        }
+
+    def warn_if_coarse(self, statistics: Statistics) -> None:
+        for name, own in self._encoders.items():
+            own.warn_if_coarse(statistics[name])
+
+    @abc.abstractmethod
+    def _part(self, name: str, seen: Observation, where: Flags) -> tuple[Observation, Flags]:
+        """Return what one encoder sees, and where that counts."""
 
 
 def image_layouts(

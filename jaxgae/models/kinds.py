@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.roster import Places, Roster
+from jaxgae.core.roster import Places, Roster, placed, taken
 from jaxgae.core.types import (
     Features,
     Flags,
@@ -23,82 +22,15 @@ from jaxgae.core.types import (
     Params,
     PyTree,
     Sample,
-    Statistics,
-    Tree,
 )
 from jaxgae.models.actions import Actions, Head
 from jaxgae.models.actor_critic import BuiltInModel
 from jaxgae.models.agent import Agent, Context, Weights
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.critics import TeamCritic
+from jaxgae.models.encoder import Encoders
 from jaxgae.models.layers import dense
 from jaxgae.models.model import Inputs, Outputs
-
-
-def taken(tree: Tree, places: Places, axis: int) -> Tree:
-    """Keep the members at `places` of the member axis."""
-    start, stop = places[0], places[0] + len(places)
-    # A slice is quicker than a gather, and its gradient much more so.
-    index = slice(start, stop) if places == tuple(range(start, stop)) else np.array(places)
-    return jax.tree.map(lambda x: x[(slice(None),) * axis + (index,)], tree)
-
-
-def placed(trees: Sequence[Tree], places: Sequence[Places], members: int, axis: int) -> Tree:
-    """Undo `taken` for several sets of members, with zeros for those in none."""
-    given = [place for own in places for place in own]
-    others = sorted(set(range(members)) - set(given))
-    order = tuple(np.argsort(given + others).tolist())
-
-    def joined(*parts: Numbers) -> jax.Array:
-        shape = (*parts[0].shape[:axis], len(others), *parts[0].shape[axis + 1 :])
-        return jnp.concatenate([*parts, jnp.zeros(shape, parts[0].dtype)], axis)
-
-    return taken(jax.tree.map(joined, *trees), order, axis)
-
-
-class OwnedHead:
-    """For all but its `owners` [A], a head's samples, log-probabilities and entropies are 0."""
-
-    def __init__(self, head: Head, owners: np.ndarray) -> None:
-        self._head, self._owners = head, owners
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_head"), name)
-
-    def log_prob(self, outputs: PyTree, sample: jax.Array) -> jax.Array:
-        return jnp.where(self._owners, self._head.log_prob(outputs, sample), 0)
-
-    def entropy(self, outputs: PyTree) -> jax.Array:
-        return jnp.where(self._owners, self._head.entropy(outputs), 0)
-
-    def mismatch(self, outputs: PyTree, sample: jax.Array) -> jax.Array:
-        return jnp.where(self._owners, self._head.mismatch(outputs, sample), 0)
-
-    def draw(self, outputs: PyTree, noise: jax.Array) -> jax.Array:
-        return jnp.where(self._owners[:, None], self._head.draw(outputs, noise), 0)
-
-    def random(self, mask: FlatMask, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sample, log_prob = self._head.random(mask, noise)
-        return jnp.where(self._owners[:, None], sample, 0), jnp.where(self._owners, log_prob, 0)
-
-
-def team_actions(roster: Roster, architecture: Architecture) -> Actions:
-    actions = Actions(roster.action_space, architecture)
-    if not roster.alike:
-        heads: list[Any] = actions.heads
-        for entry, places in roster.entries.items():
-            own, owners = spans_of(roster, places[0])[0], np.array(roster.entry_of) == entry
-            heads[own] = [OwnedHead(head, owners) for head in heads[own]]
-    return actions
-
-
-def spans_of(roster: Roster, place: int) -> tuple[slice, slice]:
-    """Return where a member's entry lies among the team's heads, and among its flat choices."""
-    entry, each = roster.entry_of[place], roster.action_spaces
-    earlier = [each[places[0]] for name, places in roster.entries.items() if name < entry]
-    heads = [len(spaces.leaves(space)) for space in (*earlier, each[place])]
-    choices = [sum(masks.branch_sizes(space)) for space in (*earlier, each[place])]
-    return slice(sum(heads[:-1]), sum(heads)), slice(sum(choices[:-1]), sum(choices))
 
 
 class Kind:
@@ -107,23 +39,18 @@ class Kind:
     def __init__(self, name: str, roster: Roster, agent: Agent) -> None:
         self.name, self.agent, self.places, self._roster = name, agent, roster.kinds[name], roster
         self.entry = roster.entry_of[self.places[0]]
-        self._heads, self._choices = spans_of(roster, self.places[0])
+        self._heads, self._choices = roster.spans(self.places[0])
 
     def weights(self, team: Weights) -> Weights:
         return team.replace(
             params=team.params["kinds"][self.name], statistics=team.statistics[self.name]
         )
 
-    def seen(self, observation: Observation, where: Flags) -> tuple[Observation, Flags]:
-        """`where` is [..., A]."""
-        own = self._roster.own(self.places[0], observation)
-        return taken((own, where), self.places, where.ndim - 1)
-
     def sample(self, sample: Sample | None) -> Sample | None:
         return sample and taken(sample[self._heads], self.places, sample[0].ndim - 2)
 
     def sequences(self, team: Context) -> Context:
-        """Take its share of contexts [T, B, A] with a memory [B, A]."""
+        """Take its part of contexts [T, B, A] with a memory [B, A]."""
         mask: jax.Array | None = team.action_mask
         own = team.replace(
             observation=self._roster.own(self.places[0], team.observation),
@@ -132,66 +59,6 @@ class Kind:
             memory=None,
         )
         return taken(own, self.places, 2).replace(memory=taken(team.memory, self.places, 1))
-
-
-class Encoders:
-    """An `Encoder`'s upkeep of statistics, which here are a dict by kind."""
-
-    def __init__(self, kinds: Sequence[Kind]) -> None:
-        self._kinds = kinds
-        by_entry = {kind.entry: kind.agent.encoder.layouts for kind in kinds}
-        self.layouts = tuple(layout for entry in sorted(by_entry) for layout in by_entry[entry])
-
-    def initial_statistics(self) -> Statistics:
-        return {kind.name: kind.agent.encoder.initial_statistics() for kind in self._kinds}
-
-    def provisional(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
-        return {
-            kind.name: kind.agent.encoder.provisional(
-                statistics[kind.name], *kind.seen(seen, where)
-            )
-            for kind in self._kinds
-        }
-
-    def updated(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
-        return {
-            kind.name: kind.agent.encoder.updated(statistics[kind.name], *kind.seen(seen, where))
-            for kind in self._kinds
-        }
-
-    def warn_if_coarse(self, statistics: Statistics) -> None:
-        for kind in self._kinds:
-            kind.agent.encoder.warn_if_coarse(statistics[kind.name])
-
-
-class MixedCritic(nn.Module):
-    """Each kind's features take columns of their own, so each has its own first layer."""
-
-    architecture: Architecture
-    places: tuple[Places, ...]
-
-    @nn.compact
-    def __call__(
-        self, features: Sequence[Features], inputs: Sequence[Inputs]
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """Take those of each kind, and return the team's value and any baseline [..., A]."""
-        members, axis = sum(map(len, self.places)), inputs[0].first.ndim - 1
-
-        def side_by_side(parts: Sequence[Features]) -> Numbers:
-            if parts[0] is None:
-                return None
-            pairs = zip(parts, self.places, strict=True)
-            return jnp.concatenate([placed([x], [own], members, axis) for x, own in pairs], -1)
-
-        # The 1 says which kind a member is, even where its features are all 0.
-        marked = [jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1) for x in features]
-        team = inputs[0].replace(
-            present=placed([own.present for own in inputs], self.places, members, axis),
-            progress=side_by_side([own.progress for own in inputs]),
-            action=side_by_side([own.action for own in inputs]),
-        )
-        critic = TeamCritic(self.architecture, name="team_critic")
-        return critic(side_by_side(marked), team, dense(1, 1.0, "value_head"))
 
 
 class KindsAgent(Agent):
@@ -205,9 +72,9 @@ class KindsAgent(Agent):
     def __init__(self, roster: Roster, agents: Mapping[str, Agent]) -> None:
         self.roster, first = roster, next(iter(agents.values()))
         self.kinds = [Kind(name, roster, agents[name]) for name in roster.kinds]
-        self.observation_space = roster.observation_space
+        self.observation_space = self.actor_space = roster.observation_space
         self.has_own_network, self.has_own_model = first.has_own_network, first.has_own_model
-        self.encoder = Encoders(self.kinds)
+        self.encoder = KindEncoders(roster, self.kinds)
         self.architecture = dataclasses.replace(
             first.architecture,
             members=len(roster.names),
@@ -244,14 +111,6 @@ class KindsAgent(Agent):
     def rules_out_padding(self) -> bool:
         return any(kind.agent.rules_out_padding for kind in self.kinds)
 
-    def team_value(self, weights: Weights, sequences: Sequence[Context]) -> Numbers:
-        """Return a central critic's value [T, B], from each kind's own contexts."""
-        outputs = [
-            kind.agent._apply(kind.weights(weights), own, None, with_critic=True)
-            for kind, own in zip(self.kinds, sequences, strict=True)
-        ]
-        return self._criticised(weights, outputs)[0]
-
     def _apply(
         self, weights: Weights, sequences: Context, sample: Sample | None, with_critic: bool
     ) -> Outputs:
@@ -265,7 +124,8 @@ class KindsAgent(Agent):
         memory = placed([own.memory for own in each], self._places, members, 1)
         outputs = Outputs(policy=self._policy(each), memory=memory)
         if self._critic and with_critic:
-            value, baseline = self._criticised(weights, each)
+            team: Any = self._critic.apply({"params": weights.params["team"]}, *_handed_over(each))
+            value, baseline = team
             return outputs.replace(value=value, baseline=baseline)
         pairs = zip(self.kinds, each, strict=True)
         return outputs.replace(
@@ -281,11 +141,6 @@ class KindsAgent(Agent):
             heads, places = [each[i].policy for i in own], [self._places[i] for i in own]
             by_entry[entry] = placed(heads, places, len(self.roster.names), 2)
         return by_entry[self.kinds[0].entry] if self.roster.alike else by_entry
-
-    def _criticised(self, weights: Weights, each: Sequence[Outputs]) -> tuple[Numbers, Numbers]:
-        assert self._critic is not None
-        found: Any = self._critic.apply({"params": weights.params["team"]}, *_handed_over(each))
-        return found
 
     def _initial_params(self, key: Key) -> Params:
         team_key, *keys = jax.random.split(key, 1 + len(self.kinds))
@@ -313,6 +168,85 @@ def check_same_kinds(trained: list[list[str]] | None, agent: Agent, subject: str
             f"{subject} was trained with {old}, but this run has {new}: give it the same members "
             "and member_roles"
         )
+
+
+class KindEncoders(Encoders):
+    """Each kind has observation statistics that only its members move."""
+
+    def __init__(self, roster: Roster, kinds: Sequence[Kind]) -> None:
+        self._roster, self._encoders = roster, {kind.name: kind.agent.encoder for kind in kinds}
+        by_entry = {kind.entry: kind.agent.encoder.layouts for kind in kinds}
+        self.layouts = tuple(layout for entry in sorted(by_entry) for layout in by_entry[entry])
+
+    def _part(self, name: str, seen: Observation, where: Flags) -> tuple[Observation, Flags]:
+        places = self._roster.kinds[name]
+        return taken((self._roster.own(places[0], seen), where), places, where.ndim - 1)
+
+
+class MixedCritic(nn.Module):
+    """Each kind's features take columns of their own, so each has its own first layer."""
+
+    architecture: Architecture
+    places: tuple[Places, ...]
+
+    @nn.compact
+    def __call__(
+        self, features: Sequence[Features], inputs: Sequence[Inputs]
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Take those of each kind, and return the team's value and any baseline [..., A]."""
+        members, axis = sum(map(len, self.places)), inputs[0].first.ndim - 1
+
+        def side_by_side(parts: Sequence[Features]) -> Numbers:
+            if parts[0] is None:
+                return None
+            pairs = zip(parts, self.places, strict=True)
+            return jnp.concatenate([placed([x], [own], members, axis) for x, own in pairs], -1)
+
+        # The 1 says which kind a member is, even where its features are all 0.
+        marked = [jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1) for x in features]
+        team = inputs[0].replace(
+            present=placed([own.present for own in inputs], self.places, members, axis),
+            progress=side_by_side([own.progress for own in inputs]),
+            action=side_by_side([own.action for own in inputs]),
+        )
+        critic = TeamCritic(self.architecture, name="team_critic")
+        return critic(side_by_side(marked), team, dense(1, 1.0, "value_head"))
+
+
+class OwnedHead:
+    """For all but its `owners` [A], a head's samples, log-probabilities and entropies are 0."""
+
+    def __init__(self, head: Head, owners: np.ndarray) -> None:
+        self._head, self._owners = head, owners
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_head"), name)
+
+    def log_prob(self, outputs: PyTree, sample: jax.Array) -> jax.Array:
+        return jnp.where(self._owners, self._head.log_prob(outputs, sample), 0)
+
+    def entropy(self, outputs: PyTree) -> jax.Array:
+        return jnp.where(self._owners, self._head.entropy(outputs), 0)
+
+    def mismatch(self, outputs: PyTree, sample: jax.Array) -> jax.Array:
+        return jnp.where(self._owners, self._head.mismatch(outputs, sample), 0)
+
+    def draw(self, outputs: PyTree, noise: jax.Array) -> jax.Array:
+        return jnp.where(self._owners[:, None], self._head.draw(outputs, noise), 0)
+
+    def random(self, mask: FlatMask, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        sample, log_prob = self._head.random(mask, noise)
+        return jnp.where(self._owners[:, None], sample, 0), jnp.where(self._owners, log_prob, 0)
+
+
+def team_actions(roster: Roster, architecture: Architecture) -> Actions:
+    actions = Actions(roster.action_space, architecture)
+    if not roster.alike:
+        heads: list[Any] = actions.heads
+        for entry, places in roster.entries.items():
+            own, owners = roster.spans(places[0])[0], np.array(roster.entry_of) == entry
+            heads[own] = [OwnedHead(head, owners) for head in heads[own]]
+    return actions
 
 
 def _hand_over_features(agent: Agent) -> None:

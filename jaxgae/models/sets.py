@@ -14,7 +14,7 @@ from jaxgae.core.errors import ConfigError, nearest
 from jaxgae.core.records import select
 from jaxgae.core.types import Features, Flags, Numbers, Observation, Statistics
 from jaxgae.models.architecture import Architecture
-from jaxgae.models.encoder import Encoder
+from jaxgae.models.encoder import Encoder, Encoders
 
 Sets = tuple[tuple[str, ...], ...]
 
@@ -224,7 +224,7 @@ def _check_sight(table: Table, is_chosen_from: bool, architecture: Architecture)
 _OTHERS = "others"
 
 
-class SetEncoder:
+class SetEncoder(Encoders):
     """An `Encoder` for the rows of each table, and one for all other parts."""
 
     def __init__(self, space: Space, architecture: Architecture) -> None:
@@ -248,25 +248,6 @@ class SetEncoder:
 
         self._encoders = {name: encoder(parts) for name, parts in self._parts.items()}
 
-    def initial_statistics(self) -> Statistics:
-        return {name: own.initial_statistics() for name, own in self._encoders.items()}
-
-    def provisional(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
-        return {
-            name: own.provisional(statistics[name], *self._share(name, seen, where))
-            for name, own in self._encoders.items()
-        }
-
-    def updated(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
-        return {
-            name: own.updated(statistics[name], *self._share(name, seen, where))
-            for name, own in self._encoders.items()
-        }
-
-    def warn_if_coarse(self, statistics: Statistics) -> None:
-        for name, own in self._encoders.items():
-            own.warn_if_coarse(statistics[name])
-
     def real_rows(self, seen: Observation) -> tuple[jax.Array, ...]:
         """Return [B, N] for each table. All batch axes merge into B."""
         return tuple(
@@ -278,7 +259,7 @@ class SetEncoder:
         raw, leaves = by_path(self._space, seen), dict(spaces.named_leaves(self._space))
         found = {path: raw[path].reshape(-1, *leaves[path].shape) for path in self._links}
         for name, encoder in self._encoders.items():
-            parts, real = self._share(name, seen, None)
+            parts, real = self._part(name, seen, None)
             encoded = encoder(statistics and statistics[name], parts)
             if real is not None:
                 encoded = select(
@@ -295,8 +276,7 @@ class SetEncoder:
         chosen = select(choice.reshape(-1, 1) == jnp.arange(rows.shape[1]), rows).sum(1)
         return [chosen.reshape(*choice.shape[:-1], -1)]
 
-    def _share(self, name: str, seen: Observation, where: Flags) -> tuple[ByPath, Flags]:
-        """Return one encoder's parts, and where they count."""
+    def _part(self, name: str, seen: Observation, where: Flags) -> tuple[ByPath, Flags]:
         raw = by_path(self._space, seen)
         parts = {path: raw[path] for path in self._parts[name]}
         if name == _OTHERS:

@@ -4,10 +4,10 @@ A deployed policy pays for the Python here at every decision. So `Reader` only m
 checks their values, and all that depends on shapes alone waits for `context_of`, which is compiled.
 """
 
-import functools
+import inspect
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -22,9 +22,25 @@ from jaxgae.core.records import is_traced
 from jaxgae.core.roster import blank
 from jaxgae.core.types import Flags, FlatMask, Mask, Memory, Numbers, Observation, PyTree
 from jaxgae.models.agent import Agent, Context
-from jaxgae.models.kinds import Kind, KindsAgent
+from jaxgae.models.kinds import KindsAgent
+from jaxgae.models.sets import by_path
 
 Batch = tuple[int, ...]
+
+# What a dict by member means by leaving one out.
+_LEFT_OUT = {"previous_reward": 0.0, "previous_duration": 0.0, "present": False, "deciding": False}
+
+
+class Arguments(NamedTuple):
+    """What the user passed."""
+
+    observation: Observation
+    memory: Memory = None
+    action_mask: Mask = None
+    previous_reward: Numbers = None
+    previous_duration: Numbers = None
+    present: Flags = None
+    deciding: Flags = None
 
 
 class Given(NamedTuple):
@@ -32,11 +48,11 @@ class Given(NamedTuple):
 
     parts: list[Numbers]
     memory: Memory
+    action_mask: FlatMask
     reward: Numbers
     duration: Numbers
     present: Flags
     deciding: Flags
-    action_mask: FlatMask
 
 
 class Reader:
@@ -47,18 +63,9 @@ class Reader:
         sizes = agent.actions.branches.sizes
         self._first_choices = sizes.cumsum() - sizes
 
-    def __call__(
-        self,
-        observation: Observation,
-        memory: Memory = None,
-        previous_reward: Numbers = None,
-        previous_duration: Numbers = None,
-        present: Flags = None,
-        deciding: Flags = None,
-        action_mask: Mask = None,
-        chooses: bool = True,
-    ) -> tuple[Batch, Given]:
-        """Return the batch shape too. Only what `chooses` needs a mask."""
+    def __call__(self, arguments: Arguments, chooses: bool) -> Given:
+        """A call that `chooses` needs a mask, and none of the parts that only the critic sees."""
+        observation, memory, mask, reward, duration, present, deciding = arguments
         if hasattr(observation, "_asdict") and isinstance(self._agent.observation_space, Dict):
             observation = observation._asdict()
         batch, arrays = self._arrays(observation, chooses)
@@ -77,14 +84,14 @@ class Reader:
             if isinstance(array, np.ndarray) and not isinstance(present, jax.core.Tracer):
                 part.check(array if present is None else array[present])
             arrays[index] = array.astype(part.dtype)
-        return batch, Given(
+        return Given(
             arrays,
             memory,
-            None if previous_reward is None else _array(previous_reward, np.float32),
-            None if previous_duration is None else _array(previous_duration, np.float32),
+            self._mask(mask, observation, batch, deciding) if chooses else None,
+            None if reward is None else _array(reward, np.float32),
+            None if duration is None else _array(duration, np.float32),
             present,
             deciding,
-            self._mask(action_mask, observation, batch, deciding) if chooses else None,
         )
 
     def _arrays(self, observation: Observation, chooses: bool) -> tuple[Batch, list[Numbers]]:
@@ -104,10 +111,10 @@ class Reader:
                         f"observation is a dict, but its space is {leaf}: stack its values"
                     )
                 value = _array(value)
-            split = value.ndim - len(leaf.shape)
-            if split < 0 or value.shape[split:] != leaf.shape:
-                raise ValueError(f"observation has shape {value.shape}, but its space is {leaf}")
-            batches.add(value.shape[:split])
+            try:
+                batches.add(spaces.batch_of(leaf, value.shape))
+            except ConfigError as error:
+                raise ValueError(f"in the observation, {error}") from None
             arrays.append(value)
         if len(batches) != 1:
             raise ValueError(f"the parts of observation have different batch shapes: {batches}")
@@ -118,10 +125,9 @@ class Reader:
     ) -> FlatMask:
         actions, mask = self._agent.actions, masks.given_or_observed(mask, observation)
         if mask is None and self._agent.architecture.masked:
-            warnings.warn(
+            warn_caller(
                 "this policy was trained with action masks, so without action_mask= it may choose "
-                "what is forbidden. (An export takes a mask only with masked=True.)",
-                stacklevel=4,
+                "what is forbidden. (An export takes a mask only with masked=True.)"
             )
         if mask is None or not actions.num_choices:
             return None
@@ -149,37 +155,120 @@ class _Part:
     def __init__(self, name: str, leaf: spaces.Leaf) -> None:
         self._name, self._leaf, self.dtype = spaces.part(name), leaf, spaces.observed_dtype(leaf)
         self.path, self._is_box = name, isinstance(leaf, Box)
-        if not self._is_box:
-            sizes, starts = (x.reshape(leaf.shape) for x in spaces.categories(leaf))
-            self._range = (
-                (starts, starts + sizes) if leaf.shape else (int(starts), int(starts + sizes))
-            )
+        # Python compares its own numbers far more quickly than NumPy does.
+        self._bounds = [bound if leaf.shape else bound.item() for bound in spaces.bounds(leaf)]
 
     def check(self, rows: np.ndarray) -> None:
+        """A Box may pass its bounds, as it may in training."""
         if not self._is_box:
-            if not self._are_choices(rows):
+            low, high = self._bounds
+            values, may_be_fractions = (
+                rows if rows.ndim else rows.item(),
+                rows.dtype.kind not in "biu",
+            )
+            found = spaces.outside(values, low, high, may_be_fractions)
+            if b"\1" in found.tobytes() if rows.ndim else found:
                 raise ValueError(f"{self._name} holds a value outside its space, {self._leaf}")
         elif not _all(np.isfinite(rows)):
             raise ValueError(f"{self._name} holds a value that is not finite")
         elif self.dtype.itemsize == 1 and not (
             rows.dtype == self.dtype or _all(rows == rows.astype(self.dtype))
         ):
-            warnings.warn(
+            warn_caller(
                 f"{self._name} is changed by the cast to its space's {self.dtype}: "
-                f"give it as the environment does, inside {self._leaf}",
-                stacklevel=4,
+                f"give it as the environment does, inside {self._leaf}"
             )
 
-    def _are_choices(self, rows: np.ndarray) -> bool:
-        start, stop = self._range
-        if not rows.ndim:
-            return start <= (value := rows.item()) < stop and value % 1 == 0
-        inside = _all((rows >= start) & (rows < stop))
-        return inside and (rows.dtype.kind in "biu" or _all(rows % 1 == 0))
+
+class Members:
+    """One call for a team with several kinds, whose arguments and answers are by member.
+
+    `stacked` has the arguments as the team's arrays. A member without an observation is absent.
+    """
+
+    def __init__(self, agent: KindsAgent, arguments: Arguments, chooses: bool) -> None:
+        roster, observation, mask = agent.roster, arguments.observation, arguments.action_mask
+        self._roster, self._xp = roster, jnp if is_traced(arguments._replace(memory=None)) else np
+        self._names = list(observation) if isinstance(observation, Mapping) else None
+        seen = roster.in_order(observation, "observation")
+        self._seen = seen = list(map(padding.padded, roster.observation_spaces, seen))
+        agents = {place: kind.agent for kind in agent.kinds for place in kind.places}
+        self._batch = batch = self._batch_shape(agents)
+        if chooses:
+            seen = [
+                _with_critics_parts(agents[place], own, batch) for place, own in enumerate(seen)
+            ]
+        each = roster.in_order({} if mask is None else mask, "action_mask")
+        each = list(map(masks.given_or_observed, each, self._seen))
+        given = {name: getattr(arguments, name) for name in _LEFT_OUT}
+        numbers = {name: self._numbers(name, x) for name, x in given.items() if x is not None}
+        here = np.array([own is not None for own in seen])
+        numbers["present"] = self._xp.logical_and(numbers.get("present", True), here)
+        self.stacked = Arguments(
+            roster.stacked_observation(seen, batch, self._xp),
+            arguments.memory,
+            roster.stacked_mask(each, batch, self._xp),
+            **numbers,
+        )
+
+    def unstacked(self, tree: PyTree, by_entry: bool = True) -> PyTree:
+        """Split an answer by member, in the form in which the observation came."""
+        each = self._roster.unstacked(tree, len(self._batch), by_entry)
+        each = [None if seen is None else own for seen, own in zip(self._seen, each, strict=True)]
+        if self._names is None:
+            return tuple(each)
+        by_name = dict(zip(self._roster.names, each, strict=True))
+        return {name: by_name[str(name)] for name in self._names}
+
+    def _batch_shape(self, agents: Mapping[int, Agent]) -> Batch:
+        """The first member that is present sets it."""
+        first = next((place for place, own in enumerate(self._seen) if own is not None), None)
+        if first is None:
+            raise ValueError("observation must hold that of at least one member")
+
+        def batch(place: int, own: Observation) -> Batch | None:
+            if place != first:
+                return None
+            leaf, value = spaces.leaves(agents[place].actor_space, own)[0]
+            return spaces.batch_of(leaf, self._xp.asarray(value).shape)
+
+        return self._roster.map(batch, self._seen, "in the observation of")[first]
+
+    def _numbers(self, name: str, values: Numbers) -> Numbers:
+        """Return [..., A], from that, one number for all, or a dict or a tuple by member."""
+        xp, shape = self._xp, (*self._batch, len(self._roster.names))
+        try:
+            if not isinstance(values, Mapping | tuple):
+                return xp.broadcast_to(xp.asarray(values), shape)
+            each = [
+                _LEFT_OUT[name] if x is None else x for x in self._roster.in_order(values, name)
+            ]
+            return xp.stack([xp.broadcast_to(xp.asarray(own), self._batch) for own in each], -1)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} must fit the shape {shape}, or be by member: {error}"
+            ) from None
 
 
-def context_of(agent: Agent, batch: Batch, given: Given) -> Context:
-    """Return the context with the batch merged into [N], or a team's [N, A]."""
+def row_counts(agent: Agent, observation: Observation) -> tuple[int, ...]:
+    """Count the rows of each set. A shape that makes no sense is left for `Reader` to name."""
+    space = agent.observation_space
+    if isinstance(observation, Mapping):
+        observation = {**dict.fromkeys(agent.architecture.critic_only), **observation}
+    given, leaves = by_path(space, observation), dict(spaces.named_leaves(space))
+    counts = []
+    for table, usual in zip(agent.tables, agent.row_counts, strict=True):
+        shape, axes = np.shape(given[table.paths[0]]), len(leaves[table.paths[0]].shape)
+        if len(shape) >= axes and not shape[-axes]:
+            raise ValueError(f"{spaces.part(table.paths[0])} has no rows: give a row of zeros")
+        counts.append(shape[-axes] if len(shape) >= axes else usual)
+    return tuple(counts)
+
+
+def context_of(agent: Agent, given: Given) -> tuple[Batch, Context]:
+    """Return the batch shape, and the context with it merged into [N], or a team's [N, A]."""
+    pairs = zip(spaces.leaves(agent.observation_space), given.parts, strict=True)
+    batch = next(spaces.batch_of(leaf, x.shape) for (leaf,), x in pairs if x is not None)
     architecture, memory = agent.architecture, given.memory
     members = (batch[-1] if batch else 1,) if architecture.members else ()
     shape = (math.prod(batch) // max(math.prod(members), 1), *members)
@@ -198,10 +287,15 @@ def context_of(agent: Agent, batch: Batch, given: Given) -> Context:
     arrays, present, deciding, mask = jax.tree.map(
         merged, (given.parts, given.present, given.deciding, given.action_mask)
     )
-    if memory is None:
-        first = jnp.ones(shape, bool)
-        recalled, sample = agent.model.initial_memory(shape), agent.actions.zeros(shape)
-    else:
+    first = jnp.ones(shape, bool)
+    recalled, sample = agent.model.initial_memory(shape), agent.actions.zeros(shape)
+    if memory is not None:
+        due = len(jax.tree.leaves((recalled, sample))) + len(members)
+        if not isinstance(memory, tuple | list) or len(jax.tree.leaves(memory)) != due:
+            raise ValueError(
+                "memory must be None, or what this policy's last call returned. A mask is passed "
+                "as action_mask="
+            )
         if any(leaf.shape[: len(batch)] != batch for leaf in jax.tree.leaves(memory)):
             raise ValueError(f"memory comes from a batch of another shape than {batch}")
         recalled, kept, *undecided = jax.tree.map(merged, memory)
@@ -215,7 +309,7 @@ def context_of(agent: Agent, batch: Batch, given: Given) -> Context:
             jnp.zeros(shape + leaf.shape, spaces.observed_dtype(leaf)) if array is None else array
         )
 
-    return Context(
+    return batch, Context(
         observation=spaces.map_leaves(part, agent.observation_space),
         action_mask=mask,
         first=first,
@@ -224,6 +318,24 @@ def context_of(agent: Agent, batch: Batch, given: Given) -> Context:
         present=present,
         deciding=deciding,
     ).blanked()
+
+
+def warn_caller(message: str) -> None:
+    """Warn at the first line outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def _with_critics_parts(agent: Agent, observation: Observation, batch: Batch) -> Observation:
+    """Fill in blanks for those that are left out."""
+    if not (
+        isinstance(observation, Mapping) and isinstance(space := agent.observation_space, Dict)
+    ):
+        return observation
+    lacking = [key for key in agent.architecture.critic_only if observation.get(key) is None]
+    return {**observation, **{key: blank(space[key], batch) for key in lacking}}
 
 
 def _array(value: Numbers, dtype: DTypeLike | None = None) -> Numbers:
@@ -244,124 +356,3 @@ def _per_row(name: str, value: Numbers, dtype: DTypeLike, batch: Batch) -> Numbe
 def _all(flags: np.ndarray) -> bool:
     """For a few flags, this is several times as quick as `flags.all()`."""
     return b"\0" not in flags.tobytes()
-
-
-# What a dict means by leaving a member out.
-_LEFT_OUT = {"previous_reward": 0.0, "previous_duration": 0.0, "present": False, "deciding": False}
-
-
-class Call:
-    """One call of a policy's method. `arguments` has the keywords for each kind."""
-
-    def __init__(
-        self, agent: KindsAgent, observation: Observation, memory: Memory, given: dict[str, PyTree]
-    ) -> None:
-        if unknown := given.keys() - {*_LEFT_OUT, "action_mask"}:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        if not (
-            memory is None or (type(memory) is dict and memory.keys() == agent.roster.kinds.keys())
-        ):
-            raise ValueError("memory must be None, or what this policy's last call returned")
-        self._roster, self._kinds = agent.roster, agent.kinds
-        self._names = list(observation) if isinstance(observation, Mapping) else None
-        self._xp = jnp if is_traced((observation, given)) else np
-        self._seen = self._roster.in_order(observation, "observation")
-        self._seen = list(map(padding.padded, self._roster.observation_spaces, self._seen))
-        self._batch = self._batch_shape()
-        mask = given.get("action_mask")
-        each = self._roster.in_order({} if mask is None else mask, "action_mask")
-        self._masks = list(map(masks.given_or_observed, each, self._seen))
-        numbers = {
-            name: self._numbers(name, given[name])
-            for name in _LEFT_OUT
-            if given.get(name) is not None
-        }
-        here = np.array([own is not None for own in self._seen])
-        numbers["present"] = self._xp.logical_and(numbers.get("present", True), here)
-        self.arguments = [
-            {
-                "observation": self._observation(kind),
-                "memory": memory and memory[kind.name],
-                **self._mask(kind),
-                **{name: own[..., np.array(kind.places)] for name, own in numbers.items()},
-            }
-            for kind in self._kinds
-        ]
-
-    def by_member(self, each: Sequence[PyTree]) -> PyTree:
-        """Split each kind's result by member, in the form in which the observation came."""
-        found, batch = {}, (slice(None),) * len(self._batch)
-        for kind, result in zip(self._kinds, each, strict=True):
-            for index, place in enumerate(kind.places):
-                own = jax.tree.map(lambda x, index=index: x[(*batch, index)], result)
-                found[self._roster.names[place]] = None if self._seen[place] is None else own
-        if self._names is None:
-            return tuple(found[name] for name in self._roster.names)
-        return {name: found[str(name)] for name in self._names}
-
-    def _batch_shape(self) -> tuple[int, ...]:
-        batches = set()
-        for kind in self._kinds:
-            for place in kind.places:
-                name, own = self._roster.names[place], self._completed(kind, place)
-                try:
-                    parts = spaces.leaves(kind.agent.observation_space, own)
-                except ConfigError as error:
-                    raise ValueError(f"in the observation of {name!r}, {error}") from None
-                for leaf, value in (part for part in parts if part[1] is not None):
-                    shape = self._xp.asarray(value).shape
-                    split = len(shape) - len(leaf.shape)
-                    if split < 0 or shape[split:] != leaf.shape:
-                        raise ValueError(
-                            f"{name!r} has an observation of shape {shape}, but the space {leaf}"
-                        )
-                    batches.add(shape[:split])
-        if len(batches) != 1:
-            raise ValueError(f"the members' observations must share one batch shape, not {batches}")
-        return batches.pop()
-
-    def _completed(self, kind: Kind, place: int) -> Observation:
-        """A part that is for the critic only may be left out, and is then None."""
-        own, optional = self._seen[place], kind.agent.architecture.critic_only
-        return {**dict.fromkeys(optional), **own} if isinstance(own, Mapping) else own
-
-    def _observation(self, kind: Kind) -> Observation:
-        space, xp = kind.agent.observation_space, self._xp
-        here = [self._seen[place] is not None for place in kind.places]
-
-        def stacked(leaf: spaces.Leaf, filler: Numbers, *each: Numbers) -> Numbers:
-            if any(own is None and given for own, given in zip(each, here, strict=True)):
-                return None
-            filler = np.broadcast_to(filler, self._batch + leaf.shape)
-            arrays = [xp.asarray(filler if own is None else own) for own in each]
-            return xp.stack(arrays, len(self._batch))
-
-        each = map(functools.partial(self._completed, kind), kind.places)
-        return spaces.map_leaves(stacked, space, blank(space), *each)
-
-    def _mask(self, kind: Kind) -> dict[str, Flags]:
-        """If any mask is given, a member without one may choose anything."""
-        if all(mask is None for mask in self._masks):
-            return {}
-        space, rows = kind.agent.actions.space, []
-        for place in kind.places:
-            try:
-                rows.append(masks.flatten(space, self._masks[place], self._batch, self._xp))
-            except ConfigError as error:
-                raise ValueError(f"for {self._roster.names[place]!r}, {error}") from None
-        return {"action_mask": self._xp.stack(rows, len(self._batch))}
-
-    def _numbers(self, name: str, values: Numbers) -> Numbers:
-        """Return [..., A], from that, one number for all, or a dict or a tuple by member."""
-        xp, shape = self._xp, (*self._batch, len(self._roster.names))
-        try:
-            if not isinstance(values, Mapping | tuple):
-                return xp.broadcast_to(xp.asarray(values), shape)
-            each = [
-                _LEFT_OUT[name] if x is None else x for x in self._roster.in_order(values, name)
-            ]
-            return xp.stack([xp.broadcast_to(xp.asarray(own), self._batch) for own in each], -1)
-        except ValueError as error:
-            raise ValueError(
-                f"{name} must fit the shape {shape}, or be by member: {error}"
-            ) from None

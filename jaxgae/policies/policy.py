@@ -1,10 +1,14 @@
-"""A trained policy, for use outside training."""
+"""A trained policy, for use outside training.
+
+Each method reads its arguments and makes one compiled call. The weights are arguments of that
+call, so policies that compute alike use the same programs.
+"""
 
 import functools
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,7 @@ from gymnasium.spaces import Dict
 
 from jaxgae.core import files, padding, spaces
 from jaxgae.core.errors import ConfigError, nearest
+from jaxgae.core.programs import Program
 from jaxgae.core.records import Record, is_traced, misfit, select, static
 from jaxgae.core.types import (
     Action,
@@ -29,86 +34,25 @@ from jaxgae.core.types import (
 )
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Choice, Context, Weights
-from jaxgae.models.kinds import KindsAgent
+from jaxgae.models.kinds import KindsAgent, kinds_of
 from jaxgae.models.modules import Module
-from jaxgae.models.sets import by_path, tables_of
 from jaxgae.policies import serialization
 from jaxgae.policies.export import export_policy
-from jaxgae.policies.inputs import Batch, Call, Given, Reader, context_of
+from jaxgae.policies.inputs import (
+    Arguments,
+    Batch,
+    Given,
+    Members,
+    Reader,
+    context_of,
+    row_counts,
+    warn_caller,
+)
 from jaxgae.policies.onnx.export import as_onnx
-
-
-class Placed(Record):
-    """Weights as a call takes them most quickly: on the device, and with no tree to walk."""
-
-    leaves: list[jax.Array]
-    structure: PyTree = static()
-
-    @classmethod
-    def of(cls, weights: Weights) -> "Placed":
-        leaves, structure = jax.tree.flatten(weights)
-        if not is_traced(leaves):
-            # They are kept, so a trace that happens to be under way must not claim them.
-            with jax.ensure_compile_time_eval():
-                leaves = list(map(jnp.asarray, leaves))
-        return cls(leaves=leaves, structure=structure)
-
-    @property
-    def weights(self) -> Weights:
-        return self.structure.unflatten(self.leaves)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def choose(
-    agent: Agent,
-    exploration: Exploration,
-    scored: bool,
-    batch: Batch,
-    placed: Placed,
-    given: Given,
-    key: Key | None,
-    noise: Noise,
-) -> tuple[list[jax.Array], Numbers, Memory]:
-    """Return the action's parts, its log-probability if `scored`, and the memory."""
-    context = context_of(agent, batch, given)
-    # An ONNX graph draws its noise itself, and has no key.
-    noise = noise if key is None else agent.actions.noise(key, context.first.shape)
-    choice = agent.decide(placed.weights, context, noise, exploration)
-    architecture, memory = agent.architecture, None
-    if agent.has_memory or architecture.previous or architecture.own_clocks:
-        undecided = (context.first & ~context.deciding,) if architecture.members else ()
-        memory = (choice.memory, agent.actions.remembered(choice.sample), *undecided)
-    parts = [part for _, part in spaces.leaves(agent.actions.space, choice.action)]
-    return _in_batch_shape((parts, choice.log_prob if scored else None, memory), batch, context)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def probabilities(agent: Agent, batch: Batch, placed: Placed, given: Given) -> PyTree:
-    context = context_of(agent, batch, given)
-    policy = agent.outputs(placed.weights, context, with_critic=False).policy
-    return _in_batch_shape(agent.actions.probabilities(policy), batch, context)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def value(agent: Agent, batch: Batch, placed: Placed, given: Given) -> jax.Array:
-    context = context_of(agent, batch, given)
-    value = placed.weights.units.restore(agent.outputs(placed.weights, context).value)
-    if agent.architecture.critic != "own":
-        return value.reshape(batch[:-1])
-    return select(context.present, value).reshape(batch)
-
-
-def _in_batch_shape(tree: PyTree, batch: Batch, context: Context) -> PyTree:
-    return jax.tree.map(lambda x: x.reshape((*batch, *x.shape[context.first.ndim :])), tree)
-
 
 Explore = bool | Literal["random"]
 
-
-def exploration_of(explore: Explore) -> Exploration:
-    if explore not in (False, True, "random"):
-        raise ValueError(f'explore must be False, True or "random", not {explore!r}')
-    return "random" if explore == "random" else "sample" if explore else "greedy"
+_PROGRAMS: weakref.WeakKeyDictionary[Agent, dict[tuple, Program]] = weakref.WeakKeyDictionary()
 
 
 class Policy:
@@ -119,6 +63,12 @@ class Policy:
 
     For a team the last batch axis is the members', and `present` and `deciding` have the batch's
     shape. A member that is not deciding repeats its action and keeps its memory.
+
+    A team with several kinds takes a dict by member's name or a tuple in the members' order, and
+    answers in the same form. A member that a dict leaves out is absent.
+
+    A set may have any number of rows, and each new number is compiled once. A sequence or a graph
+    may come unpadded.
 
     >>> import jax, jaxgae
     >>> algorithm = jaxgae.make_algorithm("job_selection")
@@ -132,10 +82,34 @@ class Policy:
 
     def __init__(self, agent: Agent, weights: Weights) -> None:
         self._agent, self._weights = agent, weights
+        self._readers: dict[Agent, Reader] = {}
+
+    def __reduce__(self) -> tuple:
+        return Policy, (self._agent, self._weights)
+
+    def __repr__(self) -> str:
+        agent, architecture = self._agent, self._agent.architecture
+        model = f"hidden layers {list(architecture.hidden)}"
+        if agent.has_own_network or agent.has_own_model:
+            model = f"your own {'model' if agent.has_own_model else 'network'}"
+        size = sum(map(np.size, jax.tree.leaves(self._weights.params)))
+        traits = {
+            f"{architecture.memory} memory": architecture.memory != "none",
+            "action masks": architecture.masked,
+            "constraints": architecture.constrained,
+        }
+        lines = {
+            "observations": self.observation_space,
+            "actions": self.action_space,
+            "members": kinds_of(agent) or architecture.members,
+            "model": f"{model}, {size:,} parameters",
+            "trained with": ", ".join(name for name, holds in traits.items() if holds) or None,
+        }
+        return "\n  ".join(["Policy", *(f"{k}: {v}" for k, v in lines.items() if v is not None)])
 
     @property
     def params(self) -> Params:
-        """The model's parameters, as a Flax tree."""
+        """The model's parameters, as nested dicts of arrays."""
         return jax.tree.map(lambda leaf: leaf, self._weights.params)
 
     def replace(self, *, params: Params) -> "Policy":
@@ -145,15 +119,19 @@ class Policy:
             raise ValueError(f"params must be shaped like policy.params, but {fault}")
         leaves = map(jnp.asarray, jax.tree.leaves(params), (x.dtype for x in jax.tree.leaves(own)))
         params = jax.tree.unflatten(jax.tree.structure(own), leaves)
-        return type(self)(self._agent, self._weights.replace(params=params))
+        return Policy(self._agent, self._weights.replace(params=params))
 
     @property
     def observation_space(self) -> Space:
-        return self._agent.observation_space
+        if isinstance(agent := self._agent, KindsAgent):
+            return Dict([*zip(agent.roster.names, agent.roster.observation_spaces, strict=True)])
+        return agent.observation_space
 
     @property
     def action_space(self) -> Space:
-        return self._agent.actions.space
+        if isinstance(agent := self._agent, KindsAgent):
+            return Dict([*zip(agent.roster.names, agent.roster.action_spaces, strict=True)])
+        return agent.actions.space
 
     def act(
         self,
@@ -169,10 +147,10 @@ class Policy:
         deciding: Flags = None,
     ) -> tuple[Action, Memory]:
         """Return `(action, memory)`: greedy, or with a key sampled (True) or uniform ("random")."""
-        read = self._read(
-            observation, memory, previous_reward, previous_duration, present, deciding, action_mask
+        arguments = Arguments(
+            observation, memory, action_mask, previous_reward, previous_duration, present, deciding
         )
-        action, _, memory = self._choose(self._exploration(explore), read, key)
+        action, _, memory = self._choose(arguments, self._exploration(explore), key)
         return action, memory
 
     def choose(
@@ -189,10 +167,12 @@ class Policy:
         deciding: Flags = None,
     ) -> Choice:
         """Like `act`, but return a record that also holds the log-probability."""
-        read = self._read(
-            observation, memory, previous_reward, previous_duration, present, deciding, action_mask
+        arguments = Arguments(
+            observation, memory, action_mask, previous_reward, previous_duration, present, deciding
         )
-        action, log_prob, memory = self._choose(self._exploration(explore), read, key, scored=True)
+        action, log_prob, memory = self._choose(
+            arguments, self._exploration(explore), key, scored=True
+        )
         return Choice(action=action, log_prob=log_prob, memory=memory)
 
     def probabilities(
@@ -213,10 +193,12 @@ class Policy:
         """
         if not self._agent.actions.num_choices:
             raise ValueError(f"the action space, {self.action_space}, has no discrete choices")
-        batch, given = self._read(
-            observation, memory, previous_reward, previous_duration, present, deciding, action_mask
+        arguments = Arguments(
+            observation, memory, action_mask, previous_reward, previous_duration, present, deciding
         )
-        return probabilities(self._agent, batch, self._placed, given)
+        agent, given, members = self._read(arguments, chooses=True)
+        chances = _program(agent, _probabilities)(self._placed, given)
+        return members.unstacked(chances) if members else chances
 
     def value(
         self,
@@ -229,10 +211,33 @@ class Policy:
         deciding: Flags = None,
     ) -> jax.Array:
         """Return V(observation) in reward units; under the average objective, a relative value."""
-        batch, given = self._read_for_value(
-            observation, memory, previous_reward, previous_duration, present, deciding
+        arguments = Arguments(
+            observation, memory, None, previous_reward, previous_duration, present, deciding
         )
-        return value(self._agent, batch, self._placed, given)
+        agent, given, members = self._read(arguments, chooses=False)
+        is_later = memory is not None and deciding is not None
+        if agent.architecture.own_clocks and is_later and previous_duration is None:
+            raise ValueError("pass previous_duration: the time since each member last decided")
+        value = _program(agent, _value)(self._placed, given)
+        if members and agent.architecture.critic == "own":
+            return members.unstacked(value, by_entry=False)
+        return value
+
+    def resized(self, rows: Mapping[str, int]) -> "Policy":
+        """Return this policy with other numbers of rows in its sets, by key, as for an export."""
+        if not (tables := self._agent.tables):
+            raise ConfigError("resized needs a policy with sets, and with one kind of member")
+        if not isinstance(rows, Mapping):
+            raise ConfigError(f'resized needs a dict by key, such as {{"jobs": 20}}, not {rows!r}')
+        counts = list(self._agent.row_counts)
+        for key, count in rows.items():
+            # A graph's nodes come before its edges, which are "links" under its key.
+            found = [index for index, table in enumerate(tables) if spaces.under(key, table.leaves)]
+            if not found or not (isinstance(count, int | np.integer) and count > 0):
+                known = [table.links or table.paths[0] or "observation" for table in tables]
+                raise ConfigError(f"resized needs numbers of rows for some of {known}, not {rows}")
+            counts[found[0]] = int(count)
+        return Policy(self._agent.with_rows(tuple(counts)), self._weights)
 
     def export(
         self, *, explore: Explore = False, masked: bool = False, member: str | int | None = None
@@ -270,266 +275,166 @@ class Policy:
         serialization.write(path, self._agent, self._weights)
 
     @functools.cached_property
-    def _read(self) -> Reader:
-        return Reader(self._agent)
-
-    @functools.cached_property
-    def _placed(self) -> Placed:
-        return Placed.of(self._weights)
+    def _placed(self) -> "_Placed":
+        return _Placed.of(self._weights)
 
     def _of(self, member: str | int | None) -> "Policy":
-        if member is not None:
-            raise ConfigError("member is for a team with several kinds, and this is one policy")
-        return self
-
-    def _read_for_value(
-        self,
-        observation: Observation,
-        memory: Memory = None,
-        previous_reward: Numbers = None,
-        previous_duration: Numbers = None,
-        present: Flags = None,
-        deciding: Flags = None,
-    ) -> tuple[Batch, Given]:
-        batch, given = self._read(
-            observation,
-            memory,
-            previous_reward,
-            previous_duration,
-            present,
-            deciding,
-            chooses=False,
-        )
-        architecture = self._agent.architecture
-        if architecture.critic != "own" and not batch:
-            raise ValueError("a central critic values a whole team: give observation a member axis")
-        if (
-            architecture.own_clocks
-            and deciding is not None
-            and previous_duration is None
-            and memory is not None
-        ):
-            raise ValueError("pass previous_duration: the time since each member last decided")
-        return batch, given
-
-    def _exploration(self, explore: Explore) -> Exploration:
-        if not explore and self._agent.architecture.constrained:
-            warnings.warn(
-                "this policy was trained under constraints, which its greedy actions may break: "
-                "pass explore=True to sample, as it was scored",
-                stacklevel=3,
-            )
-        return exploration_of(explore)
-
-    def _act_on_noise(
-        self, exploration: Exploration, *arguments: PyTree, noise: Noise, **given: Numbers
-    ) -> tuple[Action, Memory]:
-        action, _, memory = self._choose(exploration, self._read(*arguments, **given), None, noise)
-        return action, memory
-
-    def _choose(
-        self,
-        exploration: Exploration,
-        read: tuple[Batch, Given],
-        key: Key | None,
-        noise: Noise = None,
-        scored: bool = False,
-    ) -> tuple[Action, Numbers, Memory]:
-        if exploration != "greedy" and key is None and noise is None:
-            raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
-        agent, (batch, given) = self._agent, read
-        parts, log_prob, memory = choose(
-            agent, exploration, scored, batch, self._placed, given, key, noise
-        )
-        action = spaces.map_leaves(functools.partial(_take, parts), agent.actions.space)
-        return action, log_prob, memory
-
-
-def _take(parts: list[jax.Array], leaf: spaces.Leaf) -> Numbers:
-    # Gymnasium environments expect NumPy values, and some use a discrete action as a dict key.
-    part = parts.pop(0)
-    return part if isinstance(part, jax.core.Tracer) else spaces.to_host(leaf, part)[()]
-
-
-def _at_any_size(method: Callable) -> Any:
-    @functools.wraps(method)
-    def sized(self: "SetPolicy", observation: Observation, *args: Any, **kwargs: Any) -> Any:
-        observation = padding.padded(self.observation_space, observation, grow=True)
-        return method(self._sized(self._counts(observation)), observation, *args, **kwargs)
-
-    return sized
-
-
-class SetPolicy(Policy):
-    """Each new number of rows is compiled once. A sequence or a graph may come unpadded."""
-
-    act = _at_any_size(Policy.act)
-    choose = _at_any_size(Policy.choose)
-    probabilities = _at_any_size(Policy.probabilities)
-    value = _at_any_size(Policy.value)
-
-    def resized(self, rows: Mapping[str, int]) -> "SetPolicy":
-        """Return this policy with spaces for other numbers of rows, by key, as for an export."""
-        if not isinstance(rows, Mapping):
-            raise ConfigError(f'resized needs a dict by key, such as {{"jobs": 20}}, not {rows!r}')
-        counts = list(self._agent.row_counts)
-        for key, count in rows.items():
-            # A graph's nodes come before its edges, which are "links" under its key.
-            found = [
-                index for index, table in enumerate(self._tables) if spaces.under(key, table.leaves)
-            ]
-            if not found or not (isinstance(count, int | np.integer) and count > 0):
-                known = [table.links or table.paths[0] or "observation" for table in self._tables]
-                raise ConfigError(f"resized needs numbers of rows for some of {known}, not {rows}")
-            counts[found[0]] = int(count)
-        return self._sized(tuple(counts))
-
-    @functools.cached_property
-    def _tables(self) -> Any:
-        return tables_of(self.observation_space, self._agent.architecture)
-
-    @functools.cached_property
-    def _by_size(self) -> dict[tuple[int, ...], "SetPolicy"]:
-        return {self._agent.row_counts: self}
-
-    def _sized(self, counts: tuple[int, ...]) -> "SetPolicy":
-        if counts not in self._by_size:
-            self._by_size[counts] = SetPolicy(self._agent.with_rows(counts), self._weights)
-        return self._by_size[counts]
-
-    def _counts(self, observation: Observation) -> tuple[int, ...]:
-        """A shape that makes no sense is left for the ordinary checks to name."""
-        space, architecture = self.observation_space, self._agent.architecture
-        if isinstance(observation, Mapping):
-            observation = {**dict.fromkeys(architecture.critic_only), **observation}
-        given, leaves = by_path(space, observation), dict(spaces.named_leaves(space))
-        counts = []
-        for table, usual in zip(self._tables, self._agent.row_counts, strict=True):
-            shape, axes = np.shape(given[table.paths[0]]), len(leaves[table.paths[0]].shape)
-            if len(shape) >= axes and not shape[-axes]:
-                raise ValueError(f"{spaces.part(table.paths[0])} has no rows: give a row of zeros")
-            counts.append(shape[-axes] if len(shape) >= axes else usual)
-        return tuple(counts)
-
-
-class KindsPolicy(Policy):
-    """Hands each member's arguments to its kind's ordinary policy. `memory` is a dict by kind.
-
-    The observation is a dict by member's name or a tuple in the members' order, and what comes
-    back has the same form. A member that a dict leaves out is absent.
-    """
-
-    _agent: KindsAgent
-
-    @property
-    def observation_space(self) -> Space:
-        return self._by_name(self._agent.roster.observation_spaces)
-
-    @property
-    def action_space(self) -> Space:
-        return self._by_name(self._agent.roster.action_spaces)
-
-    def act(
-        self,
-        observation: Observation,
-        memory: Memory = None,
-        *,
-        explore: Explore = False,
-        key: Key | None = None,
-        **given: PyTree,
-    ) -> tuple[Action, Memory]:
-        call = Call(self._agent, observation, memory, given)
-        actions, memories = zip(*self._each(Policy.act, call, key, explore=explore), strict=True)
-        return call.by_member(actions), self._by_kind(memories)
-
-    def choose(
-        self,
-        observation: Observation,
-        memory: Memory = None,
-        *,
-        explore: Explore = False,
-        key: Key | None = None,
-        **given: PyTree,
-    ) -> Choice:
-        call = Call(self._agent, observation, memory, given)
-        each = self._each(Policy.choose, call, key, explore=explore)
-        return Choice(
-            action=call.by_member([own.action for own in each]),
-            log_prob=call.by_member([own.log_prob for own in each]),
-            memory=self._by_kind([own.memory for own in each]),
-        )
-
-    def probabilities(
-        self, observation: Observation, memory: Memory = None, **given: PyTree
-    ) -> PyTree:
-        def if_discrete(policy: Policy, **own: PyTree) -> PyTree:
-            return policy.probabilities(**own) if policy._agent.actions.num_choices else None
-
-        if not self._agent.actions.num_choices:
-            raise ValueError(f"the action space, {self.action_space}, has no discrete choices")
-        call = Call(self._agent, observation, memory, given)
-        return call.by_member(self._each(if_discrete, call))
-
-    def value(self, observation: Observation, memory: Memory = None, **given: PyTree) -> PyTree:
-        call = Call(self._agent, observation, memory, given)
-        if self._agent.architecture.critic == "own":
-            return call.by_member(self._each(Policy.value, call))
-        batches, each = zip(*self._each(Policy._read_for_value, call), strict=True)
-        return _team_value(self._agent, batches, self._placed, each)
-
-    @functools.cached_property
-    def _policies(self) -> list[Policy]:
-        return [Policy(kind.agent, kind.weights(self._weights)) for kind in self._agent.kinds]
-
-    def _each(
-        self, method: Callable, call: Call, key: Key | None = None, **common: object
-    ) -> list[PyTree]:
-        count = len(self._policies)
-        keys = (
-            [{}] * count if key is None else [{"key": own} for own in jax.random.split(key, count)]
-        )
-        each = zip(self._policies, call.arguments, keys, strict=True)
-        return [method(policy, **own, **own_key, **common) for policy, own, own_key in each]
-
-    def _by_kind(self, memories: Sequence[Memory]) -> Memory:
-        names = self._agent.roster.kinds
-        return None if memories[0] is None else dict(zip(names, memories, strict=True))
-
-    def _by_name(self, each: Sequence[Space]) -> Space:
-        return Dict(list(zip(self._agent.roster.names, each, strict=True)))
-
-    def _of(self, member: str | int | None) -> Policy:
-        names = self._agent.roster.names
-        for kind, policy in zip(self._agent.kinds, self._policies, strict=True):
+        """Return the policy of a member's kind."""
+        if not isinstance(agent := self._agent, KindsAgent):
+            if member is not None:
+                raise ConfigError("member is for a team with several kinds, and this is one policy")
+            return self
+        names = agent.roster.names
+        for kind in agent.kinds:
             if member is not None and str(member) in (names[place] for place in kind.places):
-                return policy
+                return Policy(kind.agent, kind.weights(self._weights))
         hint = "" if member is None else f", not {member!r}{nearest(str(member), list(names))}"
         raise ConfigError(
             "this team has a policy for each kind of member, and an export holds one: "
             f"say which member's, among {names}{hint}"
         )
 
+    def _read(self, arguments: Arguments, chooses: bool) -> tuple[Agent, Given, Members | None]:
+        """Return the agent for this many rows, its arrays, and what splits an answer by member."""
+        agent, members = self._agent, None
+        if isinstance(agent, KindsAgent):
+            members = Members(agent, arguments, chooses)
+            arguments = members.stacked
+        elif agent.tables:
+            seen = padding.padded(agent.observation_space, arguments.observation, grow=True)
+            arguments = arguments._replace(observation=seen)
+            agent = agent.with_rows(row_counts(agent, seen))
+        if agent not in self._readers:
+            self._readers[agent] = Reader(agent)
+        return agent, self._readers[agent](arguments, chooses), members
 
-def policy_of(agent: Agent, weights: Weights) -> Policy:
-    if isinstance(agent, KindsAgent):
-        return KindsPolicy(agent, weights)
-    return (SetPolicy if agent.architecture.sets else Policy)(agent, weights)
+    def _exploration(self, explore: Explore) -> Exploration:
+        if not explore and self._agent.architecture.constrained:
+            warn_caller(
+                "this policy was trained under constraints, which its greedy actions may break: "
+                "pass explore=True to sample, as it was scored"
+            )
+        return exploration_of(explore)
+
+    def _act_on_noise(
+        self, exploration: Exploration, *arguments: PyTree, noise: Noise, **given: Numbers
+    ) -> tuple[Action, Memory]:
+        action, _, memory = self._choose(Arguments(*arguments, **given), exploration, None, noise)
+        return action, memory
+
+    def _choose(
+        self,
+        arguments: Arguments,
+        exploration: Exploration,
+        key: Key | None,
+        noise: Noise = None,
+        scored: bool = False,
+    ) -> tuple[Action, Numbers, Memory]:
+        if exploration != "greedy" and key is None and noise is None:
+            raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
+        agent, given, members = self._read(arguments, chooses=True)
+        choose = _program(agent, _choice, exploration, scored)
+        parts, log_prob, memory = choose(self._placed, given, key, noise)
+        action = spaces.map_leaves(functools.partial(_take, parts), agent.actions.space)
+        if members:
+            return members.unstacked(action), members.unstacked(log_prob, by_entry=False), memory
+        return action, log_prob, memory
+
+
+policy_of = Policy
 
 
 def read_policy(
     path: str | os.PathLike[str], network: Module = None, model: Module = None
 ) -> Policy:
     """Read the file that `Policy.save` wrote."""
-    return policy_of(*serialization.read(path, network, model))
+    return Policy(*serialization.read(path, network, model))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _team_value(
-    agent: KindsAgent, batches: tuple[Batch, ...], placed: Placed, each: Sequence[Given]
-) -> Numbers:
-    sequences = []
-    for kind, batch, given in zip(agent.kinds, batches, each, strict=True):
-        context = context_of(kind.agent, batch, given)
-        sequences.append(jax.tree.map(lambda x: x[None], context).replace(memory=context.memory))
-    value = placed.weights.units.restore(agent.team_value(placed.weights, sequences))
-    return jnp.reshape(value, batches[0][:-1])
+def exploration_of(explore: Explore) -> Exploration:
+    if explore not in (False, True, "random"):
+        raise ValueError(f'explore must be False, True or "random", not {explore!r}')
+    return "random" if explore == "random" else "sample" if explore else "greedy"
+
+
+class _Placed(Record):
+    """Weights as a call takes them most quickly: on the device, and with no tree to walk."""
+
+    leaves: list[jax.Array]
+    structure: PyTree = static()
+
+    @classmethod
+    def of(cls, weights: Weights) -> "_Placed":
+        leaves, structure = jax.tree.flatten(weights)
+        if not is_traced(leaves):
+            # They are kept, so a trace that happens to be under way must not claim them.
+            with jax.ensure_compile_time_eval():
+                leaves = list(map(jnp.asarray, leaves))
+        return cls(leaves=leaves, structure=structure)
+
+    @property
+    def weights(self) -> Weights:
+        return self.structure.unflatten(self.leaves)
+
+
+def _program(agent: Agent, method: Callable, *settings: Hashable) -> Program:
+    """Return `method(agent, *settings, ...)` compiled. It is kept for as long as the agent is."""
+    programs, name = _PROGRAMS.setdefault(agent, {}), (method, *settings)
+    if name not in programs:
+        weak, identity = weakref.ref(agent), agent.identity
+
+        def call(*arguments: PyTree) -> PyTree:
+            return method(weak(), *settings, *arguments)
+
+        # Under `vmap` or `grad`, a program calls a user's code as it is.
+        function = jax.jit(call, inline=True) if identity is None else call
+        programs[name] = Program(function, identity, *name)
+    return programs[name]
+
+
+def _choice(
+    agent: Agent,
+    exploration: Exploration,
+    scored: bool,
+    placed: _Placed,
+    given: Given,
+    key: Key | None,
+    noise: Noise,
+) -> tuple[list[jax.Array], Numbers, Memory]:
+    """Return the action's parts, its log-probability if `scored`, and the memory."""
+    batch, context = context_of(agent, given)
+    # An ONNX graph draws its noise itself, and has no key.
+    noise = noise if key is None else agent.actions.noise(key, context.first.shape)
+    choice = agent.decide(placed.weights, context, noise, exploration)
+    architecture, memory = agent.architecture, None
+    if agent.has_memory or architecture.previous or architecture.own_clocks:
+        undecided = (context.first & ~context.deciding,) if architecture.members else ()
+        memory = (choice.memory, agent.actions.remembered(choice.sample), *undecided)
+    parts = [part for _, part in spaces.leaves(agent.actions.space, choice.action)]
+    return _in_batch_shape((parts, choice.log_prob if scored else None, memory), batch, context)
+
+
+def _probabilities(agent: Agent, placed: _Placed, given: Given) -> PyTree:
+    batch, context = context_of(agent, given)
+    policy = agent.outputs(placed.weights, context, with_critic=False).policy
+    return _in_batch_shape(agent.actions.probabilities(policy), batch, context)
+
+
+def _value(agent: Agent, placed: _Placed, given: Given) -> jax.Array:
+    batch, context = context_of(agent, given)
+    value = placed.weights.units.restore(agent.outputs(placed.weights, context).value)
+    if agent.architecture.critic == "own":
+        return select(context.present, value).reshape(batch)
+    if not batch:
+        raise ValueError("a central critic values a whole team: give observation a member axis")
+    return value.reshape(batch[:-1])
+
+
+def _in_batch_shape(tree: PyTree, batch: Batch, context: Context) -> PyTree:
+    return jax.tree.map(lambda x: x.reshape((*batch, *x.shape[context.first.ndim :])), tree)
+
+
+def _take(parts: list[jax.Array], leaf: spaces.Leaf) -> Numbers:
+    # Gymnasium environments expect NumPy values, and some use a discrete action as a dict key.
+    part = parts.pop(0)
+    return part if isinstance(part, jax.core.Tracer) else spaces.to_host(leaf, part)[()]

@@ -11,11 +11,11 @@ from gymnasium.spaces import Box
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, blamed
-from jaxgae.core.roster import Roster
+from jaxgae.core.programs import Program
+from jaxgae.core.roster import Roster, taken
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, FlatMask, Numbers, Observation
 from jaxgae.models.agent import Context
-from jaxgae.models.kinds import spans_of, taken
 
 RuleFunction: TypeAlias = Callable[[Observation, FlatMask], Action]
 
@@ -27,15 +27,23 @@ _ROUNDING = 1e-6
 class Rule:
     """A jitted function runs on all rows at once. Any other is never traced: it may have state."""
 
-    def __init__(self, function: RuleFunction, action_space: Space) -> None:
-        self._function, self._space = function, action_space
+    def __init__(
+        self, function: RuleFunction, action_space: Space, roster: Roster | None = None
+    ) -> None:
+        self._function, self._space, self._roster = function, action_space, roster
         self._name = f"the rule {getattr(function, '__name__', type(function).__name__)}"
         self._sizes = masks.branch_sizes(action_space)
         is_jitted = isinstance(function, jax.stages.Wrapped)
-        self._batched = jax.jit(jax.vmap(function)) if is_jitted else None
+        self._batched = Program(jax.vmap(function), None) if is_jitted else None
+        self._by_entry = {}
+        if roster and not roster.alike:
+            for entry, places in roster.entries.items():
+                self._by_entry[entry] = Rule(function, roster.action_spaces[places[0]])
 
     def __call__(self, context: Context) -> Action:
         """Return an action for each context. Where none is decided, it is any that is valid."""
+        if self._roster and self._by_entry:
+            return self._for_unlike(self._roster, context)
         batch = context.first.shape
         count = math.prod(batch)
         observation, mask, decided = jax.tree.map(
@@ -62,6 +70,26 @@ class Rule:
             )
 
         return spaces.map_leaves(shaped, self._space, action)
+
+    def _for_unlike(self, roster: Roster, context: Context) -> Action:
+        """Ask each member in its own spaces."""
+        context = jax.device_get(context.replace(memory=None, previous={}))
+        action, mask = (
+            masks.first_allowed(self._space, None, context.first.shape),
+            context.action_mask,
+        )
+        axis = context.first.ndim - 1
+        for entry, places in roster.entries.items():
+            choices = roster.spans(places[0])[1]
+            is_masked = mask is not None and choices.stop > choices.start
+            own = context.replace(
+                observation=context.observation[entry],
+                action_mask=mask[..., choices] if is_masked else None,
+            )
+            chosen = self._by_entry[entry](taken(own, places, axis))
+            for every, part in zip(*map(jax.tree.leaves, (action[entry], chosen)), strict=True):
+                every[(slice(None),) * axis + (np.array(places),)] = part
+        return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
 
     def _checked(self, observation: Observation, mask: FlatMask) -> Action:
         columns, tree = jax.tree.flatten(observation)
@@ -101,14 +129,12 @@ class Rule:
     def _valid(self, answers: Action, mask: FlatMask, count: int) -> Action:
         def inside(leaf: spaces.Leaf, *given: Numbers) -> np.ndarray:
             values = np.array(given, float).reshape(count, *leaf.shape)
-            if isinstance(leaf, Box):
-                nearest = values.clip(leaf.low, leaf.high)
-            else:
-                sizes, starts = (x.reshape(leaf.shape) for x in spaces.categories(leaf))
-                nearest = values.clip(starts, starts + sizes - 1)
-            slack = _ROUNDING * np.abs(nearest) if leaf.dtype.kind == "f" else 0
-            nearest = nearest if leaf.dtype.kind == "f" else nearest.round()
-            if not (np.isfinite(values).all() and (np.abs(values - nearest) <= slack).all()):
+            low, high = (bound.astype(float) for bound in spaces.bounds(leaf))
+            whole = leaf.dtype.kind != "f"
+            nearest = values.clip(low, high)
+            slack = 0 if whole else _ROUNDING * np.abs(nearest)
+            finite = np.isfinite(values).all()
+            if not finite or spaces.outside(values, low - slack, high + slack, whole).any():
                 raise ValueError
             return nearest
 
@@ -130,36 +156,9 @@ class Rule:
         return action
 
 
+def rule_for(function: RuleFunction, spec: Spec) -> Rule:
+    return Rule(function, spec.action_space, spec.roster)
+
+
 class _Invalid(Exception):
     pass
-
-
-class UnlikeRule(Rule):
-    def __init__(self, function: RuleFunction, roster: Roster) -> None:
-        self._roster = roster
-        self._rules = {
-            entry: Rule(function, roster.action_spaces[places[0]])
-            for entry, places in roster.entries.items()
-        }
-
-    def __call__(self, context: Context) -> Action:
-        roster, batch = self._roster, context.first.shape
-        context = jax.device_get(context.replace(memory=None, previous={}))
-        action = masks.first_allowed(roster.action_space, None, batch)
-        for entry, places in roster.entries.items():
-            mask, choices = context.action_mask, spans_of(roster, places[0])[1]
-            is_masked = mask is not None and choices.stop > choices.start
-            own = context.replace(
-                observation=context.observation[entry],
-                action_mask=mask[..., choices] if is_masked else None,
-            )
-            chosen = self._rules[entry](taken(own, places, len(batch) - 1))
-            for every, part in zip(*map(jax.tree.leaves, (action[entry], chosen)), strict=True):
-                every[(slice(None),) * (len(batch) - 1) + (np.array(places),)] = part
-        return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
-
-
-def rule_for(function: RuleFunction, spec: Spec) -> Rule:
-    if spec.roster is None or spec.roster.alike:
-        return Rule(function, spec.action_space)
-    return UnlikeRule(function, spec.roster)

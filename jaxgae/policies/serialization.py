@@ -1,6 +1,7 @@
 """How a policy is described and its arrays are named, in checkpoints and in saved policies alike.
 
-Changing a name needs a new version of both formats, and readers for the old ones.
+A saved policy is a ZIP of JSON and NumPy arrays, which docs/policies.md specifies. Changing a name
+needs a new version of both formats, and readers for the old ones.
 """
 
 import dataclasses
@@ -13,13 +14,12 @@ from typing import Any
 from urllib.parse import quote
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgae.core import files, spaces
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import as_keys, is_key
-from jaxgae.core.types import Numbers, PyTree, Tree
+from jaxgae.core.records import as_keys, is_key, misfit
+from jaxgae.core.types import PyTree, Tree
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.architecture import Architecture, Conventions
 from jaxgae.models.encoder import Moments
@@ -30,6 +30,10 @@ Arrays = dict[str, np.ndarray]
 Contents = dict[str, PyTree]
 Description = dict[str, Any]
 Join = Callable[[Sequence[str]], str]
+
+
+FORMAT, FORMAT_VERSION = "jaxgae policy", 1
+_DESCRIPTION, _ZIP_SIGNATURE = "policy.json", b"PK\x03\x04"
 
 
 def policy_contents(weights: Weights) -> Contents:
@@ -113,35 +117,30 @@ def named(contents: Contents) -> Arrays:
     }
 
 
-def weights_of(agent: Agent, arrays: Arrays, misfit: str, join: Join = joined) -> Weights:
+def weights_of(agent: Agent, arrays: Arrays, intro: str, join: Join = joined) -> Weights:
     template = jax.eval_shape(agent.init, jax.random.key(0))
-    return filled(template, policy_contents, arrays, misfit, join)
+    return filled(template, policy_contents, arrays, intro, join)
 
 
 def filled(
-    template: Tree, contents: Callable[[Tree], Contents], arrays: Arrays, misfit: str, join: Join
+    template: Tree, contents: Callable[[Tree], Contents], arrays: Arrays, intro: str, join: Join
 ) -> Tree:
-    """Replace the leaves that `contents` names. `misfit` opens the error for arrays that differ."""
+    """Replace the leaves that `contents` names. `intro` opens the error for arrays that differ."""
     leaves, structure = jax.tree.flatten(template)
-    places = contents(jax.tree.unflatten(structure, range(len(leaves))))
-    unused = {name for name in arrays if name.partition(".")[0] in places}
-    for path, index in jax.tree.leaves_with_path(places):
-        unused.discard(name := _name(path, join))
-        leaves[index] = _like(leaves[index], name, arrays.get(name), misfit)
-    if unused:
-        raise ConfigError(f"{misfit}, which lacks {min(unused)}")
+    sections = contents(jax.tree.unflatten(structure, range(len(leaves))))
+    places = {_name(path, join): index for path, index in jax.tree.leaves_with_path(sections)}
+    found = {name: x for name, x in arrays.items() if name.partition(".")[0] in sections}
+    for name, index in places.items():
+        if not (like := leaves[index]).size:
+            found[name] = np.zeros(like.shape, like.dtype)
+        elif name in found and is_key(like):
+            found[name] = as_keys(found[name], like)  # type: ignore[assignment]
+    if fault := misfit(found, {name: leaves[index] for name, index in places.items()}):
+        raise ConfigError(f"{intro}: {fault}")
+    for name, index in places.items():
+        like, array = leaves[index], found[name]
+        leaves[index] = array if is_key(like) else jax.device_put(array.astype(like.dtype))
     return jax.tree.unflatten(structure, leaves)
-
-
-def _like(leaf: jax.Array, name: str, array: Numbers, misfit: str) -> jax.Array:
-    if not leaf.size:
-        return jnp.zeros(leaf.shape, leaf.dtype)
-    if array is None:
-        raise ConfigError(f"{misfit}: it lacks {name}")
-    array = as_keys(array, leaf) if is_key(leaf) else array
-    if array.shape != leaf.shape:
-        raise ConfigError(f"{misfit}: {name} has shape {array.shape} instead of {leaf.shape}")
-    return array if is_key(leaf) else jax.device_put(array.astype(leaf.dtype))
 
 
 def _name(path: jax.tree_util.KeyPath, join: Join) -> str:
@@ -156,10 +155,6 @@ def _record(kind: type, fields: Mapping[str, Any]) -> Any:
 
 def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
-FORMAT, FORMAT_VERSION = "jaxgae policy", 1
-_DESCRIPTION, _ZIP_SIGNATURE = "policy.json", b"PK\x03\x04"
 
 
 def write(path: str | os.PathLike[str], agent: Agent, weights: Weights) -> None:

@@ -62,7 +62,7 @@ def test_one_outlier_hardly_moves_the_moments(batch, size):
 
 STANDING_STILL = """
 import jax, numpy as np
-from jaxgae.models.moments import Moments
+from jaxgae.models.encoder import Moments
 
 values = np.linspace(0.1, 0.99, 21, dtype=np.float32)
 moments = Moments(mean=values, variance=1 + 0 * values, batches=np.int32(3))

@@ -41,6 +41,7 @@ def test_a_bad_observation_is_refused(part, value, message):
         ({"action_mask": jnp.array([0, -np.inf, 0, 0, 0])}, "allows nothing"),
         ({"action_mask": ([1, 0], [0, 0, 0])}, "allows nothing"),
         ({"action_mask": np.ones(4, bool)}, "one entry for each of 5 choices"),
+        ({"memory": [1, 1, 1, 1, 1]}, "A mask is passed as action_mask="),
         ({"explore": True}, "exploring needs a key"),
         ({"explore": "yes"}, "explore must be"),
         ({"present": True}, "for a team's policy"),

@@ -98,7 +98,7 @@ def pickled():
         (lambda own, _: own["architecture"].update(wings=2), "'wings', and needs a newer jaxgae"),
         (lambda own, _: own.pop("format"), "not a file that policy.save wrote"),
         (lambda own, _: own.pop("action_space"), "is damaged"),
-        (lambda _, arrays: arrays.pop("statistics.mean.npy"), "it lacks statistics.mean"),
+        (lambda _, arrays: arrays.pop("statistics.mean.npy"), "statistics.mean is missing"),
         (lambda _, arrays: arrays.update({"statistics.mean.npy": pickled()}), "allow_pickle=False"),
     ],
 )

@@ -15,7 +15,6 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from jaxgae.learners.collector import Collector
-from jaxgae.policies.policy import Policy
 from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.teams.unlike import ALLOWED, NAMES, SEEN, TAKEN, JaxCrew, Twins, ZooCrew, observations
 from tests.toys import Bandit, settings
@@ -81,7 +80,7 @@ def test_equal_spaces_by_member_make_an_ordinary_team():
             return (), jaxgae.TimeStep(observation=action)
 
     algorithm, state = started(Named())
-    assert type(algorithm.policy(state)) is Policy
+    assert algorithm.policy(state).act([0, 1])[0].shape == (2,)
     rows = rollout(algorithm, state, "random")
     np.testing.assert_array_equal(rows.timestep.observation, rows.action)
 
@@ -120,7 +119,7 @@ def test_a_policy_takes_a_tuple_a_batch_some_members_or_a_trace(crew):
     ("arguments", "message"),
     [
         ({"observation": {"scot": [10.0]}}, "names 'scot' .did you mean scout"),
-        ({"observation": {"scout": [10.0, 0.0]}}, r"'scout' has an observation of shape \(2,\)"),
+        ({"observation": {"scout": [10.0, 0.0]}}, r"of 'scout', an array has shape \(2,\)"),
         ({"observation": {"lifter": {"secret": 1}}}, "of 'lifter', the space has a part 'load'"),
         ({"observation": np.zeros((3, 1))}, "must be a dict by member"),
         ({"observation": {"scout": [[10.0]], "other.scout": [10.0]}}, "share one batch shape"),
