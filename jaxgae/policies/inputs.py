@@ -283,24 +283,17 @@ def context_of(agent: Agent, given: Given) -> tuple[Batch, Context]:
             _per_row(f"previous_{name}", 0 if value is None else value, np.float32, batch)
         )
 
-    reward, duration = previous("reward", given.reward), previous("duration", given.duration)
     arrays, present, deciding, mask = jax.tree.map(
         merged, (given.parts, given.present, given.deciding, given.action_mask)
     )
     first = jnp.ones(shape, bool)
     recalled, sample = agent.model.initial_memory(shape), agent.actions.zeros(shape)
     if memory is not None:
-        due = len(jax.tree.leaves((recalled, sample))) + len(members)
-        if not isinstance(memory, tuple | list) or len(jax.tree.leaves(memory)) != due:
-            raise ValueError(
-                "memory must be None, or what this policy's last call returned. A mask is passed "
-                "as action_mask="
-            )
-        if any(leaf.shape[: len(batch)] != batch for leaf in jax.tree.leaves(memory)):
-            raise ValueError(f"memory comes from a batch of another shape than {batch}")
+        _check_memory(memory, batch, len(jax.tree.leaves((recalled, sample))) + len(members))
         recalled, kept, *undecided = jax.tree.map(merged, memory)
         sample = agent.actions.recalled(kept)
         first = undecided[0] | ~present if members else jnp.zeros(shape, bool)
+    reward, duration = previous("reward", given.reward), previous("duration", given.duration)
     parts = iter(arrays)
 
     def part(leaf: spaces.Leaf) -> Numbers:
@@ -326,6 +319,19 @@ def warn_caller(message: str) -> None:
     while frame and frame.f_globals.get("__package__") == __package__:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def _check_memory(memory: Memory, batch: Batch, arrays: int) -> None:
+    leaves = jax.tree.leaves(memory)
+    match memory:
+        case [_, [*_], *_] if len(leaves) == arrays:
+            if any(leaf.shape[: len(batch)] != batch for leaf in leaves):
+                raise ValueError(f"memory comes from a batch of another shape than {batch}")
+        case _:
+            raise ValueError(
+                "memory must be None, or what this policy's last call returned. A mask is passed "
+                "as action_mask="
+            )
 
 
 def _with_critics_parts(agent: Agent, observation: Observation, batch: Batch) -> Observation:
