@@ -66,7 +66,8 @@ class Program:
 
     def _found(self, arguments: PyTree) -> "_Shared":
         leaves, tree = jax.tree.flatten(arguments)
-        shapes = tree, *map(jax.typeof, leaves)
+        # A policy pays for this at every decision, and an array's attribute is far quicker.
+        shapes = tree, *[getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
         if shapes not in self._by_shapes:
             self._by_shapes[shapes] = _Shared(*traced(self._function, *arguments), self._options)
         return self._by_shapes[shapes]
