@@ -172,7 +172,7 @@ class Stuck(Counting):
         return super().step(action)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_stuck_simulator_is_named_and_left_to_finish(workers, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxgae.adapters.simulators.driver.PATIENCE_SECONDS", 0.05)
     waiting, said = tmp_path / "waiting", []

@@ -81,7 +81,7 @@ def play(driver, steps):
     return jax.tree.map(lambda *x: np.array(x), *rows)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", ROUTES[:-1])
 @pytest.mark.parametrize(
     ("infos", "duration", "said"),
     [

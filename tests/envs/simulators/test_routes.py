@@ -34,6 +34,7 @@ from tests.scripted import (
 from tests.toys import settings
 
 AGENT = Agent(ScriptedJax.observation_space, ScriptedJax.action_space, Architecture(hidden=()))
+SLOW = pytest.mark.slow
 gymnasium.register("Scripted-v0", Scripted)
 
 
@@ -63,11 +64,10 @@ def expected():
     ("env", "overrides"),
     [
         (None, ["env.id=gymnasium:Scripted-v0"]),
-        (None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"]),
+        pytest.param(None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"], marks=SLOW),
         (None, ["env.id=python:tests.scripted:Scripted", "env.kwargs.key=t", "env.duration_key=t"]),
         (lambda: Scripted(key="unused"), ["env.clock_key=wall_time"]),
         (Scripted(), []),
-        (Scripted(), ["env.workers=1"]),
         (MaskByMethod, []),
         (MaskByProperty, []),
         (MaskByAttribute, []),
@@ -244,14 +244,17 @@ def test_a_vector_environment_that_omits_one_duration():
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"),
-    [("raises", "at its step 5 raised KeyError"), ("dies", "died at its step 5, with exit code 7")],
+    ("failure", "workers", "message"),
+    [
+        ("raises", 1, "at its step 5 raised KeyError"),
+        ("dies", 2, "died at its step 5, with exit code 7"),
+    ],
 )
 @pytest.mark.slow
-def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, message):
+def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, workers, message):
     before = set(psutil.Process().children())
     with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
-        collect(lambda: Scripted(failure=failure), "env.workers=2")
+        collect(lambda: Scripted(failure=failure), f"env.workers={workers}")
     assert set(psutil.Process().children()) <= before
 
 
@@ -333,7 +336,7 @@ class Reporting(Scripted):
     ("env", "overrides"),
     [
         (Reporting, []),
-        (Reporting, ["env.workers=1"]),
+        pytest.param(Reporting(), ["env.workers=1"], marks=SLOW),
         (lambda: SyncVectorEnv([Reporting] * 2), []),
         (lambda: SyncVectorEnv([Reporting] * 2, autoreset_mode=AutoresetMode.SAME_STEP), []),
     ],

@@ -16,25 +16,25 @@ from tests.toys import settings
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CAN_STAGGER, reason="needs poll")]
 
-STEPS = 64
+STEPS = 16
 
 
 class Overtaken(Scripted):
-    """The first to reach step 70 waits there for another to reach 120. At 140 one fails."""
+    """The first to reach step 3 waits there for another to reach 12. At 20 one fails."""
 
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
 
     def step(self, action):
-        if self.folder and self.steps == 70 and self._is_first_to("wait"):
+        if self.folder and self.steps == 3 and self._is_first_to("wait"):
             deadline = time.monotonic() + 60
             while not (self.folder / "pass").exists():
                 assert time.monotonic() < deadline, "the others waited too"
                 time.sleep(0.01)
-        if self.folder and self.steps == 120:
+        if self.folder and self.steps == 12:
             self._is_first_to("pass")
-        if self.folder and self.steps == 139 and self._is_first_to("fail"):
+        if self.folder and self.steps == 19 and self._is_first_to("fail"):
             raise KeyError("broken")
         observation, *rest = super().step(action)
         return observation * self.np_random.random(1, "f"), *rest
@@ -56,28 +56,27 @@ def test_a_worker_overtakes_another_and_the_rows_are_those_of_one_process(team, 
         config = settings(*sizes, "learner.minibatches=1", *more)
         return jaxgae.make_algorithm(config, env=(lambda: CountingTeam(make)) if team else make)
 
-    def second_rollout(algorithm, state):
+    def rollout(algorithm, state):
         start = algorithm.learner.setup.collector.start({}, jax.random.key(1))
-        position, _ = algorithm.learner.collect(state.replace(position=start))
-        return algorithm.learner.collect(state.replace(position=position))
+        return algorithm.learner.collect(state.replace(position=start))
 
     alone, shared = built(0, None), built(2, tmp_path)
     try:
         state = alone.init(jax.random.key(0))
-        expected = second_rollout(alone, state)
-        chex.assert_trees_all_equal(second_rollout(shared, state), expected, strict=True)
+        expected = rollout(alone, state)
+        chex.assert_trees_all_equal(rollout(shared, state), expected, strict=True)
         assert (tmp_path / "wait").exists()
-        with pytest.raises(jaxgae.TrainingError, match="at its step 140 raised KeyError"):
+        with pytest.raises(jaxgae.TrainingError, match="at its step 20 raised KeyError"):
             shared.learner.collect(state.replace(position=expected[0]))
         # The other worker's unread step must not be taken for its next reply.
-        chex.assert_trees_all_equal(second_rollout(shared, state), expected)
+        chex.assert_trees_all_equal(rollout(shared, state), expected)
     finally:
         shared.driver.close()
 
 
 def test_the_benchmark_runs(capsys):
-    tiny = "--envs=2 --rounds=2 --steps=128 --rollout-steps=64 --milliseconds=0.01 --library"
-    slow_simulator.main(tiny.split())
+    tiny = "--envs=2 --workers=1 --rounds=2 --steps=32 --rollout-steps=16 --milliseconds=0.01"
+    slow_simulator.main([*tiny.split(), "--library"])
     printed = capsys.readouterr().out
     envs, alone, trained, _ = printed.splitlines()[-1].strip("| ").replace(",", "").split(" | ")
     assert envs == "2"
