@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import jax
 
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.collector import Collector, Position
 from jaxgae.learners.ppo.advantages import critic_values
 from jaxgae.learners.state import State
@@ -11,7 +12,7 @@ from jaxgae.learners.state import State
 
 def collect_rows(driver, agent, weights, steps, exploration="random"):
     """Return the position after some steps, and their rollout."""
-    collector = Collector(driver, agent, steps, exploration)
+    collector = Collector(driver, PolicyActor(agent, exploration), steps)
 
     def run(weights):
         start = collector.start(driver.parameters, jax.random.key(1))
@@ -22,13 +23,11 @@ def collect_rows(driver, agent, weights, steps, exploration="random"):
 
 def targets_of(algorithm, rollout, values, next_values, baseline=None):
     """Return the state and targets that PPO makes of one environment's rows, from its start."""
-    advantages, blank = algorithm.learner.advantages, dict.fromkeys(State.__annotations__)
+    advantages, blank = algorithm.learner.estimate, dict.fromkeys(State.__annotations__)
     position = Position(env=None, context=jax.tree.map(lambda x: x[0], rollout.context))
     hyper = algorithm.starts[0].hyperparameters
-    state = advantages.init(
-        State(**blank | {"position": position, "hyperparameters": hyper}), False
-    )
-    return advantages(state, rollout, values, next_values, baseline)
+    state = advantages.init(State(**blank | {"position": position, "hyperparameters": hyper}))
+    return advantages.given(state, rollout, values, next_values, baseline)
 
 
 def values_of(agent, weights, position, rollout):

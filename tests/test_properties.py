@@ -152,7 +152,7 @@ def test_a_policy_acts_the_same_live_stored_and_exported(seed, tmp_path):
         RunFolder(tmp_path),
         jax.jit(lambda x: jax.tree.map(lambda y: y[None], x))(state),
     )
-    checkpoints.save(folder, 1, algorithm.agent, states, range(1), [None])
+    checkpoints.save(folder, checkpoints.taken(1, algorithm.agent, states, range(1), [None]))
 
     stored, seen, mask = (
         jaxgae.load_policy(tmp_path),

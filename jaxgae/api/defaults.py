@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from jaxgae.api.parts import Parts
 from jaxgae.api.survey import Findings
 from jaxgae.config import Config
-from jaxgae.config.sources import with_defaults, with_values
+from jaxgae.config.sources import is_given, updated
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
@@ -54,8 +54,8 @@ def with_sizes_and_rates(
     config: Config, parts: Parts, driver: Driver, earlier: Architecture | None
 ) -> Config:
     """Choose what needs no survey. `parts` are complete, and `earlier` is any starting policy's."""
-    config = Config.checked(with_values(config, {"env.num_envs": driver.num_envs}))
-    config = Config.checked(with_defaults(config, {"total_steps": _total_steps(config, driver)}))
+    config = updated(config, {"env.num_envs": driver.num_envs})
+    config = _unless_given(config, {"total_steps": _total_steps(config, driver)})
     chosen = {
         **_batches(config, parts, driver),
         "learner.learning_rate": _learning_rate(config, parts, driver.spec),
@@ -67,16 +67,16 @@ def with_sizes_and_rates(
         chosen["learner.target_kl"] = _TEAM_KL
     if earlier:
         chosen |= {"network.activation": earlier.activation, "network.compress": earlier.compress}
-    return Config.checked(with_defaults(config, chosen))
+    return _unless_given(config, chosen)
 
 
 def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Measure) -> Config:
     """Choose the rest. The environment is surveyed only if that is needed."""
     if "entropy_weight" not in config.learner.model_fields_set:
         weight = _entropy_weight(parts, spec, survey)
-        config = Config.checked(with_values(config, {"learner.entropy_weight": weight}))
+        config = updated(config, {"learner.entropy_weight": weight})
     if "lam" not in config.time.model_fields_set and (found := survey()) and found.has_goal:
-        config = Config.checked(with_values(config, {"time.lam": _GOAL_LAM}))
+        config = updated(config, {"time.lam": _GOAL_LAM})
     return _with_discount(config, parts, survey)
 
 
@@ -98,7 +98,11 @@ def _with_discount(config: Config, parts: Parts, survey: Measure) -> Config:
         horizon = horizon or _UNCENTRED_HORIZON
     horizon = horizon or (_RETURN_HORIZON if found.terminates else _RATE_HORIZON)
     rate = 1 / (horizon * duration) if duration else 0.0
-    return Config.checked(with_values(config, {"time.discount_rate": rate}))
+    return updated(config, {"time.discount_rate": rate, "time.horizon_decisions": None})
+
+
+def _unless_given(config: Config, values: Values) -> Config:
+    return updated(config, {key: x for key, x in values.items() if not is_given(config, key)})
 
 
 def _total_steps(config: Config, driver: Driver) -> int:

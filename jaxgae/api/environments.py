@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from jaxgae.adapters.simulators import copies
-from jaxgae.adapters.simulators.driver import ALONE, Sharing, SimulatorDriver
+from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.adapters.simulators.groups import Group, LocalGroup
 from jaxgae.adapters.simulators.pettingzoo import ParallelTeam, TeamGroup, TeamKeys
 from jaxgae.adapters.simulators.steps import TimeKeys
@@ -28,7 +28,7 @@ from jaxgae.core.errors import ConfigError, nearest, require
 from jaxgae.core.padding import Limits
 from jaxgae.core.types import EnvSource
 from jaxgae.envs import ChosenHold, RandomHold
-from jaxgae.envs.driver import Driver
+from jaxgae.envs.driver import ALONE, Driver, Sharing
 from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.envs.members import stacker
 from jaxgae.envs.protocol import Env, check_protocol, declared

@@ -22,7 +22,7 @@ from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key
 from jaxgae.evaluation.scores import Evaluation
 from jaxgae.evaluation.verdicts import COLUMNS, MEASURES, doubts_about_returns, paired_table
 from jaxgae.evaluation.video import film
-from jaxgae.learners.collector import Chooser
+from jaxgae.learners.actors import Actor, PolicyActor, RuleActor
 from jaxgae.learners.measures import Constraint
 from jaxgae.models.agent import Agent, bare_agent
 from jaxgae.models.kinds import KindsAgent
@@ -81,11 +81,11 @@ def evaluate_all(
     check_evaluation_memory(config)
     if gif is not None:
         with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
-            agent, weights, chooser = _player(contestants[0], driver.spec, explore)
-            film(driver, agent, weights, chooser, evaluation_key(seed), Path(gif))
+            actor, weights = _player(contestants[0], driver.spec, explore)
+            film(driver, actor, weights, evaluation_key(seed), Path(gif))
     # A run that skipped its own evaluation can still be scored.
     limits = config.eval.episodes or None, config.eval.max_steps
-    evaluators: dict[tuple[Agent, Chooser], Evaluator] = {}
+    evaluators: list[Evaluator] = []
     scores: list[Evaluation] = []
     with (
         contextlib.closing(make_driver(config.env, env)) as driver,
@@ -93,15 +93,13 @@ def evaluate_all(
     ):
         measures = watched_measures(config, driver)
         # All are checked before the first is scored.
-        for agent, weights, chooser in [_player(own, driver.spec, explore) for own in contestants]:
-            if (agent, chooser) not in evaluators:
-                evaluators[agent, chooser] = Evaluator(
-                    driver, agent, *limits, chooser, measures, config.eval.warmup_steps
-                )
+        for actor, weights in [_player(each, driver.spec, explore) for each in contestants]:
+            evaluators.append(
+                score := Evaluator(driver, actor, *limits, measures, config.eval.warmup_steps)
+            )
             own = weights, driver.parameters, evaluation_key(seed)
-            score = evaluators[agent, chooser]
             scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
-    for doubt in doubts_of(evaluators.values()):
+    for doubt in doubts_of(evaluators):
         warnings.warn(doubt, stacklevel=3)
     if config.eval.warmup_steps and any(own.terminates for own in scores):
         warnings.warn(
@@ -112,13 +110,11 @@ def evaluate_all(
     return scores
 
 
-def _player(
-    contestant: Contestant, spec: Spec, explore: Explore | None
-) -> tuple[Agent, PyTree, Chooser]:
+def _player(contestant: Contestant, spec: Spec, explore: Explore | None) -> tuple[Actor, PyTree]:
     if isinstance(contestant, Policy):
         agent = _agent_for(contestant, spec)
         way = exploration_of(agent.architecture.constrained if explore is None else explore)
-        return agent, contestant._weights, way
+        return PolicyActor(agent, way), contestant._weights
     if not callable(contestant):
         hint = ": use its policy()" * hasattr(contestant, "policy")
         hint += ": use load_policy" * isinstance(contestant, str | os.PathLike)
@@ -126,7 +122,7 @@ def _player(
             f"expected a policy or a rule(observation, action_mask), not a "
             f"{type(contestant).__name__}{hint}"
         )
-    return bare_agent(spec), None, rule_for(contestant, spec)
+    return RuleActor(bare_agent(spec), rule_for(contestant, spec)), None
 
 
 def _agent_for(policy: Policy, spec: Spec) -> Agent:

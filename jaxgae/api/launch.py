@@ -1,28 +1,22 @@
-"""From configs that share a compiled program to their results, from top to bottom."""
+"""From a plan to its results, for a new run, a resumed one and a sweep alike."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
-from jaxgae.adapters.simulators.driver import SimulatorDriver
-from jaxgae.adapters.suites.brax import FromPhysics
-from jaxgae.api.defaults import most_envs
-from jaxgae.api.environments import make_shared_driver
-from jaxgae.api.head_starts import give_head_start
-from jaxgae.api.limits import check_memory, check_spaces, check_warmup
-from jaxgae.api.parts import Parts
-from jaxgae.api.plan import Plan, constraints_of, make_plan
+from jaxgae.api.plan import Plan, constraints_of, opened
+from jaxgae.api.resumption import Past
 from jaxgae.api.run_config import describe
+from jaxgae.api.warm_starts import imitate
 from jaxgae.config import Config
 from jaxgae.core import backend
 from jaxgae.core.errors import ConfigError, require
-from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.evaluation.evaluator import Evaluator
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.models.actions import Exploration
-from jaxgae.models.architecture import Architecture
 from jaxgae.reports import logs
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines, resources
@@ -31,96 +25,64 @@ from jaxgae.training.journal import Journal
 from jaxgae.training.judge import Judge
 from jaxgae.training.loop import Run, Schedule
 from jaxgae.training.results import Callback, Result
-from jaxgae.training.runner import CompiledRunner, Restore, Runner, SimulatorRunner
+from jaxgae.training.runner import CompiledRunner, Runner
 
 _LOG_ROWS = 100
 
 
-def train_afresh(
-    configs: Sequence[Config],
-    parts: Parts,
+def launch(
+    plan: Plan,
     folders: Sequence[RunFolder | None],
+    interrupts: Interrupts,
     callbacks: Sequence[Callback] = (),
     progress: bool | None = None,
     tolerant: bool = False,
+    past: Past | None = None,
 ) -> list[Result]:
-    """The configs may differ only in their seed, their scalars and the environment's."""
-    for config in configs:
-        check_loggers(config, folders[0])
-    folders = [folder if machines.is_writer() else None for folder in folders]
-    with machines.together():
-        for taken in filter(None, folders):
-            taken.check_unused()
+    """Compile, train and evaluate. Each config has its folder, and with a `past` there is one."""
+    config, algorithm = plan.configs[0], plan.algorithm
+    imitate(algorithm, config, plan.parts, machines.is_writer() and progress)
+    journals = [_journal(plan, index, folder, past) for index, folder in enumerate(folders)]
+    described = [
+        (journal, past.description(own) if past else describe(own, plan.given.objects))
+        for journal, own in zip(journals, plan.configs, strict=True)
+        if journal.folder
+    ]
     with contextlib.ExitStack() as stack:
-        interrupts = stack.enter_context(Interrupts(patient=machines.several()))
-        plan = stack.enter_context(opened(configs, parts))
-        configs, algorithm = plan.configs, plan.algorithm
-        give_head_start(algorithm, configs[0], parts, machines.is_writer() and progress)
-        journals = [new_journal(plan, folder, index) for index, folder in enumerate(folders)]
         with machines.together():
-            for config, journal in zip(configs, journals, strict=True):
-                stack.enter_context(_in_new_folder(journal, describe(config, parts)))
-        threads = threads_for(configs[0].max_devices)
-        run = compiled_run(configs[0], algorithm, journals, threads, None, tolerant)
-        return run.train(callbacks, progress, interrupts)
+            for journal, description in () if past else described:
+                stack.enter_context(_in_new_folder(journal, description))
+        seeds = [seed for journal in journals for seed in journal.seeds]
+        runner = _runner(config, algorithm, seeds, *(past.hardware if past else ()))
+        schedule = _schedule(config, algorithm.steps_per_iteration, journals[0].saved_step)
+        restore = past.restore(config, algorithm) if past else None
+        run = Run(runner, schedule, journals, _judge(config, algorithm), restore, tolerant)
+        # Nothing is refused from here on, so only now may an old folder change.
+        with machines.together():
+            for journal, description in described:
+                if past:
+                    journal.rewind(description)
+                _open_trackers(stack, journal, description)
+        results = run.train(callbacks, progress, interrupts)
+    # The origin has done its work, and would keep every earlier result alive.
+    parts = dataclasses.replace(plan.given, start_from=None)
+    return [
+        dataclasses.replace(result, _config=own, _objects=parts.objects, _parts=parts)
+        for result, own in zip(results, plan.configs, strict=True)
+    ]
 
 
-@contextlib.contextmanager
-def opened(
-    configs: Sequence[Config], parts: Parts, stored: Architecture | None = None
-) -> Iterator[Plan]:
-    """Make a plan that fits in memory, and close its environments after."""
-    first = configs[0]
-    check_memory(first, len(configs))
-    with contextlib.closing(make_shared_driver(first.env, parts.env, most_envs(first))) as driver:
-        if stored is None:
-            check_spaces(driver.spec)
-            check_warmup(first, driver.spec)
-        plan = make_plan(configs, parts, driver, stored)
-        check_memory(plan.configs[0], len(configs), plan.algorithm.agent)
-        yield plan
-
-
-def new_journal(plan: Plan, folder: RunFolder | None, index: int = 0, **earlier: Any) -> Journal:
-    """`index` is the place of the journal's config in the plan."""
-    config, origins = plan.configs[index], plan.algorithm.starts
-    count, scalars = config.num_seeds, plan.scalars[index]
-    starts = [scalars.replace(weights=origins[i % len(origins)].weights) for i in range(count)]
-    seeds = range(config.seed, config.seed + count)
-    return Journal(seeds, range(index * count, (index + 1) * count), starts, folder, **earlier)
-
-
-def threads_for(max_devices: int | None, cores: int | None = None) -> int:
-    """Return how many threads may share the seeds, by default on this machine's cores."""
-    cores = cores or resources.cores()
-    return min(cores, max_devices or cores)
-
-
-def compiled_run(
-    config: Config,
-    algorithm: Algorithm,
-    journals: Sequence[Journal],
-    threads: int,
-    restore: Restore | None,
-    tolerant: bool,
-) -> Run:
-    """Return a run whose first states are ready. After this, nothing is refused any more."""
-    driver = algorithm.driver
-    schedule = _schedule(config, algorithm.steps_per_iteration, journals[0].saved_step)
-    seeds = [seed for journal in journals for seed in journal.seeds]
-    runner: Runner
-    if isinstance(driver, SimulatorDriver):
-        runner = SimulatorRunner(algorithm, seeds, driver)
-    else:
-        profile = backend.profile()
-        # Between machines, an idle one is worse than a wait.
-        least_rows = 0 if machines.several() else profile.least_rows
-        threads = threads if profile.threads_seeds else 1
-        devices = jax.devices()[: config.max_devices]
-        effort = 3 if isinstance(driver, JaxDriver) and isinstance(driver.bare, FromPhysics) else 1
-        sizes = schedule.log_every, devices, least_rows, threads
-        runner = CompiledRunner(algorithm, seeds, *sizes, effort)
-    return Run(runner, schedule, journals, _judge(config, algorithm), restore, tolerant)
+def relaunch(
+    past: Past,
+    folder: RunFolder | None,
+    interrupts: Interrupts,
+    callbacks: Sequence[Callback] = (),
+    progress: bool | None = None,
+    tolerant: bool = False,
+) -> Result:
+    check_loggers(past.config, folder)
+    with opened([past.config], past.parts, past.architecture) as plan:
+        return launch(plan, [folder], interrupts, callbacks, progress, tolerant, past)[0]
 
 
 def check_loggers(config: Config, folder: RunFolder | None) -> None:
@@ -130,19 +92,40 @@ def check_loggers(config: Config, folder: RunFolder | None) -> None:
             raise ConfigError(f"the {name} logger writes into the run folder: pass out=")
 
 
-@contextlib.contextmanager
-def tracking(journal: Journal, description: dict[str, Any]) -> Iterator[None]:
+def _journal(plan: Plan, index: int, folder: RunFolder | None, past: Past | None) -> Journal:
+    config = plan.configs[index]
+    seeds = range(config.seed, config.seed + config.num_seeds)
+    slots = range(index * len(seeds), (index + 1) * len(seeds))
+    folder, history = folder if machines.is_writer() else None, past.history if past else {}
+    return Journal(seeds, slots, plan.seed_starts(index), folder, **history)
+
+
+def _runner(
+    config: Config,
+    algorithm: Algorithm,
+    seeds: list[int],
+    devices: int | None = None,
+    cores: int | None = None,
+) -> Runner:
+    if not algorithm.driver.compiled:
+        return Runner(algorithm, seeds)
+    profile, cores = backend.profile(), cores or resources.cores()
+    # Between machines, an idle one is worse than a wait.
+    least_rows = 0 if machines.several() else profile.least_rows
+    threads = min(cores, config.max_devices or cores) if profile.threads_seeds else 1
+    used = jax.devices()[: devices or config.max_devices]
+    return CompiledRunner(algorithm, seeds, used, least_rows, threads)
+
+
+def _open_trackers(
+    stack: contextlib.ExitStack, journal: Journal, description: dict[str, Any]
+) -> None:
     assert journal.folder
-    with contextlib.ExitStack() as stack:
-        journal.trackers = [
-            stack.enter_context(
-                contextlib.closing(
-                    logs.open_tracker(name, journal.folder.path, description, journal.rows)
-                )
-            )
-            for name in set(description.get("loggers", ()))
-        ]
-        yield
+    opened = (
+        logs.open_tracker(name, journal.folder.path, description, journal.rows)
+        for name in set(description.get("loggers", ()))
+    )
+    journal.trackers = [stack.enter_context(contextlib.closing(tracker)) for tracker in opened]
 
 
 @contextlib.contextmanager
@@ -151,26 +134,23 @@ def _in_new_folder(journal: Journal, description: dict[str, Any]) -> Iterator[No
 
     After SIGTERM its config stays, as a scheduler will come back to resume it.
     """
-    if (folder := journal.folder) is None:
-        yield
-        return
-    with folder.locked():
-        folder.create(description)
+    assert journal.folder
+    with journal.folder.locked():
+        journal.folder.create(description)
         try:
-            with tracking(journal, description):
-                yield
+            yield
         except (Exception, KeyboardInterrupt):
             if not (journal.rows or journal.saved_step):
-                folder.abandon()
+                journal.folder.abandon()
             raise
 
 
 def _judge(config: Config, algorithm: Algorithm) -> Judge:
-    limits, evaluator = (config.eval.episodes, config.eval.max_steps), None
-    if config.eval.episodes != 0:
-        way: Exploration = "sample" if config.constraints else "greedy"
-        counted = algorithm.measures, config.eval.warmup_steps
-        evaluator = Evaluator(algorithm.driver, algorithm.agent, *limits, way, *counted)
+    section, evaluator = config.eval, None
+    if section.episodes != 0:
+        actor = PolicyActor(algorithm.agent, "sample" if config.constraints else "greedy")
+        limits = section.episodes, section.max_steps, algorithm.measures, section.warmup_steps
+        evaluator = Evaluator(algorithm.driver, actor, *limits)
     return Judge(evaluator, constraints_of(config))
 
 

@@ -11,7 +11,7 @@ import optax
 
 from jaxgae.api.environments import import_named
 from jaxgae.config import Config
-from jaxgae.config.sources import with_values
+from jaxgae.config.sources import updated
 from jaxgae.core.errors import ConfigError, nearest
 from jaxgae.core.types import EnvSource
 from jaxgae.learners.learner import LearnerFactory
@@ -21,8 +21,9 @@ from jaxgae.learners.trajectory import Transform
 from jaxgae.models.modules import Module, as_module
 from jaxgae.policies.policy import Policy
 from jaxgae.policies.rules import RuleFunction
+from jaxgae.training.results import Report
 
-Origin: TypeAlias = Policy | RuleFunction | str | os.PathLike[str]
+Origin: TypeAlias = Policy | Report | RuleFunction | str | os.PathLike[str]
 
 # The config key that names each keyword's part.
 KEYS = {
@@ -61,20 +62,24 @@ class Parts:
             name for name in KEYS if not isinstance(getattr(self, name), str | os.PathLike | None)
         ]
 
-    def any_in(self, config: Config) -> bool:
-        """Whether a run has any part but its environment that is not the built-in one."""
-        keys, config = operator.attrgetter(*KEYS.values()), self.named_in(config)
-        return bool(self.objects) or keys(config) != keys(Config())
+    @property
+    def are_built_in(self) -> bool:
+        """Of complete parts: whether all but the environment are jaxgae's."""
+        return not set(self.objects) - ({"optimizer"} if self.optimizer is adam else set())
 
     def named_in(self, config: Config) -> Config:
         """Return the config as these parts override it: with their names, or without its own."""
-        values = {}
+        values, names = {"env.id": None} if self.env is not None else {}, {}
         for name, key in KEYS.items():
             if name in self.objects:
-                values[key] = operator.attrgetter(key)(Config())
+                values[key] = "adam" if name == "optimizer" else None
             elif (given := getattr(self, name)) is not None:
-                values[key] = os.fspath(given)
-        return Config.checked(with_values(config, values))
+                names[key] = os.fspath(given)
+        return updated(Config.load(config, names) if names else config, values)
+
+    def beside(self, others: "Parts") -> "Parts":
+        """Return these parts, with the others' where these have none."""
+        return dataclasses.replace(others, **{k: x for k, x in vars(self).items() if x is not None})
 
     def completed(self, config: Config) -> "Parts":
         """Return these parts with those that `config` names, all as objects of the right kind."""

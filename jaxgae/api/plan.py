@@ -1,42 +1,136 @@
-"""From a Config and a user's parts to an algorithm."""
+"""The plan: a config and a user's parts, resolved once into all that a run needs."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
+import numpy as np
 
-from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.api.agents import make_agent
-from jaxgae.api.defaults import with_measured_settings, with_sizes_and_rates
-from jaxgae.api.environments import make_driver
+from jaxgae.api.defaults import most_envs, with_measured_settings, with_sizes_and_rates
+from jaxgae.api.environments import make_driver, make_shared_driver
+from jaxgae.api.limits import check_memory, check_spaces, check_warmup
 from jaxgae.api.parts import Parts
 from jaxgae.api.survey import Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
-from jaxgae.core.types import MeasureKind
+from jaxgae.core.types import EnvParameters, MeasureKind
 from jaxgae.envs.driver import Driver
+from jaxgae.envs.parameters import named_leaves, numeric_parameters, traceable
 from jaxgae.estimators.decay import rate_of
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.learners.collector import collector_for
-from jaxgae.learners.credit import credit_for
-from jaxgae.learners.learner import Learner, OwnLearner, Setup
+from jaxgae.learners.collector import Collector
+from jaxgae.learners.learner import Learner, Setup, UserLearner
 from jaxgae.learners.measures import Constraint, Measure, Measures
 from jaxgae.learners.optimizer import Optimizer, adam
-from jaxgae.learners.ppo.advantages import Advantages, RewardStream
 from jaxgae.learners.ppo.constrained import ConstrainedPPO
 from jaxgae.learners.ppo.learner import PPO
-from jaxgae.learners.ppo.loss import clipped_surrogate, default_loss, policy_gradient
-from jaxgae.learners.ppo.update import Update
 from jaxgae.learners.state import Hyperparameters, Settings, Start
 from jaxgae.models.architecture import Architecture, Conventions
-from jaxgae.policies.policy import Policy, policy_of
 
+# Scalars that cost nothing while they are off, and do nothing at infinity.
+_OPTIONAL = "value_clip", "target_kl"
 _KINDS: dict[str, tuple[MeasureKind, ...]] = {
     "time": ("rate", "time_mean"),
     "episode": ("sum", "last"),
     "decision": ("mean",),
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Configs that train as one program, with nothing left to choose.
+
+    Attributes:
+        configs: As a run folder stores them. They differ only in seeds and in `starts`.
+        parts: Complete, with those that the configs name.
+        given: The parts as they came.
+        algorithm: The static half. Its `identity` names the compiled programs.
+        starts: The data: each config's scalars and environment's parameters.
+    """
+
+    configs: list[Config]
+    parts: Parts
+    given: Parts
+    algorithm: Algorithm
+    starts: list[Start]
+
+    def seed_starts(self, index: int) -> list[Start]:
+        """Return a start for each seed of one config. They take any warm weights in turn."""
+        origins, seeds = self.algorithm.starts, range(self.configs[index].num_seeds)
+        return [
+            self.starts[index].replace(weights=origins[i % len(origins)].weights) for i in seeds
+        ]
+
+    def fixed_kwargs(self, index: int) -> Hashable:
+        """Return what a config's learner needs as plain values, and so is part of the program."""
+        traced = self.starts[index].hyperparameters.kwargs
+        leaves = named_leaves(self.configs[index].learner.kwargs)
+        return tuple((name, repr(value)) for name, value in leaves if name not in traced)
+
+
+@contextlib.contextmanager
+def opened(
+    configs: Sequence[Config], parts: Parts, stored: Architecture | None = None
+) -> Iterator[Plan]:
+    """Make a plan that fits in memory, and close its environments after."""
+    first = configs[0]
+    check_memory(first, len(configs))
+    with contextlib.closing(make_shared_driver(first.env, parts.env, most_envs(first))) as driver:
+        if stored is None:
+            check_spaces(driver.spec)
+            check_warmup(first, driver.spec)
+        plan = make_plan(configs, parts, driver, stored)
+        check_memory(plan.configs[0], len(configs), plan.algorithm.agent)
+        yield plan
+
+
+def make_plan(
+    configs: Sequence[Config], given: Parts, driver: Driver, stored: Architecture | None = None
+) -> Plan:
+    """`driver` is the first config's, and `stored` the architecture of a run that is resumed."""
+    parts = given.completed(configs[0])
+    policies = starting_policies(parts)
+    earlier = policies[0]._agent.architecture if policies else stored
+    parameters = _env_parameters(configs, parts, driver)
+    configs = [with_sizes_and_rates(config, parts, driver, earlier) for config in configs]
+    survey = Survey(configs[0], driver)
+    configs = [
+        with_measured_settings(config, parts, driver.spec, functools.partial(survey, values))
+        for config, values in zip(configs, parameters, strict=True)
+    ]
+    configs = [Config.load(given.named_in(config)) for config in configs]
+    # Weights that were learned before keep the conventions that they were learned with.
+    conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)
+    setup = _setup(configs[0], parts, driver, conventions)
+    learner, scalars = _learner(configs[0], parts, setup, driver), _hyperparameters(configs)
+    weights = [weights_for(setup.agent, policy) for policy in policies] or [None]
+
+    def planned(kwargs: EnvParameters) -> Plan:
+        starts = [
+            Start(
+                hyperparameters=hyper.replace(
+                    kwargs={name: x[index] for name, x in kwargs.items()}
+                ),
+                env_parameters=parameters[index],
+            )
+            for index, hyper in enumerate(scalars)
+        ]
+        algorithm = Algorithm(driver, learner, [starts[0].replace(weights=x) for x in weights])
+        if kwargs:
+            algorithm.rehearse()
+        return Plan(list(configs), parts, given, algorithm, starts)
+
+    return traceable(_numeric_kwargs(configs), planned)
+
+
+def env_arguments(config: Config) -> Hashable:
+    """Return what tells two configs' environments apart. Objects may print alike and differ."""
+    leaves = jax.tree.leaves(config.env.kwargs)
+    return repr(config.env.kwargs), *(id(x) for x in leaves if not isinstance(x, str | int | float))
 
 
 def constraints_of(config: Config) -> list[Constraint]:
@@ -53,7 +147,7 @@ def watched_measures(config: Config, driver: Driver) -> Measures:
     limited = {own.name: own.measure for own in constraints_of(config)}
     reported = {own.key: own for own in limited.values()}
     reported |= {key: Measure(key, kind) for key, kind in config.env.report.items()}
-    if reported and isinstance(driver, SimulatorDriver):
+    if reported:
         used = *reported.values(), *limited.values()
         driver.expose_info(list(reported), [own.key for own in used if own.kind in ("sum", "rate")])
     return {f"info.{key}": measure for key, measure in reported.items()} | limited
@@ -66,34 +160,12 @@ def _kind(per: str | None, reported: MeasureKind | None) -> MeasureKind:
     return reported if reported in _KINDS[per] else _KINDS[per][0]
 
 
-class Plan(NamedTuple):
-    """Configs that share one program, with nothing left to choose, and each one's first scalars."""
-
-    configs: list[Config]
-    algorithm: Algorithm
-    scalars: list[Start]
-
-
-def make_plan(
-    configs: Sequence[Config], parts: Parts, driver: Driver, stored: Architecture | None = None
-) -> Plan:
-    """`driver` is the first config's, and `stored` the architecture of a run that is resumed."""
-    own_parts = parts.completed(configs[0])
-    policies = starting_policies(own_parts)
-    earlier = policies[0]._agent.architecture if policies else stored
-    configs = [with_sizes_and_rates(config, own_parts, driver, earlier) for config in configs]
-    survey, scalars = Survey(configs[0], driver), []
-    for index, config in enumerate(configs):
-        parameters = driver.parameters
-        if index and parameters:
-            parameters = make_driver(config.env, parts.env).parameters
-        measure = functools.partial(survey, parameters)
-        configs[index] = config = with_measured_settings(config, own_parts, driver.spec, measure)
-        scalars.append(Start(hyperparameters=hyperparameters_of(config), env_parameters=parameters))
-    # Weights that were learned before keep the conventions that they were learned with.
-    conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)
-    algorithm = _algorithm(configs[0], own_parts, driver, conventions, policies)
-    return Plan(configs, algorithm, scalars)
+def _env_parameters(configs: Sequence[Config], parts: Parts, first: Driver) -> list[EnvParameters]:
+    found = {env_arguments(configs[0]): first.parameters}
+    for config in configs:
+        if (arguments := env_arguments(config)) not in found:
+            found[arguments] = make_driver(config.env, parts.env).parameters
+    return [found[env_arguments(config)] for config in configs]
 
 
 def _conventions(config: Config, driver: Driver, survey: Survey) -> Conventions:
@@ -103,66 +175,60 @@ def _conventions(config: Config, driver: Driver, survey: Survey) -> Conventions:
     return Conventions(reward_unit=found.reward or 1.0, duration_unit=found.duration or 1.0)
 
 
-def _algorithm(
-    config: Config,
-    parts: Parts,
-    driver: Driver,
-    conventions: Conventions,
-    policies: Sequence[Policy],
-) -> Algorithm:
-    has_own_functions = bool(parts.transform or parts.loss or parts.learner)
-    if has_own_functions and isinstance(driver, SimulatorDriver):
+def _setup(config: Config, parts: Parts, driver: Driver, conventions: Conventions) -> Setup:
+    if parts.transform or parts.loss or parts.learner:
         driver.expose_info()
-    agent = make_agent(config, driver.spec, parts, conventions)
-    length = config.sequence_length_for(agent.has_memory)
+    agent, steps = make_agent(config, driver.spec, parts, conventions), config.learner.rollout_steps
+    length = (config.learner.sequence_length or steps) if agent.has_memory else 1
     measures = watched_measures(config, driver)
-    setup = Setup(
+    return Setup(
         spec=driver.spec,
         settings=config.as_record(Settings, sequence_length=length, num_envs=driver.num_envs),
         agent=agent,
         optimizer=Optimizer(parts.optimizer or adam),
-        collector=collector_for(driver, agent, config.learner.rollout_steps, "sample"),
+        collector=Collector(driver, PolicyActor(agent, "sample"), steps),
         measures=measures,
         warm=parts.start_from is not None,
     )
-    start = Start(hyperparameters=hyperparameters_of(config), env_parameters=driver.parameters)
-    starts = [start.replace(weights=weights_for(agent, policy)) for policy in policies] or [start]
-    learner = _learner(config, parts, setup)
-    return Algorithm(driver, learner, starts, not has_own_functions, policy_of)
 
 
-def try_parts(algorithm: Algorithm) -> None:
-    """Trace one iteration, so that a part that does not fit is named now.
-
-    Simulators cannot be traced, so there one is compiled and run, on a repeat of their reset.
-    """
-    key = jax.random.key(0)
-    if isinstance(algorithm.driver, SimulatorDriver):
-        with algorithm.driver.rehearsal():
-            algorithm.step(algorithm.init(key))
-    else:
-        jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), key)
-
-
-def hyperparameters_of(config: Config) -> Hyperparameters:
-    return config.as_record(
-        Hyperparameters,
-        discount_rate=config.time.beta,
-        trace_rate=rate_of(config.time.lam),
-        iterations=float(config.iterations),
-        baseline_weight=config.learner.baseline_weight if config.algorithm == "poca" else None,
-    )
-
-
-def _learner(config: Config, parts: Parts, setup: Setup) -> Learner:
+def _learner(config: Config, parts: Parts, setup: Setup, driver: Driver) -> Learner:
     if parts.learner:
-        return OwnLearner.of(functools.partial(parts.learner, **config.learner.kwargs), setup)
-    surrogate = policy_gradient if config.algorithm == "a2c" else clipped_surrogate
-    own = setup, advantages_of(setup, parts), Update(setup, parts.loss or default_loss, surrogate)
-    return ConstrainedPPO(*own, constraints_of(config)) if config.constraints else PPO(*own)
+        return UserLearner(setup, parts.learner, config.learner.kwargs, driver.sharing)
+    if config.constraints:
+        return ConstrainedPPO(setup, parts.loss, parts.transform, constraints_of(config))
+    return PPO(setup, parts.loss, parts.transform)
 
 
-def advantages_of(setup: Setup, parts: Parts) -> Advantages:
-    stream = RewardStream(setup.settings, setup.spec.reward_at)
-    credit = credit_for(setup.agent.architecture)
-    return Advantages(setup.agent.actions, credit, stream, parts.transform)
+def _hyperparameters(configs: Sequence[Config]) -> list[Hyperparameters]:
+    used = [key for key in _OPTIONAL if any(getattr(each.learner, key) for each in configs)]
+
+    def of(config: Config) -> Hyperparameters:
+        return config.as_record(
+            Hyperparameters,
+            discount_rate=config.time.beta,
+            trace_rate=rate_of(config.time.lam),
+            iterations=config.iterations,
+            baseline_weight=config.learner.baseline_weight if config.algorithm == "poca" else None,
+            limits=tuple(constraint.limit for constraint in constraints_of(config)),
+            kwargs={},
+            **{key: getattr(config.learner, key) or np.inf for key in used},
+        )
+
+    return [jax.tree.map(np.float32, of(config)) for config in configs]
+
+
+def _numeric_kwargs(configs: Sequence[Config]) -> EnvParameters:
+    """Return each config's value of the kwargs that may be traced, by dotted path.
+
+    A whole number is mostly a size, so it is tried only where the configs differ in it.
+    """
+    each, found = [dict(named_leaves(config.learner.kwargs)) for config in configs], {}
+    for name in each[0]:
+        values = [kwargs[name] for kwargs in each]
+        if {*map(type, values)} == {int}:
+            if len({*values}) > 1 and max(map(abs, values)) < 2**31:
+                found[name] = np.array(values, np.int32)
+        elif {*map(type, values)} <= {int, float}:
+            found[name] = np.array(values, float)
+    return {k: x for k, x in found.items() if x.dtype != float} | numeric_parameters(found)

@@ -1,95 +1,101 @@
-"""Picking a run up from its folder, which is not changed until nothing can be refused."""
+"""What a resumed run takes over from its folder or its result, and what it must refuse."""
 
 import contextlib
 import dataclasses
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgae.api.head_starts import give_head_start
-from jaxgae.api.launch import (
-    check_loggers,
-    compiled_run,
-    new_journal,
-    opened,
-    threads_for,
-    tracking,
-)
 from jaxgae.api.parts import KEYS, Parts
-from jaxgae.api.run_config import given_parts, stored_config
+from jaxgae.api.run_config import given_parts, runnable, stored_config
 from jaxgae.config import Config
-from jaxgae.config.sources import with_values
+from jaxgae.config.sources import updated, with_values
 from jaxgae.core import backend, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import State
+from jaxgae.models.architecture import Architecture
 from jaxgae.models.kinds import check_same_kinds
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.checkpoints import Checkpoint, best_rows
-from jaxgae.storage.folder import Row, RunFolder, write_json
+from jaxgae.storage.folder import Row, RunFolder
 from jaxgae.training import machines
-from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.placement import grid
-from jaxgae.training.results import Best, Callback, Result
+from jaxgae.training.results import Best, Result
 from jaxgae.training.runner import Restore
 
+Changes = Mapping[str, int | None]
 
-def resume_run(
-    folder: RunFolder,
-    parts: Parts,
-    changes: Mapping[str, int | None] = MappingProxyType({}),
-    callbacks: Sequence[Callback] = (),
-    progress: bool | None = None,
-    tolerant: bool = False,
-) -> Result:
-    """`changes` are config keys that the run takes from now on; None changes nothing."""
+
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """A run as it was left. `stored` is its config.json, and `history` what its journal held."""
+
+    config: Config
+    parts: Parts
+    stored: dict[str, Any]
+    checkpoint: Checkpoint | None
+    history: dict[str, Any]
+    changes: Changes
+
+    @property
+    def architecture(self) -> Architecture | None:
+        return self.checkpoint.architecture if self.checkpoint else None
+
+    @property
+    def hardware(self) -> tuple[int | None, int | None]:
+        """The run's own numbers of devices and cores, which decide its rounding, unless changed."""
+        if "max_devices" in self.changes:
+            return None, None
+        return _cpu_devices(self.stored), self.stored.get("num_cores")
+
+    def description(self, config: Config) -> dict[str, Any]:
+        """Return the config.json of from now on."""
+        env = {**self.stored["env"], "num_envs": config.env.num_envs}
+        changed = {"format_version": store.FORMAT_VERSION, "total_steps": config.total_steps}
+        return {**self.stored, **changed, "env": env}
+
+    def restore(self, config: Config, algorithm: Algorithm) -> Restore | None:
+        if "max_devices" not in self.changes and algorithm.driver.compiled:
+            _warn_of_fewer_devices(self.stored, algorithm, config.num_seeds)
+        return _restore(self.checkpoint, config, algorithm) if self.checkpoint else None
+
+
+@contextlib.contextmanager
+def past_of_folder(folder: RunFolder, parts: Parts, changes: Changes) -> Iterator[Past]:
+    """Hold the folder's lock. `changes` are config keys that the run takes from now on."""
     with contextlib.ExitStack() as stack:
-        interrupts = stack.enter_context(Interrupts(patient=machines.several()))
         with machines.together():
             folder.read_config()  # Before the lock, which would create a folder that is not there.
             if machines.is_writer():
                 stack.enter_context(folder.locked())
             stored = folder.read_config()
-            config = _config(stored, parts, changes)
-            check_loggers(config, folder)
+            config = stored_config(with_values(stored, changes), env=parts.env)
             checkpoint = _checkpoint(folder)
             config, parts = _with_matching_parts(stored, config, parts, checkpoint)
-            earlier = _history(folder, config, checkpoint) if checkpoint else {}
-        architecture = checkpoint.architecture if checkpoint else None
-        plan = stack.enter_context(opened([config], parts, architecture))
-        (config,), algorithm = plan.configs, plan.algorithm
-        if changes.get("max_devices") is None and algorithm.driver.compiled:
-            _warn_of_fewer_devices(stored, algorithm, config.num_seeds)
-        own = folder if machines.is_writer() else None
-        give_head_start(algorithm, config, parts, machines.is_writer() and progress)
-        journal = new_journal(plan, own, **earlier)
-        journal.best = _bests(folder, config, parts, journal.rows)
-        restore = _restore(checkpoint, config, algorithm) if checkpoint else None
-        threads = _threads(stored, changes.get("max_devices"))
-        run = compiled_run(config, algorithm, [journal], threads, restore, tolerant)
-        with machines.together():
-            if journal.folder:
-                folder.rewind(journal.saved_step, journal.rows)
-                stored |= {
-                    "format_version": store.FORMAT_VERSION,
-                    "total_steps": config.total_steps,
-                }
-                stored["env"]["num_envs"] = config.env.num_envs
-                write_json(folder.config, stored)
-                stack.enter_context(tracking(journal, stored))
-        return run.train(callbacks, progress, interrupts)[0]
+            history = _history(folder, config, checkpoint) if checkpoint else {}
+            history["best"] = _bests(folder, config, parts, history.get("rows", []))
+        yield Past(config, parts, stored, checkpoint, history, changes)
 
 
-def _config(stored: dict[str, Any], parts: Parts, changes: Mapping[str, int | None]) -> Config:
-    given = {key: value for key, value in changes.items() if value is not None}
-    if devices := _cpu_devices(stored):
-        given.setdefault("max_devices", devices)
-    return stored_config(with_values(stored, given), env=parts.env)
+def past_of_result(result: Result, parts: Parts, changes: Changes) -> Past:
+    """The result itself stays as it is, so it can be resumed again."""
+    config = runnable(Config.load(result._config, changes), parts.env)
+    stored, seeds = {"given_parts": result._objects}, result.summary["seeds"]
+    states = result._states, result._slots, result._failures
+    checkpoint = checkpoints.taken(result.steps, result._agent, *states)
+    config, parts = _with_matching_parts(stored, config, parts, checkpoint)
+    history = {
+        "rows": list(result.metrics),
+        "failures": _failures(config, checkpoint),
+        "saved_step": result.steps,
+        "best": {seed: best for seed, best in zip(seeds, result._best, strict=True) if best},
+    }
+    return Past(config, parts, stored, checkpoint, history, changes)
 
 
 def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Restore:
@@ -134,7 +140,7 @@ def _with_matching_parts(
     if checkpoint:
         # The origin has done its work, and may be gone by now.
         needed.discard("start_from")
-        config = Config.checked(with_values(config, {"start_from": None}))
+        config = updated(config, {"start_from": None})
         parts = dataclasses.replace(parts, start_from=None)
     # Format 1 records an own network only in its checkpoints.
     for name in KEYS.keys() - ({"network"} if "given_parts" not in stored else set()):
@@ -161,13 +167,6 @@ def _cpu_devices(stored: dict[str, Any]) -> int | None:
     return min(filter(None, (stored.get("max_devices"), stored.get("num_devices"))), default=None)
 
 
-def _threads(stored: dict[str, Any], max_devices: int | None) -> int:
-    """Keep the run's own number, since it decides which seeds are batched, and so the rounding."""
-    if max_devices:
-        return threads_for(max_devices)
-    return threads_for(stored.get("max_devices"), stored.get("num_cores"))
-
-
 def _warn_of_fewer_devices(stored: dict[str, Any], algorithm: Algorithm, seeds: int) -> None:
     before, _, _ = grid(algorithm, seeds, _cpu_devices(stored) or 1, backend.CPU.least_rows)
     if before > jax.device_count():
@@ -191,15 +190,20 @@ def _checkpoint(folder: RunFolder) -> Checkpoint | None:
 def _history(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> dict[str, Any]:
     """Return what the run's journal held at the checkpoint."""
     step, rows = checkpoint.step, folder.read_metrics(checkpoint.step)
-    failures = {seed: why for seed, why in enumerate(checkpoint.failures, config.seed) if why}
-    for seed, why in failures.items():
-        _tell(f"seed {seed} failed earlier, and stays at its last good state: {why}")
+    failures = _failures(config, checkpoint)
     if folder.has_rows_after(rows):
         _tell(f"the run went on past its last good checkpoint, so it resumes from step {step:,}")
     logged = rows[-1]["step"] if rows else 0
     if logged < step and len(failures) < config.num_seeds:
         _tell(f"the log lacks steps {logged:,} to {step:,}, so its times will be too small")
     return {"rows": rows, "failures": failures, "saved_step": step}
+
+
+def _failures(config: Config, checkpoint: Checkpoint) -> dict[int, str]:
+    failures = {seed: why for seed, why in enumerate(checkpoint.failures, config.seed) if why}
+    for seed, why in failures.items():
+        _tell(f"seed {seed} failed earlier, and stays at its last good state: {why}")
+    return failures
 
 
 def _bests(folder: RunFolder, config: Config, parts: Parts, rows: list[Row]) -> dict[int, Best]:

@@ -1,5 +1,6 @@
 """A config on its way into a run folder, and out again."""
 
+import functools
 import importlib.metadata
 import platform
 from typing import Any
@@ -8,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxgae.api.environments import is_factory
-from jaxgae.api.parts import Parts
 from jaxgae.config import Config, ConfigSource
 from jaxgae.config.sources import read_settings, with_defaults
 from jaxgae.core.errors import ConfigError
@@ -38,16 +38,13 @@ _EARLIER_A2C_DEFAULTS = {
 }
 
 
-def describe(config: Config, parts: Parts) -> dict[str, Any]:
-    """Return the content of config.json."""
-    settings = parts.named_in(config).model_dump()
-    if parts.env is not None:
-        settings["env"]["id"] = None
+def describe(config: Config, given: list[str]) -> dict[str, Any]:
+    """Return the content of config.json. `given` are the parts that came as objects."""
     versions = {name: _version(name) for name in _PACKAGES}
     return {
         "format_version": FORMAT_VERSION,
-        **settings,
-        "given_parts": parts.objects,
+        **config.model_dump(),
+        "given_parts": given,
         "kwargs_types": _types(config.env.kwargs),
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
@@ -76,7 +73,10 @@ def stored_config(stored: dict[str, Any], *overrides: str, env: EnvSource = None
                 ) from None
             kwargs = {}
         settings["env"] = {**settings["env"], "kwargs": kwargs}
-    config = Config.load(settings, *overrides)
+    return runnable(Config.load(settings, *overrides), env)
+
+
+def runnable(config: Config, env: EnvSource) -> Config:
     if config.env.id is None and env is None:
         raise ConfigError("this run's environment was given as env=: pass it again from Python")
     return config
@@ -140,6 +140,7 @@ def _typed(value: Any, types: list[Any] | None) -> Any:
     raise _NotData(types[1])
 
 
+@functools.cache
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

@@ -1,6 +1,7 @@
 """What some random steps show of an environment, for the defaults that its spec cannot give."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from jaxgae.api.agents import agent_by_kind
 from jaxgae.config import Config
 from jaxgae.core.backend import compiler_options
+from jaxgae.core.programs import Program
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.collector import Collector, Position
 from jaxgae.learners.faults import first_fault, raise_fault
 from jaxgae.learners.transition import Rollout
@@ -49,11 +52,10 @@ class Survey:
             agent = bare_agent(driver.spec)
         else:
             agent = agent_by_kind(config, driver.spec, _choosing_rows)
-        collector = Collector(driver, agent, _BLOCK_STEPS, "random")
+        collector = Collector(driver, PolicyActor(agent, "random"), _BLOCK_STEPS)
         self._num_envs, self._agent = driver.num_envs, agent
         self._most_steps = min(_SHARE * config.total_steps / driver.num_envs, _MOST_STEPS)
 
-        @jax.jit
         def read(rows: Rollout) -> PyTree:
             real, steps = rows.step_counts > 0, rows.timestep
             paid = abs(rows.total_reward)
@@ -64,14 +66,16 @@ class Survey:
         def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
             rollout_key, key = jax.random.split(key)
             at, rows = collector(weights, parameters, at, rollout_key)
-            return at, key, read(rows)
+            return at, key, self._read(rows)
 
-        self._start, self._block = collector.start, block
+        def compiled(function: Callable) -> Callable:
+            return Program(function, collector.identity, compiler_options=compiler_options(0))
+
+        self._start, self._block = (
+            compiled(x) if collector.compiled else x for x in (collector.start, block)
+        )
+        self._read = read if collector.compiled else compiled(read)
         self._found: dict[bytes, Findings] = {}
-        if driver.compiled:
-            self._start, self._block = (
-                jax.jit(own, compiler_options=compiler_options(0)) for own in (self._start, block)
-            )
 
     def __call__(self, parameters: EnvParameters) -> Findings | None:
         """Return None for an environment that was made from traced values, and so cannot run."""
@@ -87,7 +91,7 @@ class Survey:
 
     def _measured(self, parameters: EnvParameters) -> Findings:
         # Random actions ignore the weights, which are slow to draw.
-        shapes = jax.eval_shape(self._agent.init, jax.random.key(0))
+        shapes = Program(self._agent.init, self._agent.identity).trace(jax.random.key(0)).out_info
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         position, key = self._start(parameters, jax.random.key(0)), jax.random.key(1)
         totals = np.zeros(7)

@@ -10,93 +10,50 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxgae.api.environments import make_driver
-from jaxgae.api.launch import check_loggers, opened, train_afresh
+from jaxgae.api.launch import check_loggers, launch, relaunch
 from jaxgae.api.limits import MOST_COMBINATIONS, check_limit
 from jaxgae.api.parts import KEYS, Origin, Parts
-from jaxgae.api.plan import hyperparameters_of, try_parts
-from jaxgae.api.resumption import resume_run
+from jaxgae.api.plan import Plan, env_arguments, opened
+from jaxgae.api.resumption import past_of_folder
 from jaxgae.api.run_config import with_earlier_defaults
 from jaxgae.config import Config, ConfigSource
 from jaxgae.config.fields import DISCOUNT_KEYS
-from jaxgae.config.sources import with_values
+from jaxgae.config.sources import dotted
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import EnvSource
-from jaxgae.envs.jax_driver import JaxDriver
+from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import mean_and_half_width
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.state import Hyperparameters
 from jaxgae.learners.trajectory import Transform
+from jaxgae.models.modules import Module
 from jaxgae.policies.policy import Policy
-from jaxgae.reports import plots
+from jaxgae.reports import plots, tables
 from jaxgae.storage.folder import RunFolder, as_json, write_json
 from jaxgae.training import machines
-from jaxgae.training.results import Result
-
-
-def by_program(configs: Sequence[Config], env: EnvSource) -> list[list[int]]:
-    """Return the configs' indices in groups."""
-    found: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index, config in enumerate(configs):
-        found[_static_settings(config)][_env_arguments(config)].append(index)
-    return [group for each in found.values() for group in _merged([*each.values()], configs, env)]
-
-
-def _static_settings(config: Config) -> Hashable:
-    scalars = {field.name for field in dataclasses.fields(Hyperparameters)}
-    left_out: Any = {
-        "seed": True,
-        "learner": scalars,
-        "time": {"lam", *DISCOUNT_KEYS},
-        "env": {"kwargs"},
-    }
-    scalars_used = jax.tree.structure(hyperparameters_of(config))
-    given = config.model_dump(exclude=left_out, exclude_unset=True)
-    sections = {key: value for key, value in given.items() if value != {}}
-    # Whether a learning rate is given decides whether a team gets a target_kl.
-    return repr(sections), scalars_used, "learning_rate" in config.learner.model_fields_set
-
-
-def _env_arguments(config: Config) -> Hashable:
-    """A user's objects may print alike and differ."""
-    leaves = jax.tree.leaves(config.env.kwargs)
-    return repr(config.env.kwargs), *(id(x) for x in leaves if not isinstance(x, str | int | float))
-
-
-def _merged(
-    groups: list[list[int]], configs: Sequence[Config], env: EnvSource
-) -> Iterable[list[int]]:
-    """Join the groups whose environments differ only in the values of their parameters."""
-    if len(groups) == 1:
-        return groups
-    merged: dict[JaxDriver, list[int]] = {}
-    for group in groups:
-        with contextlib.closing(make_driver(configs[group[0]].env, env)) as driver:
-            if not isinstance(driver, JaxDriver):
-                return groups
-        twin = next(filter(driver.shares_a_program_with, merged), driver)
-        merged.setdefault(twin, []).extend(group)
-    return merged.values()
-
+from jaxgae.training.interrupts import Interrupts
+from jaxgae.training.results import Report, Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_CURVES = 10
+# Values by dotted key, of which every combination is tried, or a list of such combinations.
+Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Sweep:
     """`table` and `results` have an entry for each combination, the best first.
 
@@ -108,7 +65,10 @@ class Sweep:
 
     ranked_by: str
     table: list[dict[str, Any]]
-    results: list[Result] = dataclasses.field(repr=False)
+    results: list[Result]
+
+    def __repr__(self) -> str:
+        return tables.ranking(self.ranked_by, self.table)
 
     def to_pandas(self) -> Any:
         """Return the table as a DataFrame, with a column for each swept key."""
@@ -127,11 +87,11 @@ class Sweep:
 
 def sweep(
     config: ConfigSource,
-    grid: Mapping[str, Iterable[Any]],
+    grid: Grid,
     *,
     env: EnvSource = None,
-    network: nn.Module | None = None,
-    model: nn.Module | None = None,
+    network: Module = None,
+    model: Module = None,
     optimizer: OptimizerFactory | None = None,
     loss: Loss | None = None,
     transform: Transform | None = None,
@@ -143,8 +103,9 @@ def sweep(
 ) -> Sweep:
     """Train `num_seeds` seeds for every combination in `grid`, such as {"time.lam": [0.9, 1]}.
 
-    Combinations that differ only in `seed`, scalars and a JAX environment's real-valued
-    parameters train together as one compiled program.
+    `grid` may also list the points to try, as [{"time.lam": 0.8}, {"learner.clip": 0.1}] does.
+    Those that differ only in `seed`, scalars, a learner's numeric kwargs and a JAX environment's
+    real-valued parameters train together as one compiled program.
     `rank_by` is "return" or "reward_rate"; by default the return, where episodes end. `out` gets
     a run folder for each combination; if it holds this same sweep, that is finished. The
     other arguments are as in `train`.
@@ -157,12 +118,12 @@ def sweep(
     if rank_by not in (None, "return", "reward_rate"):
         raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
-    configs = [Config.checked(with_values(config, settings)) for settings in combinations]
+    configs = [Config.load(config, settings) for settings in combinations]
     if any(own.eval.episodes == 0 for own in configs):
         raise ConfigError("a sweep ranks by evaluation, which eval.episodes = 0 would skip")
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     for name, key in KEYS.items():
-        if key in grid and getattr(parts, name) is not None:
+        if any(key in each for each in combinations) and getattr(parts, name) is not None:
             raise ConfigError(f"{key} is swept, but {name}= would override it")
     root = None if out is None else RunFolder(out)
     if (begun_as := root and _stored_plan(root)) and "version" not in begun_as:
@@ -172,30 +133,100 @@ def sweep(
         root and RunFolder(root.path / f"{i:0{digits}}", in_held_sweep=True)
         for i in range(len(configs))
     ]
-    groups = by_program(configs, env)
-    for indices in groups:  # A mistake in the last must not wait for the others to train.
-        check_loggers(configs[indices[0]], root)
-        with opened([configs[i] for i in indices], parts) as plan:
-            if parts.any_in(configs[indices[0]]):
-                try_parts(plan.algorithm)
-
     results: dict[int, Result] = {}
-    with contextlib.ExitStack() as stack:
+    with (
+        Interrupts() as interrupts,
+        contextlib.ExitStack() as stack,
+        contextlib.ExitStack() as last,
+    ):
+        for each in configs:
+            check_loggers(each, root)
+        # A mistake in the last must not wait for the others to train.
+        groups, plan = _rehearsed(configs, parts, last)
         with machines.together():
             if root and machines.is_writer():
                 stack.enter_context(_claimed(root, configs, parts))
             begun = {i: each for i, each in enumerate(folders) if each and each.config.exists()}
+        if begun or len(groups) > 1:
+            last.close()
         for index, folder in begun.items():
-            results[index] = resume_run(folder, parts, progress=progress, tolerant=True)
-        for indices in groups:
-            if new := [i for i in indices if i not in begun]:
-                own = [configs[i] for i in new], parts, [folders[i] for i in new]
-                trained = train_afresh(*own, progress=progress, tolerant=True)
-                results.update(zip(new, trained, strict=True))
+            with past_of_folder(folder, parts, {}) as past:
+                results[index] = relaunch(past, folder, interrupts, (), progress, tolerant=True)
+        for group in filter(None, ([i for i in group if i not in begun] for group in groups)):
+            with last:
+                if len(group) < len(configs):
+                    plan = last.enter_context(opened([configs[i] for i in group], parts))
+                trained = launch(plan, [folders[i] for i in group], interrupts, (), progress, True)
+            results.update(zip(group, trained, strict=True))
         ranked = _ranked(combinations, [results[i] for i in range(len(configs))], rank_by)
         if root and machines.is_writer():
             _write(ranked, root.path)
     return ranked
+
+
+def _rehearsed(
+    configs: Sequence[Config], parts: Parts, last: contextlib.ExitStack
+) -> tuple[list[list[int]], Plan]:
+    """Return the configs' indices by program, and the plan of the last, which `last` holds open."""
+    groups, waiting = [], by_program(configs, parts.env)
+    while waiting:
+        last.close()
+        group = waiting.pop(0)
+        plan = last.enter_context(opened([configs[i] for i in group], parts))
+        alike = _grouped(range(len(group)), plan.fixed_kwargs)
+        if len(alike) > 1:
+            waiting += [[group[place] for place in places] for places in alike]
+            continue
+        if not (plan.parts.are_built_in or plan.starts[0].hyperparameters.kwargs):
+            plan.algorithm.rehearse()
+        groups.append(group)
+    return groups, plan
+
+
+def by_program(configs: Sequence[Config], env: EnvSource) -> list[list[int]]:
+    """Return the configs' indices in groups that differ only in numbers that may be traced."""
+    found = []
+    for group in _grouped(range(len(configs)), lambda index: _static_settings(configs[index])):
+        by_arguments = _grouped(group, lambda index: env_arguments(configs[index]))
+        found += by_arguments if len(by_arguments) == 1 else _merged(by_arguments, configs, env)
+    return found
+
+
+def _static_settings(config: Config) -> Hashable:
+    scalars = {field.name for field in dataclasses.fields(Hyperparameters)}
+    left_out: Any = {
+        "seed": True,
+        "learner": scalars,
+        "time": {"lam", *DISCOUNT_KEYS},
+        "env": {"kwargs"},
+    }
+    given = config.model_dump(exclude=left_out, exclude_unset=True)
+    kwargs = jax.tree.map(lambda x: 0 if type(x) in (int, float) else x, config.learner.kwargs)
+    return repr(({key: value for key, value in given.items() if value != {}}, kwargs))
+
+
+def _merged(groups: list[list[int]], configs: Sequence[Config], env: EnvSource) -> list[list[int]]:
+    """Join the groups whose environments differ only in the values of their parameters."""
+    merged: list[tuple[Driver, list[int]]] = []
+    for group in groups:
+        with contextlib.closing(make_driver(configs[group[0]].env, env)) as driver:
+            if not (driver.compiled and driver.identity):
+                return groups
+        twins = (
+            x for old, x in merged if (old.identity, old.spec) == (driver.identity, driver.spec)
+        )
+        if twin := next(twins, None):
+            twin += group
+        else:
+            merged.append((driver, list(group)))
+    return [sorted(indices) for _, indices in merged]
+
+
+def _grouped(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index in indices:
+        groups[key(index)].append(index)
+    return list(groups.values())
 
 
 @contextlib.contextmanager
@@ -236,6 +267,8 @@ def _stored_plan(root: RunFolder) -> dict[str, Any] | None:
 
 
 def _details(part: object) -> str:
+    if isinstance(part, Report):
+        return ", ".join(_details(part.policy(index)) for index in range(len(part._slots)))
     if isinstance(part, Policy):
         return hashlib.sha256(np.asarray(ravel_pytree(part.params)[0]).tobytes()).hexdigest()
     return repr(part)
@@ -249,16 +282,33 @@ def _kind(given: object) -> str | None:
     return getattr(given, "__qualname__", type(given).__qualname__)
 
 
-def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+def _combinations(grid: Grid) -> list[dict[str, Any]]:
+    if not isinstance(grid, Mapping):
+        points = (
+            list(itertools.islice(grid, MOST_COMBINATIONS + 1))
+            if isinstance(grid, Iterable)
+            else []
+        )
+        if not points or not all(isinstance(point, Mapping) for point in points):
+            raise ConfigError(
+                'a sweep needs a grid, such as {"time.lam": [0.8, 0.9]}, or a list of points, such '
+                f'as [{{"time.lam": 0.8}}], not {grid!r}'
+            )
+        check_limit(len(points), MOST_COMBINATIONS, "points", "sweep fewer at a time")
+        return [{key: _plain(x) for key, x in dotted(point).items()} for point in points]
     axes = []
     for key, values in grid.items():
         listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-        axes.append([x.tolist() if hasattr(x, "tolist") else x for x in values] if listed else [])
+        axes.append(list(map(_plain, values)) if listed else [])
         if not axes[-1]:
             raise ConfigError(f"grid[{key!r}] must be a list of values, not {values!r}")
     count = math.prod(map(len, axes))
     check_limit(count, MOST_COMBINATIONS, "combinations", "sweep fewer values at a time")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:

@@ -1,17 +1,16 @@
 """Training and resuming."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
-import flax.linen as nn
-
 from jaxgae.api.defaults import most_envs
 from jaxgae.api.environments import make_driver
-from jaxgae.api.head_starts import give_head_start
-from jaxgae.api.launch import train_afresh
+from jaxgae.api.launch import check_loggers, launch, relaunch
 from jaxgae.api.parts import Origin, Parts
-from jaxgae.api.plan import make_plan, try_parts
-from jaxgae.api.resumption import resume_run
+from jaxgae.api.plan import make_plan, opened
+from jaxgae.api.resumption import past_of_folder, past_of_result
+from jaxgae.api.warm_starts import imitate
 from jaxgae.config import Config, ConfigSource
 from jaxgae.core.types import EnvSource
 from jaxgae.learners.algorithm import Algorithm
@@ -19,9 +18,11 @@ from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.trajectory import Transform
+from jaxgae.models.modules import Module
 from jaxgae.reports.progress import show_trends
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines
+from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.results import Callback, Result
 
 
@@ -29,8 +30,8 @@ def train(
     config: ConfigSource | None = None,
     *,
     env: EnvSource = None,
-    network: nn.Module | None = None,
-    model: nn.Module | None = None,
+    network: Module = None,
+    model: Module = None,
     optimizer: OptimizerFactory | None = None,
     loss: Loss | None = None,
     transform: Transform | None = None,
@@ -55,8 +56,9 @@ def train(
         loss: A function from a minibatch to (total, {name: scalar}); see `default_loss`.
         transform: A pure function that rewrites each rollout's `Trajectory` inside the update.
         learner: A subclass of `Learner`, in place of PPO.
-        start_from: A policy, its file or a run folder, whose weights take the place of random
-            ones; or a rule, `rule(observation, action_mask) -> action`, which is imitated first.
+        start_from: A policy, its file, a result or a run folder, whose weights take the place
+            of random ones;
+            or a rule, `rule(observation, action_mask) -> action`, which is imitated first.
         out: A new or empty folder for the run's files. With None, nothing is written.
         callbacks: Called with a report after every chunk; one that returns True stops the run.
         progress: Whether to show progress. By default, only in a terminal or a notebook.
@@ -69,17 +71,22 @@ def train(
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     folder = None if out is None else RunFolder(out)
     config = Config.load({} if config is None else config)
-    (result,) = train_afresh([config], parts, [folder], callbacks, progress)
+    check_loggers(config, folder)
+    with machines.together():
+        if folder and machines.is_writer():
+            folder.check_unused()
+    with Interrupts() as interrupts, opened([config], parts) as plan:
+        (result,) = launch(plan, [folder], interrupts, callbacks, progress)
     show_trends(result.summary, machines.is_writer() and progress)
     return result
 
 
 def resume(
-    run_dir: str | os.PathLike[str],
+    run_dir: str | os.PathLike[str] | Result,
     *,
     env: EnvSource = None,
-    network: nn.Module | None = None,
-    model: nn.Module | None = None,
+    network: Module = None,
+    model: Module = None,
     optimizer: OptimizerFactory | None = None,
     loss: Loss | None = None,
     transform: Transform | None = None,
@@ -91,22 +98,34 @@ def resume(
     max_devices: int | None = None,
     num_envs: int | None = None,
 ) -> Result:
-    """Continue a run from its last good checkpoint, to its end or to a new `total_steps`.
+    """Continue a run folder or a result, to its end or to a new `total_steps`.
 
-    Parts that the run's config names are imported again, which runs their code. Give again those
-    that `train` had as objects; `start_from` is needed only if there is no checkpoint yet.
+    A folder goes on from its last good checkpoint, and so does a result that has one.
+    Parts that the run's config names are imported again, which runs their code. A result knows
+    those that `train` had as objects, and a folder needs them again; `start_from` is needed only
+    if there is no checkpoint yet.
     `max_devices` and `num_envs` replace the config's; with a new `num_envs`, episodes restart.
     The other arguments are as in `train`.
 
-    >>> import tempfile, jaxgae
+    >>> import jaxgae
     >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
-    >>> stopped = jaxgae.train(config, out=tempfile.mkdtemp(), callbacks=[lambda report: True])
-    >>> stopped.steps, jaxgae.resume(stopped.run_dir).steps
+    >>> stopped = jaxgae.train(config, callbacks=[lambda report: True])
+    >>> stopped.steps, jaxgae.resume(stopped).steps
     (1024, 131072)
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     changes = {"total_steps": total_steps, "max_devices": max_devices, "env.num_envs": num_envs}
-    result = resume_run(RunFolder(run_dir), parts, changes, callbacks, progress)
+    changes = {key: value for key, value in changes.items() if value is not None}
+    with Interrupts() as interrupts, contextlib.ExitStack() as stack:
+        source = run_dir
+        if isinstance(source, Result):
+            parts, source = parts.beside(source._parts or Parts()), source.run_dir or source
+        if isinstance(source, Result):
+            folder, past = None, past_of_result(source, parts, changes)
+        else:
+            folder = RunFolder(source)
+            past = stack.enter_context(past_of_folder(folder, parts, changes))
+        result = relaunch(past, folder, interrupts, callbacks, progress)
     show_trends(result.summary, machines.is_writer() and progress)
     return result
 
@@ -115,8 +134,8 @@ def make_algorithm(
     config: ConfigSource | None = None,
     *,
     env: EnvSource = None,
-    network: nn.Module | None = None,
-    model: nn.Module | None = None,
+    network: Module = None,
+    model: Module = None,
     optimizer: OptimizerFactory | None = None,
     loss: Loss | None = None,
     transform: Transform | None = None,
@@ -136,8 +155,8 @@ def make_algorithm(
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     config = Config.load({} if config is None else config)
     driver = make_driver(config.env, env, most_envs=most_envs(config))
-    (config,), algorithm = make_plan([config], parts, driver)[:2]
-    if parts.any_in(config):
-        try_parts(algorithm)
-    give_head_start(algorithm, config, parts, None)
-    return algorithm
+    plan = make_plan([config], parts, driver)
+    if not plan.parts.are_built_in:
+        plan.algorithm.rehearse()
+    imitate(plan.algorithm, plan.configs[0], plan.parts, None)
+    return plan.algorithm

@@ -1,20 +1,34 @@
-"""Starting a run from the weights of a policy or of another run."""
+"""Starting a run from the weights of a policy or of another run, or by imitating a rule."""
 
+import dataclasses
 import os
 import warnings
 
 import jax
+import numpy as np
 
 from jaxgae.api.parts import Parts
+from jaxgae.config import Config
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.programs import Program
 from jaxgae.core.records import misfit
+from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.faults import raise_fault
+from jaxgae.learners.optimizer import Optimizer
+from jaxgae.learners.ppo.imitation import Imitation
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.kinds import check_same_kinds, kinds_of
 from jaxgae.policies.policy import Policy, read_policy
+from jaxgae.policies.rules import Rule, rule_for
+from jaxgae.reports.progress import wait_display
 from jaxgae.storage import checkpoints
 from jaxgae.storage.folder import RunFolder
+from jaxgae.training.results import Report
 
+_STEPS, _LEAST_ROLLOUTS = 2**16, 16
+_LEARNING_RATE, _LEAST_GRADIENT_STEPS = 5e-3, 2048
+_POOR_AGREEMENT = 0.8
 # With one of these changed, the same parameters would be another policy.
 _SAME_FOR_ANY_MODEL = (
     *("previous", "squash", "normalize_observations", "compress"),
@@ -30,17 +44,19 @@ def starting_policies(parts: Parts) -> list[Policy]:
         return []
     if isinstance(origin, Policy):
         return [origin]
+    if isinstance(origin, Report):
+        return list(map(origin.policy, _good_seeds(origin._failures)))
     if not isinstance(origin, str | os.PathLike):
         raise ConfigError(
-            "start_from must be a policy, its file, a run folder or a rule, not a "
+            "start_from must be a policy, its file, a result, a run folder or a rule, not a "
             + type(origin).__name__
         )
     try:
         if (folder := RunFolder(origin)).path.is_file():
             return [read_policy(folder.path, parts.network, parts.model)]
         checkpoint = checkpoints.last_good(folder)
-        good = [index for index, failure in enumerate(checkpoint.failures) if not failure]
-        return [checkpoint.policy(index, parts.network, parts.model) for index in good or [0]]
+        good = _good_seeds(checkpoint.failures)
+        return [checkpoint.policy(index, parts.network, parts.model) for index in good]
     except ConfigError as error:
         raise ConfigError(f"start_from: {error}") from None
 
@@ -71,3 +87,52 @@ def weights_for(agent: Agent, policy: Policy) -> Weights:
             f"start_from needs the [network], network= and model= that it was trained with: {fault}"
         )
     return policy._weights
+
+
+def imitate(algorithm: Algorithm, config: Config, parts: Parts, progress: bool | None) -> None:
+    """If `start_from` is a rule, give every seed the weights of a policy that imitates it."""
+    if not callable(function := parts.start_from):
+        return
+    each = algorithm.steps_per_iteration
+    rollouts = -(-(config.learner.imitation_steps or max(_STEPS, _LEAST_ROLLOUTS * each)) // each)
+    pupil = _pupil(algorithm, parts, rule_for(function, algorithm.driver.spec), rollouts)
+    init = Program(pupil.init, pupil.identity) if pupil.driver.compiled else pupil.init
+    state = init(jax.random.key(0), pupil.starts[0])
+    with wait_display("imitating the rule", progress) as show:
+        for done in range(rollouts):
+            state, metrics = pupil.step(state)
+            steps = done * algorithm.settings.rollout_steps
+            raise_fault(np.asarray(metrics["fault"]), steps, "while imitating the rule")
+            show((done + 1) / rollouts)
+    if (agreement := float(metrics["agreement"])) < _POOR_AGREEMENT:
+        warnings.warn(
+            f"after imitation the policy agrees with the rule on only {agreement:.0%} of its "
+            "decisions: raise learner.imitation_steps, or widen network.hidden",
+            stacklevel=4,
+        )
+    algorithm.starts = [algorithm.starts[0].replace(weights=jax.device_get(state.weights))]
+
+
+def _pupil(algorithm: Algorithm, parts: Parts, rule: Rule, rollouts: int) -> Algorithm:
+    """Imitation is supervised, so it takes many more and larger steps than PPO may."""
+    settings = algorithm.settings
+    epochs = -(-_LEAST_GRADIENT_STEPS // (rollouts * settings.minibatches))
+    settings = dataclasses.replace(
+        settings, epochs=max(epochs, 4), learning_rate_schedule="linear", restarts=False
+    )
+    setup = dataclasses.replace(
+        algorithm.learner.setup, settings=settings, optimizer=Optimizer(), measures={}, warm=False
+    )
+    start = algorithm.starts[0]
+    hyper = start.hyperparameters.replace(
+        learning_rate=np.float32(_LEARNING_RATE),
+        iterations=np.float32(rollouts),
+        target_kl=None,
+        value_clip=None,
+    )
+    learner = Imitation(setup, rule, parts.transform)
+    return Algorithm(algorithm.driver, learner, [start.replace(hyperparameters=hyper)])
+
+
+def _good_seeds(failures: list[str | None]) -> list[int]:
+    return [index for index, failure in enumerate(failures) if not failure] or [0]

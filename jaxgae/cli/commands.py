@@ -239,8 +239,8 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Try an environment with random actions, and say what is wrong with it."""
-    from jaxgae.api.launch import opened
     from jaxgae.api.parts import Parts
+    from jaxgae.api.plan import opened
     from jaxgae.config.sources import is_config
     from jaxgae.evaluation import check
     from jaxgae.problems import BUILT_IN

@@ -24,7 +24,7 @@ from jaxgae.config.fields import (
     WithoutNone,
     explain,
 )
-from jaxgae.config.sources import ConfigSource, read_settings
+from jaxgae.config.sources import ConfigSource, Override, read_settings
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import MeasureKind, Tree
 
@@ -208,8 +208,8 @@ class Config(Section):
     >>> import jaxgae
     >>> jaxgae.Config(env={"id": "CartPole"}).env.id
     'CartPole'
-    >>> jaxgae.Config.load("cartpole", "seed=3").seed
-    3
+    >>> jaxgae.Config.load("cartpole", "seed=3", {"learner.clip": 0.1}).learner.clip
+    0.1
     """
 
     algorithm: Literal["ppo", "a2c", "mappo", "poca"] = "ppo"
@@ -230,8 +230,11 @@ class Config(Section):
     constraints: Annotated[dict[str, Limit], WithoutNone] = Field(default={})
 
     @classmethod
-    def load(cls, source: ConfigSource, *overrides: str) -> "Config":
-        """Read a TOML path, a shipped config's name, a dict or a Config, then `"key=value"`s."""
+    def load(cls, source: ConfigSource, *overrides: Override) -> "Config":
+        """Read a TOML path, a shipped config's name, a dict or a Config, and then the overrides.
+
+        Each of those is `"key=value"` or a dict. Any key may be dotted, as "learner.clip" is.
+        """
         return cls.checked(read_settings(source, overrides))
 
     @classmethod
@@ -255,37 +258,15 @@ class Config(Section):
         return config
 
     @model_validator(mode="after")
-    def _batch_divides(self) -> Self:
-        """Sizes that are left out will be chosen to fit."""
-        learner, given = self.learner, self.learner.model_fields_set
+    def _possible(self) -> Self:
+        learner = self.learner
         if self.algorithm == "a2c" and (learner.epochs, learner.minibatches) != (1, 1):
             raise ValueError(
                 "a2c takes one step a rollout: learner.epochs and minibatches must be 1"
             )
-        if {"rollout_steps", "minibatches"} <= given and "num_envs" in self.env.model_fields_set:
-            self.sequence_length_for(has_memory=self.network.memory != "none")
         if self.iterations >= 2**31:
             raise ValueError("total_steps needs 2**31 iterations or more: raise env.num_envs")
         return self
-
-    def sequence_length_for(self, has_memory: bool) -> int:
-        """Return the length of a minibatch's sequences, or say why a rollout cannot be cut so."""
-        learner = self.learner
-        length = (learner.sequence_length or learner.rollout_steps) if has_memory else 1
-        if learner.rollout_steps % length:
-            raise ConfigError(
-                f"learner.sequence_length ({length}) must divide "
-                f"learner.rollout_steps ({learner.rollout_steps})"
-            )
-        sequences = self.env.num_envs * learner.rollout_steps // length
-        if sequences % learner.minibatches:
-            unit = "rows" if length == 1 else f"sequences of {length} steps"
-            raise ConfigError(
-                f"learner.minibatches ({learner.minibatches}) must divide the {sequences} {unit} "
-                f"in env.num_envs x learner.rollout_steps "
-                f"({self.env.num_envs} x {learner.rollout_steps})"
-            )
-        return length
 
     def as_record(self, record: type[Tree], **derived: object) -> Tree:
         """Give each field of a dataclass the key of that name, unless it is `derived`."""

@@ -8,13 +8,16 @@ import tomllib
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from jaxgae.config.fields import DISCOUNT_KEYS, Section
 from jaxgae.core.errors import ConfigError, nearest
 
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Section
+Override: TypeAlias = str | Mapping[str, Any]
+Checked = TypeVar("Checked", bound=Section)
 
+_SECTIONS = "env", "time", "learner", "network", "eval"
 MAX_CONFIG_BYTES = 1 << 20
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the shipped configs inside the package; a checkout has them beside it.
@@ -38,10 +41,7 @@ _DOUBTFUL = re.compile(
 
 def with_values(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, Any]:
     """Read settings, and give Python values to some dotted keys."""
-    data = read_settings(source)
-    for key, value in _plain(values).items():
-        _assign(data, key, value)
-    return data
+    return read_settings(source, [values])
 
 
 def with_defaults(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,17 +54,50 @@ def with_defaults(source: ConfigSource, values: Mapping[str, Any]) -> dict[str, 
     return data
 
 
-def read_settings(source: ConfigSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
+def updated(config: Checked, values: Mapping[str, Any]) -> Checked:
+    """Give values to dotted keys without checking anything again, as they are our own."""
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        change = {name: value}
+        if section:
+            change = {section: getattr(config, section).model_copy(update=change)}
+        config = config.model_copy(update=change)
+    return config
+
+
+def is_given(config: Section, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return name in (getattr(config, section) if section else config).model_fields_set
+
+
+def read_settings(source: ConfigSource, overrides: Iterable[Override] = ()) -> dict[str, Any]:
     """Return only what was written, as yet without defaults or checks."""
     if isinstance(source, Section | Mapping):
-        data = _plain(source)
+        data = _nested(_plain(source))
     elif isinstance(source, str | os.PathLike):
-        data = _read(_locate(source))
+        data = _nested(_read(_locate(source)))
     else:
         raise ConfigError(f"config must be a path, a dict or a Config, not {type(source).__name__}")
     for override in overrides:
-        _assign(data, *parse_override(override))
+        if not isinstance(override, str | Mapping):
+            raise ConfigError(f'an override is a dict by key or "key=value", not {override!r}')
+        pairs = (
+            [parse_override(override)] if isinstance(override, str) else dotted(override).items()
+        )
+        for key, value in pairs:
+            _assign(data, key, value)
     return data
+
+
+def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Name each key of a section by its path, so that giving one keeps the section's others."""
+    found = {}
+    for key, value in _plain(values).items():
+        if not isinstance(key, str):
+            raise ConfigError(f"a config's keys are text, not {key!r}")
+        is_section = key in _SECTIONS and isinstance(value, dict)
+        found |= {f"{key}.{name}": x for name, x in value.items()} if is_section else {key: value}
+    return found
 
 
 def is_config(name: str) -> bool:
@@ -99,6 +132,21 @@ def _plain(data: Mapping[str, Any] | Section) -> dict[str, Any]:
         key: _plain(value) if type(value) is dict or isinstance(value, Section) else value
         for key, value in data.items()
     }
+
+
+def _nested(data: dict[str, Any]) -> dict[str, Any]:
+    """Move dotted keys into their sections. Deeper down, a dot may be part of a user's name."""
+    pairs = []
+    for prefix, table in [("", data), *((f"{name}.", data.get(name)) for name in _SECTIONS)]:
+        if isinstance(table, dict):
+            keys = [key for key in table if isinstance(key, str) and "." in key]
+            pairs += [(prefix + key, table.pop(key)) for key in keys]
+    for key, value in pairs:
+        table, name = _table_of(data, key)
+        if name in table:
+            raise ConfigError(f"{key} is given twice: by its dotted name, and in its section")
+        table[name] = value
+    return data
 
 
 def _locate(source: str | os.PathLike[str]) -> Path:
@@ -152,6 +200,15 @@ def _split(override: str) -> tuple[str, str]:
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+    table, name = _table_of(data, key)
+    if key == f"time.{name}" and name in DISCOUNT_KEYS and value is not None:
+        for other in DISCOUNT_KEYS:
+            table.pop(other, None)
+    table[name] = value
+
+
+def _table_of(data: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """Return the table that holds a dotted key, which is made if need be, and its last name."""
     *sections, name = key.split(".")
     for section in sections:
         if data.get(section) is None:
@@ -159,10 +216,7 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
         data = data[section]
         if not isinstance(data, dict):
             raise ConfigError(f"cannot set {key}: {section} is a value, not a section")
-    if sections == ["time"] and name in DISCOUNT_KEYS and value is not None:
-        for other in DISCOUNT_KEYS:
-            data.pop(other, None)
-    data[name] = value
+    return data, name
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -48,7 +48,7 @@ class Program:
         self._function, self._options = function, options
         self._by_shapes: dict[Hashable, _Shared] = {}
         self._shared = None
-        if all(each is not None for each in reads):
+        if identity_of(*reads) is not None:
             identity = function.__code__, function.__qualname__, *reads
             self._shared = _Shared(function, identity, options)
 
@@ -58,6 +58,11 @@ class Program:
             return self._function(*arguments)
         shared = self._shared or self._found(arguments)
         return shared.jitted(shared.caller, *arguments)
+
+    def at(self, *arguments: PyTree) -> Callable:
+        """Return a quicker callable, for arguments of these shapes alone."""
+        shared = self._shared or self._found(arguments)
+        return lambda *arguments: shared.jitted(shared.caller, *arguments)
 
     def trace(self, *arguments: PyTree) -> jax.stages.Traced:
         """The arguments need have only shapes."""
@@ -69,7 +74,7 @@ class Program:
         # A policy pays for this at every decision, and an array's attribute is far quicker.
         shapes = tree, *[getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in leaves]
         if shapes not in self._by_shapes:
-            self._by_shapes[shapes] = _Shared(*traced(self._function, *arguments), self._options)
+            self._by_shapes[shapes] = _Shared(*Tracer()(self._function, *arguments), self._options)
         return self._by_shapes[shapes]
 
 
@@ -81,18 +86,18 @@ class Fingerprint:
     callbacks: tuple[Callable, ...]
 
 
-def traced(function: Callable, *arguments: PyTree) -> tuple[Any, Fingerprint | None]:
-    """Trace a function as it is now. Return it jitted, which keeps that trace, and a fingerprint.
+class Tracer:
+    """Traces users' functions as they are now. One tracer serves one moment."""
 
-    There is none where it cannot be known, as for a function that closes over traced values.
-    """
+    def __init__(self) -> None:
+        self._met: set[core.Jaxpr] = set()
 
-    def attempt() -> tuple[Any, Fingerprint | None, set[core.Jaxpr]]:
-        def current(*arguments: PyTree) -> PyTree:
-            with _context(_generation[0]):
-                return function(*arguments)
+    def __call__(self, function: Callable, *arguments: PyTree) -> tuple[Any, Fingerprint | None]:
+        """Return the function jitted, which keeps this trace, and its fingerprint.
 
-        jitted, reader = jax.jit(current, inline=True), _Reader()
+        There is none where it cannot be known, as for a function that closes over traced values.
+        """
+        jitted, reader = _jitted_afresh(function), _Reader()
         try:
             trace = jitted.trace(*arguments)
         except Exception:
@@ -103,21 +108,38 @@ def traced(function: Callable, *arguments: PyTree) -> tuple[Any, Fingerprint | N
             found = Fingerprint(_Hashed(reader(trace.jaxpr), *trees), tuple(reader.callbacks))
             hash(found)
         except TypeError:
-            return jitted, None, reader.of_users
-        return jitted, found, reader.of_users
+            found = None
+        # JAX never frees a generation's traces, so a new one begins only if an old one was served.
+        if any(jaxpr in _met for jaxpr in reader.of_users - self._met):
+            _generation[0] += 1
+            self._met |= reader.of_users
+            return self(function, *arguments)
+        self._met |= reader.of_users
+        _met.update(reader.of_users)
+        return jitted, found
 
-    jitted, fingerprint, nested = attempt()
-    # JAX never frees a generation's traces, so a new one begins only if an old trace was served.
-    if any(jaxpr in _met for jaxpr in nested):
-        _generation[0] += 1
-        jitted, fingerprint, nested = attempt()
-    _met.update(nested)
-    return jitted, fingerprint
+
+def output_shapes(function: Callable, *arguments: PyTree) -> PyTree:
+    """`jax.eval_shape`, such that a `Tracer` need not trace the same jitted helpers again."""
+    return _jitted_afresh(function).eval_shape(*arguments)
+
+
+def identity_of(*reads: Hashable) -> Hashable:
+    """Join what a function reads into one value, which is None if any of it is a user's code."""
+    return None if any(each is None for each in reads) else reads
 
 
 def forget() -> None:
     """Drop every kept program, for a test that has patched jaxgae's own code."""
     _slot.cache_clear()
+
+
+def _jitted_afresh(function: Callable) -> Any:
+    def current(*arguments: PyTree) -> PyTree:
+        with _context(_generation[0]):
+            return function(*arguments)
+
+    return jax.jit(current, inline=True)
 
 
 @functools.lru_cache(MOST_PROGRAMS)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxgae.core.types import Flags, Key, Numbers, PyTree, Tree
 
 
-def static() -> Any:
+def static(**default: Any) -> Any:
     """Declare a field of a record that is not an array, and so is part of the tree's structure."""
-    return dataclasses.field(metadata={"static": True}, repr=False)
+    return dataclasses.field(metadata={"static": True}, repr=False, **default)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

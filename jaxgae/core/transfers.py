@@ -1,9 +1,10 @@
 """Calling a compiled function from Python with one transfer each way, however many the arrays."""
 
 import contextlib
+import dataclasses
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
+from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.types import Numbers, PyTree
 
 _POLL_SECONDS = 2e-4
@@ -68,15 +70,18 @@ def shapes_in(leaves: Sequence[Numbers]) -> Shapes:
     return tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
 
 
-class Crossing:
-    """Compiles `function(resident, *arguments)`, to take and return NumPy arrays.
+class PackedProgram:
+    """A `Program` of `function(resident, *arguments)` that takes and returns NumPy arrays.
 
     `resident` is what stays on the device from call to call. The arguments' shapes must decide
     those of the result.
     """
 
-    def __init__(self, function: Callable, device: jax.Device | None = None) -> None:
+    def __init__(
+        self, function: Callable, *reads: Hashable, device: jax.Device | None = None
+    ) -> None:
         self._function = function
+        self._identity = identity_of(function.__code__, *reads)
         self._sharding = device and make_single_device_sharding(device)
         self._calls: dict[tuple, Callable] = {}
 
@@ -85,26 +90,37 @@ class Crossing:
         leaves = list(map(np.asarray, leaves))
         kind = structure, shapes_in(leaves)
         if (call := self._calls.get(kind)) is None:
-            call = self._calls[kind] = self._compiled(structure, Packing(kind[1]))
+            call = self._calls[kind] = self._compiled(resident, *kind)
         return call(resident, leaves)
 
-    def _compiled(self, structure: jax.tree_util.PyTreeDef, going: Packing) -> Callable:
-        coming: list = []
+    def _compiled(self, resident: PyTree, structure: PyTree, shapes: Shapes) -> Callable:
+        going, function = Packing(shapes), self._function
 
-        def packed(resident: PyTree, words: jax.Array) -> jax.Array:
-            result = self._function(resident, *structure.unflatten(going.unpack_traced(words)))
+        def packed(resident: PyTree, words: jax.Array) -> tuple[jax.Array, _Layout]:
+            result = function(resident, *structure.unflatten(going.unpack_traced(words)))
             leaves, returned = jax.tree.flatten(jax.tree.map(jnp.asarray, result))
-            coming[:] = returned, Packing(shapes_in(leaves))
-            return coming[1].pack_traced(leaves)
+            layout = _Layout(returned, shapes_in(leaves))
+            return Packing(layout.shapes).pack_traced(leaves), layout
 
-        program = jax.jit(packed, out_shardings=self._sharding)
+        program = Program(packed, self._identity, structure, shapes, out_shardings=self._sharding)
+        example = resident, going.pack([0] * len(shapes))
+        layout, fixed = program.trace(*example).out_info[1], program.at(*example)
+        coming = Packing(layout.shapes)
 
         def call(resident: PyTree, leaves: list[Numbers]) -> PyTree:
-            words = _fetched(program(resident, going.pack(leaves)))
-            returned, packing = coming
-            return returned.unflatten(packing.unpack(words))
+            words = _fetched(fixed(resident, going.pack(leaves))[0])
+            return layout.structure.unflatten(coming.unpack(words))
 
         return call
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """Part of a result's tree, since a program that is reused does not run its Python again."""
+
+    structure: PyTree
+    shapes: Shapes
 
 
 def on_device(tree: PyTree) -> PyTree:

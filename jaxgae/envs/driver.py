@@ -1,74 +1,187 @@
 """The one way in which a rollout steps a batch of environments, of whatever kind."""
 
-from collections.abc import Callable
-from typing import Protocol, Self
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Self
 
 import jax
 import numpy as np
 
+from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree
+from jaxgae.core.types import (
+    Action,
+    EnvParameters,
+    EnvSource,
+    EnvState,
+    Heads,
+    Key,
+    Noise,
+    Numbers,
+    PyTree,
+    Tree,
+)
 
 
-class Driver(Protocol):
+class Sharing:
+    """Each machine steps its own rows of a batch, and all get every row. This one is alone."""
+
+    machines = 1
+
+    def each(self, num_envs: int) -> int:
+        """Return how many of a run's environments a machine has."""
+        if num_envs % self.machines:
+            raise ConfigError(
+                f"{self.machines} machines cannot share {num_envs} simulators evenly: make "
+                f"env.num_envs a multiple of {self.machines}"
+            )
+        return num_envs // self.machines
+
+    def own(self, tree: Tree, axis: int = 0) -> Tree:
+        """Return this machine's rows."""
+        return tree
+
+    def joined(self, tree: Tree, axis: int = 0) -> Tree:
+        """Return the rows of all machines, given this one's."""
+        return tree
+
+    def as_on_first(self, tree: Tree) -> Tree:
+        """Return the first machine's arrays, since unlike processors round differently."""
+        return tree
+
+    def told(self, news: PyTree) -> list[PyTree]:
+        """Return what each machine has to say, in JSON's types."""
+        return [news]
+
+    def narrowed(self, explore: Callable[[Heads], Heads]) -> Callable[[Heads], Heads]:
+        """Fit a function of the whole batch's policy to this machine's rows."""
+        return explore
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """If any machine fails inside, all raise the same error, and so stay in step."""
+        return contextlib.nullcontext()
+
+
+ALONE = Sharing()
+
+
+class Driver(abc.ABC):
     """Steps B environments that reset themselves. Masks are flat, and all arrays lead with B.
 
+    What is written here suits environments that are stepped from Python, in one process.
+
     Attributes:
-        compiled: The methods are pure JAX. Otherwise they step simulators, which keep the state.
-        parameters: The environment's numeric parameters as it was built, by name.
+        compiled: The methods are pure JAX.
+        parameters: The environment's numeric parameters, by name.
+        identity: Equal for two drivers that give the same programs, or None if that is unknown.
+        original: A user's simulator, if the other environments are copies of it.
     """
 
     spec: Spec
     num_envs: int
-    compiled: bool
     parameters: EnvParameters
+    identity: Hashable
+    compiled = False
+    compiler_effort = 1
+    sharing = ALONE
+    original: EnvSource = None
 
-    def using(self, parameters: EnvParameters) -> Self:
-        """Return this driver with other values, which may be traced, for its parameters."""
-        ...
+    # Stepping
 
-    def for_rollout(self, key: Key) -> Self:
-        """Return this driver with whatever it draws once for a whole rollout."""
-        ...
-
+    @abc.abstractmethod
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]: ...
 
-    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
-        """Turn keys [T] into all the randomness that one environment needs for T steps."""
-        ...
-
+    @abc.abstractmethod
     def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
         """Start a step, and return what `receive` needs to finish it."""
-        ...
 
+    @abc.abstractmethod
     def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
         """Return the new state, the step, and what the next decision sees.
 
         Where an episode ended, the step has its final observation and the other a new start.
         """
-        ...
+
+    @abc.abstractmethod
+    def example(self) -> TimeStep:
+        """Return a step [B] of zeros."""
+
+    @abc.abstractmethod
+    def render(self, state: EnvState) -> Numbers:
+        """Return the first environment's picture [height, width, 3], or None."""
+
+    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
+        """Turn keys [T] into all the randomness that one environment needs for T steps."""
+        return None
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         """Repeat a function that sends and receives, with the meaning of `jax.lax.scan`."""
-        ...
+        return self.on_own_rows(functools.partial(_python_scan, step), carry, inputs)
 
-    def render(self, state: EnvState) -> Numbers:
-        """Return the first environment's picture [height, width, 3], or None."""
-        ...
+    def cond(self, flag: jax.Array, if_true: Callable, if_false: Callable) -> PyTree:
+        """Call one of two functions that may reset, with the meaning of `jax.lax.cond`."""
+        return if_true() if self.sharing.as_on_first(flag) else if_false()
 
-    def close(self) -> None: ...
+    # Variants of a JAX environment's driver
+
+    def using(self, parameters: EnvParameters) -> Self:
+        """Return this driver with other values, which may be traced, for its parameters."""
+        return self
+
+    def for_rollout(self, key: Key) -> Self:
+        """Return this driver with whatever it draws once for a whole rollout."""
+        return self
+
+    def resized(self, num_envs: int) -> Self:
+        """Return this driver with that many environments, if more cost nothing to make."""
+        return self
+
+    def has_changed(self) -> bool:
+        """Whether the user's environment now computes something else than programs were told."""
+        return False
+
+    def stepwise(self) -> "Driver":
+        """Return a driver of the same episodes that Python can step."""
+        return self
+
+    # What simulators need, since they keep their state themselves
+
+    def use(self, index: int) -> None:
+        """Direct `reset` and `send` to one seed's environments."""
+        return None
+
+    def expose_info(self, keys: Sequence[str] = (), summed: Sequence[str] = ()) -> None:
+        """Fill `TimeStep.info` from now on."""
+        return None
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, steps and resets leave the environments alone."""
+        return contextlib.nullcontext()
+
+    def on_own_rows(self, loop: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+        """Run a scan on this machine's rows of `carry` [B] and `inputs` [T, B], and return all."""
+        return loop(carry, inputs)
+
+    def staggered_shares(self) -> list[slice]:
+        """Return each worker's environments, if from here on `exchange` can step them."""
+        return []
+
+    def exchange(self, action: Action, due: Sequence[int]) -> tuple[list[int], TimeStep, TimeStep]:
+        """Start a step in the workers that are `due`, and wait until any is done with one."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        return None
 
 
-def python_scan(step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+def _python_scan(step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
     """Do what `jax.lax.scan` does, with NumPy rows in and NumPy arrays out."""
     leaves, structure = jax.tree.flatten(jax.device_get(inputs))
     rows = []
     for row in zip(*leaves, strict=True):
         carry, output = step(carry, jax.tree.unflatten(structure, row))
         rows.append(output)
-    return carry, jax.tree.map(_stack_rows, *rows)
-
-
-def _stack_rows(*rows: Numbers) -> np.ndarray:
-    return np.array(list(map(np.asarray, rows)))
+    return carry, jax.tree.map(lambda *each: np.array(list(map(np.asarray, each))), *rows)

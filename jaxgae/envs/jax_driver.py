@@ -2,46 +2,33 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from gymnasium import Space
 
 from jaxgae.core import backend, masks, spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.programs import Fingerprint, Program, Tracer, identity_of, output_shapes
 from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree
-from jaxgae.envs.driver import python_scan
+from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree, Tree
+from jaxgae.envs.driver import Driver
 from jaxgae.envs.members import roster_of
-from jaxgae.envs.parameters import is_count, numeric_parameters, structure, with_parameters
+from jaxgae.envs.parameters import is_count, numeric_parameters, traceable, with_parameters
 from jaxgae.envs.protocol import Env, declared, render
 from jaxgae.envs.validation import conformed, warn_of_casts
 from jaxgae.envs.wrappers import TimeLimit, with_time_limit
 from jaxgae.estimators.decay import RewardAt
 
-Reset: TypeAlias = Callable[[Key], tuple[EnvState, TimeStep]]
-
-# No environment's stream has this number, so the pool shares no draws with one.
-_STREAM = 2**31
-
-
-def pooled(reset: Reset, size: int, key: Key) -> Reset:
-    """Draw `size` starts now, and return a reset that picks one of them at random."""
-    starts = jax.vmap(reset)(jax.random.split(jax.random.fold_in(key, _STREAM), size))
-    return jax.tree_util.Partial(_pick, starts)
-
-
-def _pick(starts: tuple[EnvState, TimeStep], key: Key) -> tuple[EnvState, TimeStep]:
-    index = jax.random.randint(key, (), 0, len(starts[1].duration))
-    return jax.tree.map(lambda leaf: leaf[index], starts)
-
-
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
 _LARGEST_BULK_RESET_BYTES = 512
+# No environment's stream has this number, so a pool of starts shares no draws with one.
+_POOL_STREAM = 2**31
 
 
 class KeyBits(Record):
@@ -58,7 +45,22 @@ class KeyBits(Record):
         return jax.random.wrap_key_data(self.bits, impl=self.generator)
 
 
-class JaxDriver:
+class Dynamics(NamedTuple):
+    """One environment as it was traced, which is all that any program sees of it.
+
+    `reset` and `step` take the parameters first. The other fields have only shapes.
+    """
+
+    parameters: EnvParameters
+    reset: Callable[..., tuple[EnvState, TimeStep]]
+    step: Callable[..., tuple[EnvState, TimeStep]]
+    fingerprints: tuple[Fingerprint | None, ...]
+    state: EnvState
+    start: TimeStep
+    timestep: TimeStep
+
+
+class JaxDriver(Driver):
     """`wrap` adds what a config asks for, so that parameters keep the bare environment's names."""
 
     compiled = True
@@ -71,57 +73,34 @@ class JaxDriver:
         wrap: Callable[[Env], Env] = with_time_limit,
         reset_pool: int | None = None,
     ) -> None:
-        self.num_envs, self.bare, self._wrap, self._env = num_envs, env, wrap, wrap(env)
+        self.num_envs, self.bare, self._wrap = num_envs, env, wrap
         self._pool_size = declared(env).reset_pool if reset_pool is None else reset_pool
         if self._pool_size and not is_count(self._pool_size):
             raise ConfigError(f"reset_pool must be a whole number, not {self._pool_size!r}")
-        self.pool: Reset | None = None
-        self.spec = _read_spec(self._env, reward_at, tuple(declared(env).critic_only))
-        self.parameters = self._traceable(numeric_parameters(env))
-        self._state_types, start, step = self._rehearsed(self.parameters)
+        self.compiler_effort = getattr(env, "compiler_effort", 1)
+        self._pool: tuple[EnvState, TimeStep] | None = None
+        self.spec = _read_spec(wrap(env), reward_at, tuple(declared(env).critic_only))
+        self._dynamics = dynamics = traceable(numeric_parameters(env), self._traced)
+        self.parameters = dynamics.parameters
         self.spec = dataclasses.replace(
-            self.spec, info=tuple(step.info), roster=roster_of(env, self.spec)
+            self.spec, info=tuple(dynamics.timestep.info), roster=roster_of(env, self.spec)
         )
-        leaves = jax.tree.leaves((self._state_types, start))
+        leaves = jax.tree.leaves((dynamics.state, dynamics.start))
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
         self._bulk_resets = size <= _LARGEST_BULK_RESET_BYTES and not self._pool_size
 
-    def using(self, parameters: EnvParameters) -> Self:
-        driver = copy.copy(self)
-        driver._env = self._wrap(with_parameters(self.bare, parameters))
-        return driver
+    @property
+    def identity(self) -> Hashable:  # type: ignore[override]
+        return identity_of(*self._dynamics.fingerprints, self.num_envs, self._pool_size or 0)
 
-    def for_rollout(self, key: Key) -> Self:
-        driver = copy.copy(self)
-        driver.pool = pooled(self._reset_one, self._pool_size, key) if self._pool_size else None
-        return driver
-
-    def resized(self, num_envs: int) -> Self:
-        driver = copy.copy(self)
-        driver.num_envs = num_envs
-        return driver
-
-    def shares_a_program_with(self, other: "JaxDriver") -> bool:
-        """Whether the two environments differ in nothing but the values of their parameters."""
-        first, second = (structure(each.bare, each.parameters) for each in (self, other))
-        try:
-            return first == second and self.spec == other.spec
-        except ValueError:  # JAX cannot compare static fields that hold arrays.
-            return False
-
-    def rehearse(self, parameters: EnvParameters, key: Key) -> tuple[EnvState, TimeStep, TimeStep]:
-        """Return a state, a start and a step of one environment, to be traced and not run."""
-
-        def zeros(leaf: spaces.Leaf) -> jax.Array:
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            return jnp.zeros(self.spec.member_shape + leaf.shape, dtype)
-
-        driver, action = self.using(parameters), spaces.map_leaves(zeros, self.spec.action_space)
-        state, start = driver._env.reset(key)
-        stepped, step = driver._step_one(jax.random.clone(key), state, action)
-        # The dtypes that steps keep: `reset` may give 0 for a later float.
-        state = jax.tree.map(lambda first, later: jnp.where(True, first, later), state, stepped)
-        return state, conformed(start.replace(info={}), self.spec), step
+    def has_changed(self) -> bool:
+        values = numeric_parameters(self.bare)
+        if not all(
+            np.array_equal(x, values.get(name, ()), True) for name, x in self.parameters.items()
+        ):
+            return True
+        traces = self._dynamics.fingerprints, self._traced(self.parameters).fingerprints
+        return any(a and b and a.equations != b.equations for a, b in zip(*traces, strict=True))
 
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         return jax.vmap(self._reset_one)(jax.random.split(key, self.num_envs))
@@ -132,14 +111,15 @@ class JaxDriver:
         return bits(step_keys), resets
 
     def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
-        return jax.vmap(self._step_one)(noise[0].keys(), state, action), noise[1]
+        step = jax.vmap(self._dynamics.step, (None, 0, 0, 0))
+        return step(self.parameters, noise[0].keys(), state, action), noise[1]
 
     def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
         (state, timestep), resets = pending
         done, going_on = timestep.terminated | timestep.truncated, _for_next_decision(timestep)
 
         def restarted() -> tuple[EnvState, PyTree]:
-            reset = jax.vmap(self.pool or self._reset_one)
+            reset = jax.vmap(self._pick_start if self._pool else self._reset_one)
             fresh, start = resets if self._bulk_resets else reset(resets.keys())
             return select(done, (fresh, _for_next_decision(start)), (state, going_on))
 
@@ -152,39 +132,120 @@ class JaxDriver:
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         return jax.lax.scan(step, carry, inputs)
 
-    def render(self, state: EnvState) -> Numbers:
-        return render(self._env, jax.tree.map(lambda leaf: leaf[0], state))
+    def cond(self, flag: jax.Array, if_true: Callable, if_false: Callable) -> PyTree:
+        return jax.lax.cond(flag, if_true, if_false)
 
-    def close(self) -> None:
-        """Pure environments hold nothing."""
+    def example(self) -> TimeStep:
+        step = self._dynamics.timestep
+        return jax.tree.map(lambda x: np.zeros((self.num_envs, *x.shape), x.dtype), step)
+
+    def render(self, state: EnvState) -> Numbers:
+        return render(self._wrap(self.bare), jax.tree.map(lambda leaf: leaf[0], state))
+
+    def using(self, parameters: EnvParameters) -> Self:
+        return _changed(self, parameters=parameters)
+
+    def for_rollout(self, key: Key) -> Self:
+        """Where a reset is expensive, all of a rollout's episodes start from one pool."""
+        if not self._pool_size:
+            return self
+        keys = jax.random.split(jax.random.fold_in(key, _POOL_STREAM), self._pool_size)
+        return _changed(self, _pool=jax.vmap(self._reset_one)(keys))
+
+    def resized(self, num_envs: int) -> Self:
+        return _changed(self, num_envs=num_envs)
+
+    def stepwise(self) -> Driver:
+        return Stepwise(self)
 
     def _reset_one(self, key: Key) -> tuple[EnvState, TimeStep]:
-        state, timestep = self._env.reset(key)
-        state = jax.tree.map(
-            lambda x, like: jnp.asarray(x).astype(like.dtype), state, self._state_types
-        )
-        return state, conformed(timestep.replace(info={}), self.spec)
+        state, timestep = self._dynamics.reset(self.parameters, key)
+        return jax.tree.map(lambda x, y: x.astype(y.dtype), state, self._dynamics.state), timestep
 
-    def _step_one(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
-        state, timestep = _pair(self._env.step(key, state, action))
-        return state, conformed(timestep, self.spec)
+    def _pick_start(self, key: Key) -> tuple[EnvState, TimeStep]:
+        index = jax.random.randint(key, (), 0, self._pool_size)
+        return jax.tree.map(lambda leaf: leaf[index], self._pool)
 
-    def _rehearsed(self, parameters: EnvParameters) -> tuple[EnvState, TimeStep, TimeStep]:
-        return jax.eval_shape(self.rehearse, parameters, jax.random.key(0))
+    def _traced(self, parameters: EnvParameters) -> Dynamics:
+        env, wrap, spec, traced = self.bare, self._wrap, self.spec, Tracer()
 
-    def _traceable(self, parameters: EnvParameters) -> EnvParameters:
-        """Leave out those that the environment needs as plain numbers, as in a Python `if`."""
+        def reset(parameters: EnvParameters, key: Key) -> tuple[EnvState, TimeStep]:
+            state, timestep = wrap(with_parameters(env, parameters)).reset(key)
+            return state, conformed(timestep.replace(info={}), spec)
 
-        def traces(chosen: EnvParameters) -> bool:
-            try:
-                self._rehearsed(chosen)
-            except Exception:  # If the parameters are not the cause, it is raised again later.
-                return False
-            return True
+        def step(parameters: EnvParameters, *arguments: PyTree) -> tuple[EnvState, TimeStep]:
+            state, timestep = _pair(wrap(with_parameters(env, parameters)).step(*arguments))
+            return state, conformed(timestep, spec)
 
-        if not parameters or traces(parameters):
-            return parameters
-        return {name: value for name, value in parameters.items() if traces({name: value})}
+        def action_shape(leaf: spaces.Leaf) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return jax.ShapeDtypeStruct(spec.member_shape + leaf.shape, dtype)
+
+        key = jax.eval_shape(jax.random.key, 0)
+        action = spaces.map_leaves(action_shape, spec.action_space)
+        resets, of_reset = traced(reset, parameters, key)
+        first, start = resets.eval_shape(parameters, key)
+        steps, of_step = traced(step, parameters, key, first, action)
+        later, timestep = steps.eval_shape(parameters, key, first, action)
+        state = jax.tree.map(_lasting_type, first, later)
+        if jax.tree.leaves(state) != jax.tree.leaves(first):
+            steps, of_step = traced(step, parameters, key, state, action)
+        return Dynamics(parameters, resets, steps, (of_reset, of_step), state, start, timestep)
+
+
+class Stepwise(Driver):
+    """A JAX environment stepped from Python, so that a plain function can choose its actions."""
+
+    def __init__(self, driver: JaxDriver) -> None:
+        self.spec, self.num_envs, self.parameters = driver.spec, driver.num_envs, driver.parameters
+        self.identity, self._driver, self._pool = driver.identity, driver, None
+
+        def step(parameters: EnvParameters, pool: PyTree, *arguments: PyTree) -> PyTree:
+            current = _changed(driver, parameters=parameters, _pool=pool)
+            return current.receive(current.send(*arguments))
+
+        def pool(parameters: EnvParameters, key: Key) -> PyTree:
+            return driver.using(parameters).for_rollout(key)._pool
+
+        self._step, self._draw = Program(step, self.identity), Program(pool, self.identity)
+
+    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
+        return self._driver.using(self.parameters).reset(key)
+
+    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
+        return self._driver.using(self.parameters).noise(step_keys, reset_keys)
+
+    def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
+        return self._step(self.parameters, self._pool, state, action, noise)
+
+    def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
+        return pending
+
+    def example(self) -> TimeStep:
+        return self._driver.example()
+
+    def render(self, state: EnvState) -> Numbers:
+        return self._driver.render(state)
+
+    def using(self, parameters: EnvParameters) -> Self:
+        return _changed(self, parameters=parameters)
+
+    def for_rollout(self, key: Key) -> Self:
+        return _changed(self, _pool=self._draw(self.parameters, key))
+
+
+def _changed(driver: Tree, **attributes: object) -> Tree:
+    other = copy.copy(driver)
+    vars(other).update(attributes)
+    return other
+
+
+def _lasting_type(first: jax.ShapeDtypeStruct, later: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Return the type that steps keep: `reset` may give 0 for a later float."""
+    dtype = (
+        first.dtype if first.dtype == later.dtype else jax.eval_shape(jnp.add, first, later).dtype
+    )
+    return jax.ShapeDtypeStruct(first.shape, dtype)
 
 
 def _read_spec(env: Env, reward_at: RewardAt | None, critic_only: tuple[str, ...]) -> Spec:
@@ -200,7 +261,7 @@ def _read_spec(env: Env, reward_at: RewardAt | None, critic_only: tuple[str, ...
         return tuple(None if field is None else () for field in (mask, start.deciding))
 
     found: list[Space] = []
-    mask, deciding = jax.eval_shape(given, jax.random.key(0))
+    mask, deciding = output_shapes(given, jax.random.key(0))
     return Spec(
         observation_space=env.observation_space,
         action_space=found[0],
@@ -228,52 +289,3 @@ def _pair(result: PyTree) -> tuple[EnvState, TimeStep]:
 def _for_next_decision(timestep: TimeStep) -> dict[str, PyTree]:
     names = "observation", "action_mask", "present", "deciding"
     return {name: getattr(timestep, name) for name in names}
-
-
-class Stepwise:
-    """A driver that gives the very episodes of the compiled one that it wraps."""
-
-    compiled = False
-
-    def __init__(self, driver: JaxDriver) -> None:
-        self.spec, self.num_envs, self.parameters = driver.spec, driver.num_envs, driver.parameters
-        self._driver, self._pool = driver, None
-
-        def step(parameters: EnvParameters, pool: Reset | None, *arguments: PyTree) -> PyTree:
-            own = driver.using(parameters)
-            own.pool = pool
-            return own.receive(own.send(*arguments))
-
-        self._step = jax.jit(step)
-        self._draw = jax.jit(lambda parameters, key: driver.using(parameters).for_rollout(key).pool)
-
-    def using(self, parameters: EnvParameters) -> Self:
-        other = copy.copy(self)
-        other.parameters = parameters
-        return other
-
-    def for_rollout(self, key: Key) -> Self:
-        other = copy.copy(self)
-        other._pool = self._draw(self.parameters, key)
-        return other
-
-    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
-        return self._driver.using(self.parameters).reset(key)
-
-    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
-        return self._driver.using(self.parameters).noise(step_keys, reset_keys)
-
-    def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
-        return self._step(self.parameters, self._pool, state, action, noise)
-
-    def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
-        return pending
-
-    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-        return python_scan(step, carry, inputs)
-
-    def render(self, state: EnvState) -> Numbers:
-        return self._driver.render(state)
-
-    def close(self) -> None:
-        self._driver.close()

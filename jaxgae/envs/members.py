@@ -11,6 +11,7 @@ from gymnasium import Space
 
 from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.programs import output_shapes
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
@@ -42,7 +43,7 @@ def stacker(env: EnvSource) -> Callable[[EnvSource], Env]:
             case [_, TimeStep() as start]:
                 found.append(roster.action_space_under(_masks(roster, start)))
 
-    jax.eval_shape(read_masks, jax.random.key(0))
+    output_shapes(read_masks, jax.random.key(0))
     return functools.partial(ByMember, roster=roster.with_action_space(found[-1]))
 
 

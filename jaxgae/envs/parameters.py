@@ -1,5 +1,6 @@
 """An environment's parameters: checked once, kept as pytree leaves, and traced through a run."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Self, TypeVar, dataclass_transform
@@ -10,8 +11,7 @@ import numpy as np
 from flax import struct
 
 from jaxgae.core.records import is_traced
-from jaxgae.core.types import EnvParameters, Numbers
-from jaxgae.envs.protocol import Env
+from jaxgae.core.types import EnvParameters, Numbers, PyTree
 
 Value = TypeVar("Value")
 
@@ -110,11 +110,11 @@ _MOST_ENTRIES = 10_000
 _TOLERANCE = 1e-3
 
 
-def numeric_parameters(env: Env) -> EnvParameters:
+def numeric_parameters(env: PyTree) -> EnvParameters:
     """Return the leaves by their dotted paths. An environment that is no pytree has none."""
     found = {
         name: leaf
-        for name, leaf in _named_leaves(env)
+        for name, leaf in named_leaves(env)
         if isinstance(leaf, float | np.generic | np.ndarray | jax.Array)
         if jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating)
         if np.size(leaf) <= _MOST_ENTRIES
@@ -123,7 +123,7 @@ def numeric_parameters(env: Env) -> EnvParameters:
         {k: x for k, x in found.items() if not isinstance(x, jax.Array)}
     )
     return {
-        name: (jnp if is_traced(leaf) else np).asarray(leaf, jnp.result_type(leaf))
+        name: (jnp if is_traced(leaf) else np).array(leaf, jnp.result_type(leaf))
         for name, leaf in found.items()
         if name not in delicate
     }
@@ -145,27 +145,31 @@ def _too_fine_for_float32(numbers: EnvParameters) -> set[str]:
     return {name for name, own in values.items() if np.isin(own, delicate[delicate != 1]).any()}
 
 
-def with_parameters(env: Env, parameters: EnvParameters) -> Env:
+def with_parameters(env: PyTree, parameters: EnvParameters) -> PyTree:
     if not parameters:
         return env
-    leaves = [parameters.get(name, leaf) for name, leaf in _named_leaves(env)]
+    leaves = [parameters.get(name, leaf) for name, leaf in named_leaves(env)]
     return jax.tree.unflatten(jax.tree.structure(env), leaves)
 
 
-def structure(env: Env, parameters: EnvParameters) -> list[Hashable]:
-    """Return what is equal for two environments that differ only in their parameters' values."""
+def traceable(parameters: EnvParameters, trial: Callable[[EnvParameters], Value]) -> Value:
+    """Return a trial with all the parameters but those needed as plain numbers, as in an `if`."""
 
-    def fixed(name: str, leaf: object) -> Hashable:
-        if name in parameters:
-            return parameters[name].shape, parameters[name].dtype
-        if isinstance(leaf, np.ndarray | np.generic | jax.Array):
-            return leaf.shape, leaf.dtype, np.asarray(leaf).tobytes()
-        return (type(leaf), leaf) if isinstance(leaf, str | int | float) else object()
+    def passes(name: str) -> bool:
+        with contextlib.suppress(Exception):  # With another cause, the last trial raises it again.
+            trial({name: parameters[name]})
+            return True
+        return False
 
-    return [jax.tree.structure(env), *(fixed(*entry) for entry in _named_leaves(env))]
+    if parameters:
+        with contextlib.suppress(Exception):
+            return trial(parameters)
+    return trial(
+        {name: x for name, x in parameters.items() if len(parameters) > 1 and passes(name)}
+    )
 
 
-def _named_leaves(env: Env) -> list[tuple[str, object]]:
+def named_leaves(env: PyTree) -> list[tuple[str, object]]:
     return [
         (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
         for path, leaf in jax.tree.leaves_with_path(env)

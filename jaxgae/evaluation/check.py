@@ -11,12 +11,15 @@ import numpy as np
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.types import Numbers
+from jaxgae.envs.driver import Driver
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.learners.collector import random_rollouts
+from jaxgae.learners.collector import Collector
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
 from jaxgae.learners.measures import describe_unreported
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.learners.transition import Rollout
+from jaxgae.models.agent import Agent
 from jaxgae.models.kinds import KindsAgent, kinds_of
 
 STEPS = 1000
@@ -87,6 +90,19 @@ def _spaces(algorithm: Algorithm) -> list[str]:
         f"actions {kind.agent.actions.space}"
         for names, kind in zip(kinds_of(agent) or (), agent.kinds, strict=True)
     ]
+
+
+def random_rollouts(driver: Driver, agent: Agent, steps: int) -> Callable[[], Rollout]:
+    """Return a function that takes the same random steps from the same reset at every call."""
+    collector = Collector(driver, PolicyActor(agent, "random"), steps)
+    weights_key, start_key, key = jax.random.split(jax.random.key(0), 3)
+    weights = jax.jit(agent.init)(weights_key)
+
+    def collect() -> Rollout:
+        start = collector.start(driver.parameters, start_key)
+        return collector(weights, driver.parameters, start, key)[1]
+
+    return jax.jit(collect) if collector.compiled else collect
 
 
 def _random_rows(algorithm: Algorithm) -> list[Rollout]:

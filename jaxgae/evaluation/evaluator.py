@@ -3,21 +3,23 @@
 from collections.abc import Callable, Collection
 from operator import itemgetter
 from types import MappingProxyType
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
-from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.evaluation.scores import Evaluation, Ratio
-from jaxgae.learners.collector import Chooser, Position, collector_for
+from jaxgae.learners.actors import Actor
+from jaxgae.learners.collector import Collector, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
 from jaxgae.learners.measures import Measure, Measures, describe_unreported
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.agent import Weights
 
 # Steps between two looks at whether the episodes are over. A simulator's spare ones are dear.
 _JAX_BLOCK, _SIMULATOR_BLOCK = 100, 10
@@ -89,26 +91,24 @@ class Evaluator:
     def __init__(
         self,
         driver: Driver,
-        agent: Agent,
+        actor: Actor,
         episodes: int | None,
         max_steps: int,
-        chooser: Chooser = "greedy",
         measures: Measures = MappingProxyType({}),
         warmup_steps: int = 0,
     ) -> None:
+        agent = actor.agent
         self.doubts: dict[str, None] = {}
         self.heard: set[Measure] = set()
         self._exactly, self._measures = bool(episodes), measures
         self._space, self._warmup_steps = agent.observation_space, warmup_steps
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
-        if isinstance(driver, JaxDriver):
-            driver = driver.resized(episodes)
+        driver = driver.resized(episodes)
         self._rounds = np.diff([*range(0, episodes, driver.num_envs), episodes]).tolist()
         self._max_steps = max(max_steps, driver.spec.max_episode_steps or 0)
         self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
-        collector = collector_for(driver, agent, self._block_steps, chooser)
+        collector = Collector(driver, actor, self._block_steps)
 
-        @jax.jit
         def read(rows: Rollout) -> PyTree:
             endings = rows.timestep.terminated, rows.done
             amounts = rows.total_reward, rows.step_counts, rows.timestep.duration, *endings
@@ -124,20 +124,32 @@ class Evaluator:
         def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
             rollout_key, key = jax.random.split(key)
             at, rows = collector(weights, parameters, at, rollout_key)
-            return at, key, read(rows)
+            return at, key, self._read(rows)
 
-        self._start, self._block = start, block
-        self._starts, self._blocks = jax.jit(jax.vmap(start)), jax.jit(jax.vmap(block))
-        self.rows_per_block = self._block_steps * driver.num_envs * (driver.spec.members or 1)
+        def starts(*arguments: PyTree) -> PyTree:
+            return jax.vmap(start)(*arguments)
+
+        def blocks(*arguments: PyTree) -> PyTree:
+            return jax.vmap(block)(*arguments)
+
+        reads = collector.identity, tuple(measures.items())
+        self._starts, self._blocks = Program(starts, *reads), Program(blocks, *reads)
+        self._start: Any = start
+        self._block: Any = block
+        self._read: Callable[[Rollout], PyTree] = read
         if driver.compiled:
-            self._start = jax.jit(start, compiler_options=compiler_options(0))
+            self._start = Program(start, *reads, compiler_options=compiler_options(0))
         if collector.compiled:
-            self._block = jax.jit(block, compiler_options=compiler_options(1))
+            self._block = Program(block, *reads, compiler_options=compiler_options(1))
+        else:
+            self._read = Program(read, *reads)
+        self._is_compiled = collector.compiled
+        self.rows_per_block = self._block_steps * driver.num_envs * (driver.spec.members or 1)
 
     def rehearse(self, weights: Weights, parameters: EnvParameters, key: Key) -> None:
         """Trace a JAX environment's evaluation, which fails now if it ever will."""
-        position, key = jax.eval_shape(self._start, parameters, key)
-        jax.eval_shape(self._block, weights, parameters, position, key)
+        if self._is_compiled:
+            self._block.trace(weights, parameters, *self._start.trace(parameters, key).out_info)
 
     def __call__(
         self,

@@ -7,10 +7,11 @@ import numpy as np
 from PIL import Image
 
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.programs import Program
 from jaxgae.core.types import Key, PyTree
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.collector import Chooser, collector_for
-from jaxgae.models.agent import Agent
+from jaxgae.learners.actors import Actor
+from jaxgae.learners.collector import Collector
 from jaxgae.storage.folder import replacing
 
 _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
@@ -18,15 +19,14 @@ _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 
 def film(
     driver: Driver,
-    agent: Agent,
+    actor: Actor,
     weights: PyTree,
-    chooser: Chooser,
     key: Key,
     path: Path,
 ) -> None:
     """Draw the state at each decision of the first environment's first episode."""
-    collector = collector_for(driver, agent, 1, chooser)
-    step = jax.jit(collector.__call__) if collector.compiled else collector
+    collector = Collector(driver, actor, 1)
+    step = Program(collector.__call__, collector.identity) if collector.compiled else collector
     start_key, *keys = jax.random.split(key, 1 + _MOST_FRAMES)
     position, frames = collector.start(driver.parameters, start_key), []
     for step_key in keys:

@@ -1,48 +1,60 @@
 """Collecting and learning, joined into one pure step for any learner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.core import backend, collectives
-from jaxgae.core.types import EnvParameters, Key, Metrics, PerEnv, Statistics
+from jaxgae.core.programs import Program, identity_of
+from jaxgae.core.records import is_traced
+from jaxgae.core.types import EnvParameters, Key, Metrics, PerEnv, PyTree, Statistics
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import KeyBits
-from jaxgae.learners.collector import collector_for
+from jaxgae.learners.actors import PolicyActor
+from jaxgae.learners.collector import Collector, Position
 from jaxgae.learners.faults import first_fault, first_stray
 from jaxgae.learners.learner import Learner
 from jaxgae.learners.measures import figure_metrics, initial_figures
 from jaxgae.learners.metrics import episode_metrics, initial_totals
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.agent import Agent, Weights
-from jaxgae.policies.policy import Policy
+from jaxgae.models.agent import Weights
+from jaxgae.policies.policy import Policy, policy_of
 
 
 class Algorithm:
     """`init(key) -> state` and `step(state) -> (state, metrics)`: pure, to jit, scan or vmap.
 
     A run's seeds take `starts` in turn, and `init` takes the first unless it is given one.
-    `vmappable` is False where a user's function may call the host in ways that vmap refuses.
     """
 
-    def __init__(
-        self,
-        driver: Driver,
-        learner: Learner,
-        starts: Sequence[Start],
-        vmappable: bool,
-        as_policy: Callable[[Agent, Weights], Policy] = Policy,
-    ) -> None:
-        self.driver, self.learner, self.starts, self.vmappable = driver, learner, starts, vmappable
-        self.agent, self.settings = learner.setup.agent, learner.setup.settings
-        self.measures, self._as_policy = learner.setup.measures, as_policy
-        # With simulators `step` runs in Python, around this one compiled piece.
-        options = None if driver.compiled else backend.compiler_options(1)
-        self._compiled_learn = jax.jit(self._learn, compiler_options=options)
+    def __init__(self, driver: Driver, learner: Learner, starts: Sequence[Start]) -> None:
+        self.driver, self.learner, self.starts = driver, learner, starts
+        setup = learner.setup
+        self.agent, self.settings, self.measures = setup.agent, setup.settings, setup.measures
+        self._collector, self.identity = (
+            setup.collector,
+            identity_of(learner.identity, setup.collector.identity),
+        )
+        # Where Python takes the steps, these are the compiled pieces around them.
+        quick, careful = (
+            {} if driver.compiled else {"compiler_options": backend.compiler_options(effort)}
+            for effort in (0, 1)
+        )
+        self._weights_program = Program(self.agent.init, self.agent.identity, **quick)
+        self._first_program = Program(self._first_state, self.identity, **quick)
+        self._learn_program = Program(self._learn, self.identity, **careful)
+
+    def __repr__(self) -> str:
+        settings, spec = self.settings, self.driver.spec
+        team = f", for a team of {spec.members}" if spec.members else ""
+        return (
+            f"Algorithm({self.learner.name}, {settings.objective} objective{team}: a step takes "
+            f"{settings.rollout_steps} steps of {settings.num_envs} environments, from "
+            f"{spec.observation_space} to {spec.action_space})"
+        )
 
     @property
     def steps_per_iteration(self) -> int:
@@ -57,54 +69,47 @@ class Algorithm:
     def init(self, key: Key, start: Start | None = None) -> State:
         """Return the state before any learning."""
         start = self.starts[0] if start is None else start
-        weights_key, env_key, key = jax.random.split(key, 3)
-        weights = jax.tree.map(jnp.asarray, start.weights) or jax.jit(self.agent.init)(weights_key)
+        weights_key, env_key, key = _three_keys(key)
+        weights = start.weights or self._weights_program(weights_key)
         if self.settings.warmup_steps:
             warmup_key, key = jax.random.split(key)
             weights = self._warmed_up(weights, start.env_parameters, warmup_key)
-        position = self.learner.setup.collector.start(start.env_parameters, env_key)
-        if not (start.weights or self.settings.warmup_steps):
-            seen = position.context.observation, position.context.observed
-            weights = weights.replace(
-                statistics=self.agent.encoder.provisional(weights.statistics, *seen)
-            )
-        hyper = jax.tree.map(jnp.float32, start.hyperparameters)
-        state = State(
-            params=weights.params,
-            optimizer=self.learner.setup.optimizer.init(weights.params, hyper),
-            units=weights.units,
-            shared=None,
-            per_environment=None,
-            hyperparameters=hyper,
-            env_parameters=jax.tree.map(jnp.asarray, start.env_parameters),
-            statistics=weights.statistics,
-            position=position,
-            episode_totals=self._no_totals(),
-            iteration=jnp.int32(0),
-            key=key,
-        )
-        return self.learner.init(state)
+        position = self._collector.start(start.env_parameters, env_key)
+        first_state = self._first_state if is_traced(key) else self._first_program
+        return first_state(start, weights, position, key)
 
     def step(self, state: State) -> tuple[State, Metrics]:
         """Collect one rollout and learn from it."""
         collect_key, learn_key, key = _three_keys(state.key)
         position, rollout = self.learner.collect(state.replace(key=collect_key))
-        state = state.replace(position=position, key=key)
-        state, metrics, due = self._compiled_learn(state, rollout, learn_key)
-        if not self.settings.restarts:
+        learn = self._learn if is_traced(key) else self._learn_program
+        state, metrics, restart = learn(
+            state.replace(position=position, key=key), rollout, learn_key
+        )
+        if restart is None:
             return state, metrics
-        if isinstance(self.driver, SimulatorDriver):
-            due = self.driver.sharing.as_on_first(due)
-            return self.restart_episodes(state) if due else state, metrics
-        env_key, key = jax.random.split(state.key)
-        # Under vmap both branches get every argument, which JAX would take for a key's reuse.
-        state, bits = state.replace(key=key), KeyBits.of(env_key)
-        fresh = jax.lax.cond(
+        due, bits = restart
+        fresh = self.driver.cond(
             due,
             lambda: self._restarted(state, bits.keys()).of_environments,
             lambda: state.of_environments,
         )
         return state.replace(**fresh), metrics
+
+    def rehearse(self) -> None:
+        """Trace an iteration on blank steps, so that a part that does not fit is named now."""
+
+        def iteration(start: Start, key: Key) -> PyTree:
+            example = self._collector.example()
+            weights_key, learn_key, key = jax.random.split(key, 3)
+            position = Position(env=None, context=example.context)
+            state = self._first_state(start, self.agent.init(weights_key), position, key)
+            policy = self.agent.outputs(state.weights, example.context, with_critic=False).policy
+            steps = self.settings.rollout_steps
+            rollout = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps, *x.shape)), example)
+            return self.learner.explore(state, policy), self._learn(state, rollout, learn_key)
+
+        jax.eval_shape(iteration, self.starts[0], jax.random.key(0))
 
     def policy(self, state: State) -> Policy:
         """Return the policy of one state, as `train` and `load_policy` give it."""
@@ -113,15 +118,37 @@ class Algorithm:
                 f"this is a batch of states of shape {state.iteration.shape}: "
                 "pick one with jax.tree.map(lambda x: x[i], states)"
             )
-        return self._as_policy(self.agent, state.weights)
+        return policy_of(self.agent, state.weights)
 
     def restart_episodes(self, state: State) -> State:
         """Reset every environment, and keep all that has been learned."""
         env_key, key = jax.random.split(state.key)
         return self._restarted(state.replace(key=key), env_key)
 
+    def _first_state(self, start: Start, weights: Weights, position: Position, key: Key) -> State:
+        start, weights = jax.tree.map(jnp.asarray, (start, weights))
+        if not (start.weights or self.settings.warmup_steps):
+            seen = position.context.observation, position.context.observed
+            statistics = self.agent.encoder.provisional(weights.statistics, *seen)
+            weights = weights.replace(statistics=statistics)
+        state = State(
+            params=weights.params,
+            optimizer=self.learner.setup.optimizer.init(weights.params, start.hyperparameters),
+            units=weights.units,
+            shared=None,
+            per_environment=None,
+            hyperparameters=start.hyperparameters,
+            env_parameters=start.env_parameters,
+            statistics=weights.statistics,
+            position=position,
+            episode_totals=self._no_totals(),
+            iteration=jnp.int32(0),
+            key=key,
+        )
+        return self.learner.init(state)
+
     def _restarted(self, state: State, key: Key) -> State:
-        position = self.learner.setup.collector.start(state.env_parameters, key)
+        position = self._collector.start(state.env_parameters, key)
         fresh = position, self._no_totals()
         if collectives.devices() > 1:
             own = collectives.numbering(len(state.position.context.first))
@@ -129,7 +156,10 @@ class Algorithm:
         state = state.replace(position=fresh[0], episode_totals=fresh[1])
         return state.replace(per_environment=self.learner.init(state).per_environment)
 
-    def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics, jax.Array]:
+    def _learn(
+        self, state: State, rollout: Rollout, key: Key
+    ) -> tuple[State, Metrics, tuple[jax.Array, KeyBits] | None]:
+        """The third result says whether the episodes are to restart, and with which key."""
         hyper = state.hyperparameters.scheduled(self.settings, state.iteration)
         learned, metrics = self.learner.learn(
             state.replace(hyperparameters=hyper, key=key), rollout
@@ -154,7 +184,12 @@ class Algorithm:
             "stray_part": first_stray(self.agent.observation_space, rollout),
             "fault": jnp.where(fault[0] >= 0, fault, metrics.get("fault", fault)),
         }
-        return state, metrics, is_restart_due(rollout, totals["episode_steps"], state.iteration)
+        if not self.settings.restarts:
+            return state, metrics, None
+        due = _is_restart_due(rollout, totals["episode_steps"], state.iteration)
+        env_key, key = jax.random.split(state.key)
+        # Under vmap both branches get every argument, which JAX would take for a key's reuse.
+        return state.replace(key=key), metrics, (due, KeyBits.of(env_key))
 
     def _no_totals(self) -> Metrics:
         count = self.driver.num_envs
@@ -163,7 +198,8 @@ class Algorithm:
     def _warmed_up(self, weights: Weights, parameters: EnvParameters, key: Key) -> Weights:
         """Start the observation statistics from random actions, which never feed an update."""
         start_key, key = jax.random.split(key)
-        collector = collector_for(self.driver, self.agent, self.settings.warmup_steps, "random")
+        actor = PolicyActor(self.agent, "random")
+        collector = Collector(self.driver, actor, self.settings.warmup_steps)
         _, rollout = collector(weights, parameters, collector.start(parameters, start_key), key)
         return weights.replace(statistics=self._observed(weights.statistics, rollout))
 
@@ -184,8 +220,13 @@ _WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.2, 1024)
 _STANDARD_ERRORS = 3
 
 
-def is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:
-    """`ages` are the steps of each episode, and `iterations` the rollouts, with this one."""
+def _is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:
+    """Whether to start every episode afresh, so as not to inherit an early policy's mess.
+
+    Random actions let queues and stocks run away. There the critic cannot tell one action from
+    another, and a better policy might need most of the run to work off the backlog. `ages` are the
+    steps of each episode, and `iterations` the rollouts, with this one.
+    """
     steps, oldest = (
         iterations.astype(jnp.float32) * len(rollout.done),
         -collectives.least(-ages.max()),

@@ -1,28 +1,25 @@
 """The one rollout, for training, imitation and evaluation alike."""
 
 import functools
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.core import collectives
+from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import Record, select, spread
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.transfers import Crossing, host, on_device
-from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Tree
+from jaxgae.core.transfers import PackedProgram, host, on_device
+from jaxgae.core.types import EnvParameters, EnvState, Key, Noise, PyTree, Tree
 from jaxgae.envs.driver import Driver
-from jaxgae.envs.jax_driver import JaxDriver, Stepwise
-from jaxgae.learners.transition import Rollout
-from jaxgae.models.actions import Exploration
-from jaxgae.models.agent import Agent, Choice, Context, Weights
-from jaxgae.policies.rules import Rule
+from jaxgae.learners.actors import Actor
+from jaxgae.learners.transition import Rollout, Transition, undecided
+from jaxgae.models.agent import Choice, Context
 
-# The weights, and what a learner makes of the policy to explore.
-Actor = tuple[Weights, jax.tree_util.Partial | None]
+# Some environments, or those at one step.
+Place = slice | tuple[int, slice]
 
 
 class Position(Record):
@@ -33,70 +30,82 @@ class Position(Record):
 
 
 class Collector:
-    """Runs an agent in a batch of environments for `steps` steps at a time.
+    """Runs an actor in a batch of environments, for `steps` steps at a time.
 
-    Where it is `compiled`, its methods are pure JAX.
+    Where both are `compiled`, its methods are pure JAX. Otherwise Python takes the steps.
     """
 
-    def __init__(self, driver: Driver, agent: Agent, steps: int, exploration: Exploration) -> None:
-        self._driver, self._agent, self._steps = driver, agent, steps
-        self.compiled = driver.compiled
-        self._noise = jax.jit(self._draw_noise, static_argnums=2)
-
-        def decide(actor: Actor, context: Context, noise: Noise) -> Choice:
-            weights, explore = actor
-            return agent.decide(weights, context, noise, exploration, explore)
-
-        self._decide: Callable[..., Choice] = jax.jit(decide) if self.compiled else Crossing(decide)
+    def __init__(self, driver: Driver, actor: Actor, steps: int) -> None:
+        self._driver = driver = driver if actor.compiled else driver.stepwise()
+        self.actor, self._steps, self.compiled = actor, steps, driver.compiled
+        self._decide: Callable[..., Choice] = actor
+        self._noise: Callable[..., Noise] = self._draw_noise
         self._follow: Callable[..., tuple[TimeStep, Context]] = self._following
-        # For one agent it only moves arrays around. Otherwise the CPU saves a second crossing.
-        if not self.compiled and (driver.spec.members or driver.spec.fillers):
-            follow = Crossing(lambda _, *given: self._following(*given), host())
+        if self.compiled:
+            return
+        self._noise = Program(self._draw_noise, self.identity)
+        if actor.compiled:
+            self._decide = PackedProgram(actor.__call__, actor.identity)
+        # For one agent it only moves arrays around. Otherwise the CPU saves a second transfer.
+        if driver.spec.members or driver.spec.fillers:
+            follow = PackedProgram(lambda _, *x: self._following(*x), self.identity, device=host())
             self._follow = functools.partial(follow, None)
+
+    @property
+    def identity(self) -> Hashable:
+        spec = self._driver.spec
+        layout = spec.members, spec.fillers, self._steps
+        return identity_of(self._driver.identity, self.actor.identity, layout)
+
+    def with_actor(self, actor: Actor) -> "Collector":
+        return Collector(self._driver, actor, self._steps)
 
     def start(self, parameters: EnvParameters, key: Key) -> Position:
         env, timestep = self._driver.using(parameters).reset(key)
-        context = self._agent.start(timestep)
-        real = context.first if self._driver.spec.fillers else None
-        return Position(env=env, context=context.replace(real=real))
+        return Position(env=env, context=self._first_context(timestep))
 
     def __call__(
-        self,
-        weights: Weights,
-        parameters: EnvParameters,
-        position: Position,
-        key: Key,
-        explore: jax.tree_util.Partial | None = None,
+        self, given: PyTree, parameters: EnvParameters, position: Position, key: Key
     ) -> tuple[Position, Rollout]:
+        """`given` is what the actor needs, such as its weights."""
         driver = self._driver.using(parameters).for_rollout(key)
-        actor = (weights, explore) if self.compiled else on_device((weights, explore))
-        noise = self._noise(parameters, key, len(position.context.first))
-        return self._repeat(driver, actor, position, noise)
+        given = given if self.compiled else on_device(given)
+        noise = self._noise(parameters, key, position.context.first)
 
-    def _repeat(
-        self, driver: Driver, actor: Actor, position: Position, noise: Noise
-    ) -> tuple[Position, Rollout]:
-        def step(position: Position, noise: Noise) -> tuple[Position, Rollout]:
+        def step(position: Position, noise: Noise) -> tuple[Position, Transition]:
             context, (action_noise, env_noise) = position.context, noise
-            choice = self._decide(actor, context, action_noise)
+            choice = self._decide(given, context, action_noise)
             pending = driver.send(position.env, choice.action, env_noise)
             return self._recorded(context, choice, *driver.receive(pending))
 
-        return driver.scan(step, position, noise)
+        if len(shares := driver.staggered_shares()) > 1:
+            loop = functools.partial(self._staggered, driver, shares, given)
+            position, rollout = driver.on_own_rows(loop, position, noise)
+        else:
+            position, rollout = driver.scan(step, position, noise)
+        return position, self._standing_alone(rollout, position.context)
 
-    def _recorded(
-        self, context: Context, choice: Choice, env: EnvState, timestep: TimeStep, seen: TimeStep
-    ) -> tuple[Position, Rollout]:
-        timestep, following = self._follow(context, choice, timestep, seen)
-        return Position(env=env, context=following), Rollout(
+    def example(self) -> Transition:
+        """Return a transition [B] of zeros."""
+        step, actions = self._driver.example(), self.actor.agent.actions
+        context = self._first_context(step)
+        sample = actions.zeros(context.first.shape)
+        transition = Transition(
             context=context,
-            action=choice.action,
-            sample=choice.sample,
-            log_prob=choice.log_prob,
-            timestep=timestep,
+            action=actions.to_action(sample),
+            sample=sample,
+            log_prob=jnp.zeros(context.first.shape, jnp.float32),
+            timestep=step,
+            next_memory=context.memory,
+            next_previous=context.previous,
         )
+        return jax.tree.map(jnp.zeros_like, transition)
 
-    def _draw_noise(self, parameters: EnvParameters, key: Key, num_envs: int) -> Noise:
+    def _first_context(self, timestep: TimeStep) -> Context:
+        context = self.actor.agent.start(timestep)
+        return context.replace(real=context.first if self._driver.spec.fillers else None)
+
+    def _draw_noise(self, parameters: EnvParameters, key: Key, rows: jax.Array) -> Noise:
         """Random numbers are far cheaper in bulk than one step at a time.
 
         Each environment has its own stream, which is the same on whichever device it runs.
@@ -106,9 +115,23 @@ class Collector:
         def draw(env: jax.Array) -> Noise:
             keys = jax.random.split(jax.random.fold_in(key, env), 1 + 2 * steps)
             env_noise = driver.noise(keys[1 : 1 + steps], keys[1 + steps :])
-            return self._agent.actions.noise(keys[0], (steps, *driver.spec.member_shape)), env_noise
+            return self.actor.agent.actions.noise(
+                keys[0], (steps, *driver.spec.member_shape)
+            ), env_noise
 
-        return jax.vmap(draw, out_axes=1)(collectives.numbering(num_envs))
+        return jax.vmap(draw, out_axes=1)(collectives.numbering(len(rows)))
+
+    def _recorded(
+        self, context: Context, choice: Choice, env: EnvState, timestep: TimeStep, seen: TimeStep
+    ) -> tuple[Position, Transition]:
+        timestep, following = self._follow(context, choice, timestep, seen)
+        return Position(env=env, context=following), Transition(
+            context=context,
+            action=choice.action,
+            sample=choice.sample,
+            log_prob=choice.log_prob,
+            timestep=timestep,
+        )
 
     def _following(
         self, context: Context, choice: Choice, timestep: TimeStep, seen: TimeStep
@@ -120,7 +143,7 @@ class Collector:
             first, real = first | ~context.real, ~first
         if self._driver.spec.members:
             timestep = _blanked(timestep, context.present)
-            first = spread(first, reward) | _undecided(context, timestep)
+            first = spread(first, reward) | undecided(context, timestep)
             # What a member has earned and how long it has waited add up until it decides again.
             before = select(~context.deciding, context.previous)
             reward = timestep.reward + timestep.group_reward[..., None] + before.get("reward", 0)
@@ -130,50 +153,58 @@ class Collector:
             action_mask=seen.action_mask,
             first=first,
             memory=choice.memory,
-            previous=self._agent.previous(choice.sample, reward, duration),
+            previous=self.actor.agent.previous(choice.sample, reward, duration),
             present=seen.present,
             deciding=seen.deciding,
             real=real,
         ).blanked()
 
+    def _standing_alone(self, rollout: Rollout, last: Context) -> Rollout:
+        """Give each row what the next one starts from, at once rather than at every step."""
+        xp, timestep = jnp if self.compiled else np, rollout.timestep
 
-def random_rollouts(driver: Driver, agent: Agent, steps: int) -> Callable[[], Rollout]:
-    """Return a function that takes the same random steps from the same reset at every call."""
-    collector = Collector(driver, agent, steps, "random")
-    weights_key, start_key, key = jax.random.split(jax.random.key(0), 3)
-    weights = jax.jit(agent.init)(weights_key)
+        def shifted(name: str) -> PyTree:
+            both = getattr(rollout.context, name), getattr(last, name)
+            return jax.tree.map(lambda rows, end: xp.concatenate([rows[1:], end[None]]), *both)
 
-    def collect() -> Rollout:
-        start = collector.start(driver.parameters, start_key)
-        return collector(weights, driver.parameters, start, key)[1]
+        if timestep.action_mask is None and (mask := shifted("action_mask")) is not None:
+            ended = xp.expand_dims(rollout.done, tuple(range(2, mask.ndim)))
+            timestep = timestep.replace(action_mask=mask | ended)  # A simulator gives none there.
+        return rollout.replace(
+            timestep=timestep, next_memory=shifted("memory"), next_previous=shifted("previous")
+        )
 
-    return jax.jit(collect) if driver.compiled else collect
+    def _staggered(
+        self,
+        driver: Driver,
+        shares: list[slice],
+        given: PyTree,
+        position: Position,
+        noise: Noise,
+    ) -> tuple[Position, Rollout]:
+        """Let workers wait for each other only at the end of a rollout, and give the same rows.
 
-
-def next_contexts(rollout: Rollout, last: Context) -> Context:
-    """Return contexts [T, B] of the states that the steps led to, as if no episode had ended.
-
-    `last` is the context after the final row. After an ending, what counts is the final
-    observation, seen with the memory from before the reset.
-    """
-    before, timestep = rollout.context, rollout.timestep
-    after = jax.tree.map(lambda x, end: jnp.concatenate([x[1:], end[None]]), before, last)
-    mask = timestep.action_mask
-    if mask is None and after.action_mask is not None:  # A simulator gives none at an ending.
-        mask = select(rollout.done, jnp.ones_like(after.action_mask), after.action_mask)
-    alone = timestep.present is None
-    return after.replace(
-        observation=timestep.observation,
-        action_mask=mask,
-        first=jnp.zeros_like(after.first) if alone else _undecided(before, timestep),
-        present=timestep.present,
-        deciding=timestep.deciding,
-    )
-
-
-def _undecided(before: Context, timestep: TimeStep) -> jax.Array:
-    """Who has made no decision since joining."""
-    return ~timestep.present | (before.first & ~before.deciding)
+        Timing cannot reach a result: the actor always runs on the whole batch, each environment
+        keeps its row and its noise, and only the rows that were due are used.
+        """
+        context, noise = jax.tree.map(np.array, (position.context, noise[0]))
+        current = jax.tree.map(lambda x: x[0].copy(), noise)
+        choice = jax.tree.map(np.array, self._decide(given, context, current))
+        taken, due, rollout = [0] * len(shares), [*range(len(shares))], None
+        while min(taken) < self._steps:
+            done, *steps = driver.exchange(choice.action, due)
+            following, rows = self._recorded(context, choice, None, *steps)
+            rollout = rollout or _room_for(rows, self._steps)
+            _copy(rows, rollout, [(shares[i], (taken[i], shares[i])) for i in done])
+            _copy(following.context, context, [(shares[i], shares[i]) for i in done])
+            for index in done:
+                taken[index] += 1
+            if due := [index for index in done if taken[index] < self._steps]:
+                _copy(noise, current, [((taken[i], shares[i]), shares[i]) for i in due])
+                chosen = self._decide(given, context, current)
+                _copy(chosen, choice, [(shares[i], shares[i]) for i in due])
+        assert rollout
+        return Position(env=None, context=context), rollout
 
 
 def _blanked(timestep: TimeStep, was_present: jax.Array) -> TimeStep:
@@ -189,55 +220,6 @@ def _blanked(timestep: TimeStep, was_present: jax.Array) -> TimeStep:
     )
 
 
-# Some environments, or those at one step.
-Place = slice | tuple[int, slice]
-
-
-class StaggeredCollector(Collector):
-    """Workers wait for each other only at the end of a rollout, and give the very same rows.
-
-    Timing cannot reach a result: the policy always runs on the whole batch, each environment keeps
-    its row and its own noise, and only the rows that were due are used.
-    """
-
-    def _repeat(
-        self, driver: Driver, actor: Actor, position: Position, noise: Noise
-    ) -> tuple[Position, Rollout]:
-        assert isinstance(driver, SimulatorDriver)
-        actor = actor[0], driver.sharing.narrowed(actor[1])
-        if len(shares := driver.staggered_shares()) < 2:
-            return super()._repeat(driver, actor, position, noise)
-        loop = functools.partial(self._staggered, driver, shares, actor)
-        return driver.on_own_rows(loop, position, noise)
-
-    def _staggered(
-        self,
-        driver: SimulatorDriver,
-        shares: list[slice],
-        actor: Actor,
-        position: Position,
-        noise: Noise,
-    ) -> tuple[Position, Rollout]:
-        context, noise = jax.tree.map(np.array, (position.context, noise[0]))
-        current = jax.tree.map(lambda x: x[0].copy(), noise)
-        choice = jax.tree.map(np.array, self._decide(actor, context, current))
-        taken, due, rollout = [0] * len(shares), [*range(len(shares))], None
-        while min(taken) < self._steps:
-            done, *steps = driver.exchange(choice.action, due)
-            following, rows = self._recorded(context, choice, None, *steps)
-            rollout = rollout or _room_for(rows, self._steps)
-            _copy(rows, rollout, [(shares[i], (taken[i], shares[i])) for i in done])
-            _copy(following.context, context, [(shares[i], shares[i]) for i in done])
-            for index in done:
-                taken[index] += 1
-            if due := [index for index in done if taken[index] < self._steps]:
-                _copy(noise, current, [((taken[i], shares[i]), shares[i]) for i in due])
-                chosen = self._decide(actor, context, current)
-                _copy(chosen, choice, [(shares[i], shares[i]) for i in due])
-        assert rollout
-        return Position(env=None, context=context), rollout
-
-
 def _room_for(rows: Tree, steps: int) -> Tree:
     return jax.tree.map(lambda x: np.empty((steps, *x.shape), x.dtype), rows)
 
@@ -247,40 +229,3 @@ def _copy(source: Tree, target: Tree, moves: list[tuple[Place, Place]]) -> None:
     for new, old in zip(jax.tree.leaves(source), jax.tree.leaves(target), strict=True):
         for start, end in moves:
             old[end] = new[start]
-
-
-class RuleCollector(Collector):
-    """The agent looks on, so its memory keeps up. One without a memory needs no weights."""
-
-    def __init__(self, driver: Driver, agent: Agent, steps: int, rule: Rule) -> None:
-        stepped = Stepwise(driver) if isinstance(driver, JaxDriver) else driver
-        super().__init__(stepped, agent, steps, "greedy")
-        remembers = agent.has_memory
-
-        @Crossing
-        def as_choice(weights: Weights, context: Context, action: Action) -> Choice:
-            sample, memory = agent.actions.to_sample(action, context.first.shape), context.memory
-            if remembers:
-                memory = agent.outputs(weights, context, with_critic=False).memory
-            if agent.architecture.members:
-                in_progress = select(~context.first, context.previous["action"])
-                sample = select(context.deciding, sample, in_progress)
-                action = select(context.deciding, action, agent.actions.to_action(sample))
-            certain = jnp.zeros(context.first.shape, jnp.float32)
-            return Choice(action=action, sample=sample, log_prob=certain, memory=memory)
-
-        def decide(actor: Actor, context: Context, noise: Noise) -> Choice:
-            return as_choice(actor[0], context, rule(context))
-
-        self._decide = decide
-
-
-Chooser: TypeAlias = Exploration | Rule
-
-
-def collector_for(driver: Driver, agent: Agent, steps: int, chooser: Chooser) -> Collector:
-    if isinstance(chooser, Rule):
-        return RuleCollector(driver, agent, steps, chooser)
-    if isinstance(driver, SimulatorDriver):
-        return StaggeredCollector(driver, agent, steps, chooser)
-    return Collector(driver, agent, steps, chooser)

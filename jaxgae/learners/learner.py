@@ -1,7 +1,8 @@
 """The protocol of a learner, what most learners need, and the checks on a user's."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,34 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError, blamed
-from jaxgae.core.records import is_key, misfit, spread
+from jaxgae.core.records import is_key, misfit
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import Heads, Metrics, Numbers, Params, PerDecision, PyTree, Scalar, Tree
+from jaxgae.core.types import (
+    Heads,
+    Metrics,
+    Noise,
+    Numbers,
+    Params,
+    PerDecision,
+    PyTree,
+    Sample,
+    Scalar,
+    Tree,
+    Values,
+)
+from jaxgae.envs.driver import Sharing
+from jaxgae.envs.parameters import with_parameters
 from jaxgae.learners import faults
-from jaxgae.learners.collector import Collector, Position, next_contexts
+from jaxgae.learners.collector import Collector, Position
+from jaxgae.learners.credit import credit_for
 from jaxgae.learners.measures import Measures
 from jaxgae.learners.metrics import as_terms
 from jaxgae.learners.optimizer import Objective, Optimizer
-from jaxgae.learners.state import Settings, State
-from jaxgae.learners.timing import present_value
-from jaxgae.learners.transition import Rollout
-from jaxgae.models.agent import Agent
+from jaxgae.learners.state import Hyperparameters, Settings, State
+from jaxgae.learners.timing import Timing
+from jaxgae.learners.trajectory import Trajectory, as_trajectory
+from jaxgae.learners.transition import Rollout, Transition
+from jaxgae.models.agent import Agent, Choice, Context
 from jaxgae.models.model import Outputs
 
 
@@ -35,6 +52,9 @@ class Setup:
     collector: Collector
     measures: Measures
     warm: bool = False
+
+    def timing(self, hyper: Hyperparameters) -> Timing:
+        return Timing.of(self.settings, hyper, self.spec.reward_at)
 
 
 @dataclasses.dataclass
@@ -85,33 +105,81 @@ class Learner:
 
     # What a subclass may call
 
-    def outputs(self, state: State, rollout: Rollout) -> Outputs:
-        """Run the model on a rollout's decisions. Gradients flow through its memory too."""
-        start = jax.tree.map(lambda x: x[0], rollout.context.memory)
-        sequences = rollout.context.replace(memory=start)
-        return self.setup.agent.unroll(state.weights, sequences, rollout.sample)
+    def example(self) -> Transition:
+        """Return one step [B] of a rollout as zeros, from which to make a replay buffer."""
+        example = self.setup.collector.example()
+        timing = Timing(
+            discount_rate=0, trace_rate=0, use_durations=self.setup.settings.use_durations
+        )
+        return example.replace(timestep=timing.counted(example.timestep, jnp.bool_(False)))
 
-    def next_outputs(self, state: State, rollout: Rollout) -> Outputs:
-        """Run the model on the state that each step led to, even where it ended an episode."""
-        contexts = next_contexts(rollout, state.position.context)
-        rows = jax.tree.map(lambda x: x.reshape(rollout.done.size, *x.shape[2:]), contexts)
-        outputs = self.setup.agent.outputs(state.weights, rows)
-        return jax.tree.map(lambda x: x.reshape(*rollout.done.shape, *x.shape[1:]), outputs)
+    def outputs(self, state: State, batch: Transition) -> Outputs:
+        """Run the model on the decisions of a batch of any shape, and score its `action`.
 
-    def rewards(self, state: State, rollout: Rollout) -> PerDecision:
-        """Return w * r: each step's own payments, discounted to the moment of its decision.
-
-        Under the average objective, each is charged the rollout's reward rate for its duration.
+        Where the batch is a rollout [T, B] in its order, gradients flow through the memory too.
         """
-        settings, steps = self.setup.settings, rollout.timestep
-        rate = state.hyperparameters.discount_rate
-        reward_at = self.setup.spec.reward_at if settings.use_durations else "start"
-        rewards = present_value(steps, rate, reward_at)
-        if settings.objective != "average":
-            return rewards
-        durations = spread(steps.duration, rewards)
-        earned, elapsed = collectives.average((rewards.mean(), durations.mean()))
-        return rewards - jnp.where(elapsed > 0, earned / elapsed, 0) * durations
+        agent, context, sample = self.setup.agent, batch.context, self._sample(batch)
+
+        def row_by_row() -> Outputs:
+            outputs = self._on_rows(state, batch, context, sample)
+            policy, actions = outputs.policy, agent.actions
+            return outputs.replace(
+                log_prob=actions.log_prob(policy, sample), entropy=actions.entropy(policy)
+            )
+
+        def in_order() -> Outputs:
+            start = jax.tree.map(lambda x: x[0], context.memory)
+            outputs = agent.unroll(state.weights, context.replace(memory=start), sample)
+            return outputs.replace(memory=None)
+
+        if batch.done.ndim != 2 or not jax.tree.leaves(context.memory):
+            return row_by_row()
+        joins = jax.tree.map(
+            lambda a, b: (a[:-1] == b[1:]).all(), batch.next_memory, context.memory
+        )
+        return jax.lax.cond(jnp.array(jax.tree.leaves(joins)).all(), in_order, row_by_row)
+
+    def next_outputs(self, state: State, batch: Transition) -> Outputs:
+        """Run the model on the state that each step led to, even where it ended an episode."""
+        return self._on_rows(state, batch, batch.next_context, None)
+
+    def rewards(self, state: State, batch: Transition) -> PerDecision:
+        """Return w r: each step's own payments, discounted to the moment of its decision.
+
+        Under the average objective, each is charged the batch's reward rate for its duration.
+        """
+        steps, nothing = batch.timestep, jnp.zeros_like(batch.timestep.reward)
+        return (
+            self._timing(state)
+            .centred_on(steps, nothing, nothing, batch.context.observed)
+            .rewards(steps)
+        )
+
+    def td_errors(
+        self, state: State, batch: Transition, value: Values, next_value: Values
+    ) -> Values:
+        """Return w r + gamma ** dt V' - V for a batch of any shape, with values in reward units.
+
+        Gradients flow through `value` alone. A team's group reward counts, and under the average
+        objective time is charged at the rate that makes the mean error 0.
+        """
+        credit, next_value = (
+            credit_for(self.setup.agent.architecture),
+            jax.lax.stop_gradient(next_value),
+        )
+        steps = credit.counted(self._trajectory(state, batch, value, next_value))
+        timing = self._timing(state).centred_on(
+            steps, value, next_value, credit.valued(steps.present)
+        )
+        return timing.td_errors(steps, value, next_value)
+
+    def advantages(
+        self, state: State, rollout: Rollout, value: Values, next_value: Values
+    ) -> PerDecision:
+        """Return time-aware GAE [T, B]: the sums of `td_errors` along the run's trace."""
+        return jax.lax.stop_gradient(
+            self._trajectory(state, rollout, value, next_value).advantages()
+        )
 
     def descend(self, state: State, objective: Objective) -> tuple[State, Metrics]:
         """Take one step of the run's optimiser on `objective(params) -> (total, terms)`."""
@@ -121,9 +189,10 @@ class Learner:
                 raise ConfigError("learner's objective must return a pair: (total, {name: scalar})")
             return result
 
+        gradients, terms = jax.grad(checked, has_aux=True)(state.params)
         vector, unravel = ravel_pytree(state.params)
         vector, optimizer, terms = self.setup.optimizer.step(
-            checked, vector, unravel, state.optimizer, state.hyperparameters
+            gradients, terms, vector, state.optimizer, state.hyperparameters
         )
         return state.replace(params=unravel(vector), optimizer=optimizer), terms
 
@@ -134,14 +203,25 @@ class Learner:
     # What training asks
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
-        own_key, key = jax.random.split(state.key)
+        """Step every environment T times, with actions drawn as `explore` says."""
+        explore_key, key = jax.random.split(state.key)
         hyper = state.hyperparameters.scheduled(self.setup.settings, state.iteration)
-        explore = jax.tree_util.Partial(
-            self.explore, state.replace(hyperparameters=hyper, key=own_key)
-        )
-        return self.setup.collector(
-            state.weights, state.env_parameters, state.position, key, explore
-        )
+        explorer = state.replace(hyperparameters=hyper, key=explore_key)
+        return self.setup.collector(explorer, state.env_parameters, state.position, key)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two learners that give the same programs, or None if that is unknown."""
+        return None
+
+    @property
+    def vmappable(self) -> bool:
+        """A user's function may call the host in ways that vmap refuses."""
+        return False
 
     @property
     def envs_together(self) -> int:
@@ -158,32 +238,75 @@ class Learner:
         """The metrics that stop a run when they are not finite, in the order of their making."""
         return ("gradient_norm",)
 
+    def _timing(self, state: State) -> Timing:
+        """Under a discount, a learner's values are whole: centring them is its own business."""
+        timing = self.setup.timing(state.hyperparameters)
+        return timing.replace(centres=timing.average)
 
-LearnerFactory = Callable[[Setup], Learner]
+    def _trajectory(
+        self, state: State, batch: Transition, value: Values, next_value: Values
+    ) -> Trajectory:
+        agent = self.setup.agent
+        shape = credit_for(agent.architecture).value_shape(batch.context)
+        if not jnp.shape(value) == jnp.shape(next_value) == shape:
+            raise ConfigError(
+                f"learner's value and next_value must have the shape {shape}, not "
+                f"{jnp.shape(value)} and {jnp.shape(next_value)}"
+            )
+        trajectory = as_trajectory(batch, agent, self._timing(state))
+        return trajectory.replace(value=value, next_value=next_value)
+
+    def _on_rows(
+        self, state: State, batch: Transition, context: Context, sample: Sample | None
+    ) -> Outputs:
+        shape = batch.done.shape
+        rows = jax.tree.map(
+            lambda x: x.reshape(batch.done.size, *x.shape[len(shape) :]), (context, sample)
+        )
+        outputs = self.setup.agent.outputs(state.weights, *rows).replace(memory=None)
+        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), outputs)
+
+    def _sample(self, batch: Transition) -> Sample:
+        """Clipping loses the raw draw, so that is kept wherever it still gives the action."""
+        actions, shape = self.setup.agent.actions, batch.log_prob.shape
+
+        def kept(drawn: jax.Array, gives: jax.Array, given: jax.Array) -> jax.Array:
+            is_real = jnp.issubdtype(drawn.dtype, jnp.floating)
+            return (
+                jnp.where(jnp.isclose(gives, given, atol=1e-4), drawn, given) if is_real else given
+            )
+
+        each = actions.to_action(batch.sample), batch.action
+        return jax.tree.map(kept, batch.sample, *(actions.to_sample(x, shape) for x in each))
+
+
+LearnerFactory = Callable[..., Learner]
 
 
 _LEARN = "learner.learn(state, rollout) -> (state, {name: scalar})"
 
 
-@dataclasses.dataclass
-class OwnLearner(Learner):
-    inner: Learner
+class UserLearner(Learner):
+    """A user's learner, with its mistakes named. It is made anew from any traced `kwargs`."""
 
-    @classmethod
-    def of(cls, make: LearnerFactory, setup: Setup) -> "OwnLearner":
-        with blamed("learner", "learner(setup, **kwargs), with the kwargs of learner.kwargs"):
-            inner = make(setup)
-        if not isinstance(inner, Learner):
-            raise ConfigError(f"learner must be a subclass of jaxgae.Learner, not {make!r}")
-        if getattr(inner, "setup", None) is not setup:
-            raise ConfigError(
-                "learner's __init__ must take the setup first, and pass it to super()"
-            )
-        return cls(setup, inner)
+    def __init__(
+        self, setup: Setup, make: Callable[..., Learner], kwargs: Mapping, sharing: Sharing
+    ) -> None:
+        explorer = _Explorer(setup.agent, self.explore, sharing)
+        self.setup = dataclasses.replace(setup, collector=setup.collector.with_actor(explorer))
+        self._make, self._kwargs = make, kwargs
+        self._as_given = self._made(kwargs)
+
+    @property
+    def name(self) -> str:
+        return type(self._as_given).__name__
+
+    def collect(self, state: State) -> tuple[Position, Rollout]:
+        return self._inner(state).collect(state)
 
     def init(self, state: State) -> State:
         with blamed("learner", "learner.init(state) -> state"):
-            state = self.inner.init(state)
+            state = self._inner(state).init(state)
             if not isinstance(state, State):
                 raise ConfigError(f"learner.init must return the state, not {_kind(state)}")
             # With a dtype of its own, a Python number cannot change its type in a step.
@@ -201,19 +324,16 @@ class OwnLearner(Learner):
 
     def explore(self, state: State, policy: Heads) -> Heads:
         with blamed("learner", "learner.explore(state, policy) -> policy"):
-            changed = self.inner.explore(state, policy)
+            changed = self._inner(state).explore(state, policy)
         if fault := misfit(changed, policy):
             raise ConfigError(f"in the policy that learner.explore returned, {fault}")
         return changed
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
-        if not self.setup.settings.use_durations:
-            unpaid = dict.fromkeys(("reward_parts", "reward_offsets", "reward_spans"))
-            rollout = rollout.replace(
-                timestep=rollout.timestep.replace(duration=rollout.step_counts, **unpaid)
-            )
+        counted = self._timing(state).counted(rollout.timestep, rollout.context.real)
+        rollout = rollout.replace(timestep=counted)
         with blamed("learner", _LEARN):
-            result = self.inner.learn(state, rollout)
+            result = self._inner(state).learn(state, rollout)
         match result:
             case [State() as learned, terms]:
                 metrics = collectives.average(as_terms("learner", terms))
@@ -225,6 +345,35 @@ class OwnLearner(Learner):
         after = jax.tree.map(_as_before, after, before)
         agree = _same_on_all_devices((after["params"], after["units"], after["shared"]))
         return state.replace(**after), {**metrics, "fault": faults.unless(agree, faults.DRIFT)}
+
+    def _inner(self, state: State) -> Learner:
+        traced = state.hyperparameters.kwargs
+        return self._made(with_parameters(self._kwargs, traced)) if traced else self._as_given
+
+    def _made(self, kwargs: Mapping) -> Learner:
+        with blamed("learner", "learner(setup, **kwargs), with the kwargs of learner.kwargs"):
+            inner = self._make(self.setup, **kwargs)
+        if not isinstance(inner, Learner):
+            raise ConfigError(f"learner must be a subclass of jaxgae.Learner, not {self._make!r}")
+        if getattr(inner, "setup", None) is not self.setup:
+            raise ConfigError(
+                "learner's __init__ must take the setup first, and pass it to super()"
+            )
+        return inner
+
+
+@dataclasses.dataclass
+class _Explorer:
+    """The actor of a user's learner, which is given the whole state."""
+
+    agent: Agent
+    explore: Callable[[State, Heads], Heads]
+    sharing: Sharing
+    compiled, identity = True, None
+
+    def __call__(self, state: State, context: Context, noise: Noise) -> Choice:
+        explore = self.sharing.narrowed(functools.partial(self.explore, state))
+        return self.agent.decide(state.weights, context, noise, "sample", explore)
 
 
 def _as_before(new: Numbers, old: jax.Array) -> jax.Array:

@@ -47,19 +47,18 @@ class Optimizer:
 
     def step(
         self,
-        objective: Objective,
+        gradients: Params,
+        terms: Metrics,
         vector: jax.Array,
-        unravel: Callable[[jax.Array], Params],
         state: optax.OptState,
         hyper: Hyperparameters,
     ) -> tuple[jax.Array, optax.OptState, Metrics]:
-        """Descend the gradient, averaged over the devices and clipped to a global norm.
+        """Descend this device's gradients, averaged over the devices and clipped to a global norm.
 
         The parameters come and go as one vector, which is quicker to carry through a loop.
         """
-        params = unravel(vector)
-        gradients, terms = jax.grad(objective, has_aux=True)(params)
-        gradient, terms = collectives.average((ravel_pytree(gradients)[0], terms))
+        gradient, unravel = ravel_pytree(gradients)
+        params, (gradient, terms) = unravel(vector), collectives.average((gradient, terms))
         clipped, _ = optax.clip_by_global_norm(hyper.max_gradient_norm).update(gradient, ())
         with blamed("optimizer", _FORM):
             changes, state = self.make(hyper.learning_rate).update(unravel(clipped), state, params)

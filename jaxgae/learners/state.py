@@ -58,7 +58,8 @@ class Hyperparameters(Record):
     """Scalar leaves of the state. The optional ones are None when off, and then cost nothing.
 
     `discount_rate` is -ln(gamma) and `trace_rate` is -ln(lam): float32 holds those precisely, and
-    does not hold a gamma near 1. Schedules reach their end after `iterations`.
+    does not hold a gamma near 1. Schedules reach their end after `iterations`. `limits` are those
+    of the constraints, and `kwargs` the traced ones of a user's learner, by dotted path.
     """
 
     discount_rate: Numbers
@@ -72,6 +73,8 @@ class Hyperparameters(Record):
     value_clip: Numbers = None
     target_kl: Numbers = None
     baseline_weight: Numbers = None
+    limits: tuple[Numbers, ...] = ()
+    kwargs: dict[str, Numbers] = dataclasses.field(default_factory=dict)
 
     def progress(self, iteration: jax.Array) -> Scalar:
         return jnp.minimum(iteration.astype(jnp.float32) / self.iterations, 1)

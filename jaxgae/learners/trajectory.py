@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgae.core.errors import ConfigError, blamed
-from jaxgae.core.records import Record, select, spread
+from jaxgae.core.records import Record, select, spread, static
 from jaxgae.core.types import (
     Action,
     Flags,
@@ -19,9 +19,12 @@ from jaxgae.core.types import (
     Observation,
     PerDecision,
     PerStep,
+    PyTree,
 )
+from jaxgae.learners.credit import Credit, credit_for
+from jaxgae.learners.timing import Timing
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.actions import Actions
+from jaxgae.models.agent import Agent
 
 
 class Groupmates(Record):
@@ -48,7 +51,7 @@ class Trajectory(Record):
 
     A transform returns a changed copy: `trajectory.replace(reward=...)`. The learner reads back the
     reward fields, `duration`, `terminated`, `truncated` and `advantage`. Where `advantage` is left
-    as None, it is GAE of the rewards; the critic's targets always come from the rewards.
+    as None, it is `advantages()`; the critic's targets always come from the rewards.
 
     For a team, what belongs to a member is [T, B, A, ...]. `duration`, `group_reward` and the two
     flags are the team's, as are the values of a central critic. `real` is False on a vector
@@ -84,6 +87,29 @@ class Trajectory(Record):
     deciding: Flags = None
     next_present: Flags = None
     baseline: Numbers = None
+    # The run's timing, and the offset in `value`. Spread to [T, B], so that a tree map suits them.
+    _timing: PyTree = dataclasses.field(default=None, repr=False)
+    _credit: Credit = static(default=Credit())
+
+    def advantages(
+        self, reward: Numbers = None, value: Numbers = None, next_value: Numbers = None
+    ) -> PerDecision:
+        """Return the learner's advantages [T, B] in reward units, under the run's time settings.
+
+            A = w r - reward_rate * dt + gamma ** dt (V' + lam ** dt A') - V
+
+        Without arguments they are those that the learner would find for this trajectory. Other
+        rewards and values, shaped as those fields are, get the reward rate that suits them.
+        """
+        (timing, offset), credit = jax.tree.map(lambda x: x.ravel()[0], self._timing), self._credit
+        given = {"reward": reward, "value": value, "next_value": next_value}
+        if given := {name: x for name, x in given.items() if x is not None}:
+            timing = timing.replace(earned=0.0, elapsed=0.0)
+        steps = self.replace(**{name: _fitted(self, name, x) for name, x in given.items()})
+        steps, valued = credit.counted(timing.counted(steps)), credit.valued(self.present)
+        values = steps.value - offset, steps.next_value - offset
+        advantage, target = timing.centred_on(steps, *values, valued).gae(steps, *values)
+        return credit.assign(advantage, target + offset, self.baseline, self.log_prob)
 
     @property
     def group_done(self) -> jax.Array:
@@ -126,7 +152,9 @@ class Trajectory(Record):
 Transform = Callable[[Trajectory], Trajectory]
 
 
-def as_trajectory(rollout: Rollout, actions: Actions) -> Trajectory:
+def as_trajectory(
+    rollout: Rollout, agent: Agent, timing: Timing, offset: Numbers = 0.0
+) -> Trajectory:
     """The critic's outputs are left for the caller to fill in."""
     context, timestep = rollout.context, rollout.timestep
     previous = context.previous.get("action")
@@ -148,12 +176,22 @@ def as_trajectory(rollout: Rollout, actions: Actions) -> Trajectory:
         info=timestep.info,
         real=context.real,
         memory=select(~context.first, context.memory),
-        previous_action=previous and select(~context.first, actions.to_action(previous)),
+        previous_action=previous and select(~context.first, agent.actions.to_action(previous)),
         group_reward=timestep.group_reward,
         present=context.observed,
         deciding=context.decided,
         next_present=timestep.present if context.real is None else jnp.ones_like(context.real),
+        _timing=jax.tree.map(lambda x: jnp.full(rollout.done.shape, x), (timing, offset)),
+        _credit=credit_for(agent.architecture),
     )
+
+
+def _fitted(trajectory: Trajectory, name: str, given: Numbers) -> jax.Array:
+    """One number may stand for all, but nothing else is broadcast."""
+    shape = getattr(trajectory, name).shape
+    if jnp.shape(given) not in (shape, ()):
+        raise ConfigError(f"advantages needs {name} of shape {shape}, not {jnp.shape(given)}")
+    return jnp.full(shape, given, jnp.float32)
 
 
 def transformed(trajectory: Trajectory, transform: Transform) -> Trajectory:

@@ -70,12 +70,15 @@ def seed_scores(
 
 
 def ranking(ranked_by: str, table: list[dict[str, Any]]) -> str:
-    lines = [["folder", *table[0]["settings"], ranked_by, ""]]
+    """A point that leaves a key alone has a blank there."""
+    keys = list(dict.fromkeys(key for row in table for key in row["settings"]))
+    lines = [["folder", *keys, ranked_by, ""]]
     for row in table:
         faults = {"failed": row["failed_seeds"], "missed a constraint": row["unmet_seeds"]}
         note = ", ".join(f"{count} seed(s) {fault}" for fault, count in faults.items() if count)
-        score = interval(row["mean"], row["half_width"])
-        lines.append([row["folder"], *map(str, row["settings"].values()), score, note])
+        values = [str(row["settings"].get(key, "")) for key in keys]
+        lines.append([row["folder"], *values, interval(row["mean"], row["half_width"]), note])
+    lines = lines if table[0]["folder"] else [line[1:] for line in lines]
     return aligned(lines)
 
 

@@ -54,15 +54,10 @@ def _contents(state: State) -> Contents:
     }
 
 
-def save(
-    folder: RunFolder,
-    step: int,
-    agent: Agent,
-    states: State,
-    slots: range,
-    failures: list[str | None],
-) -> None:
-    """Store the states in `slots`."""
+def taken(
+    step: int, agent: Agent, states: State, slots: range, failures: list[str | None]
+) -> "Checkpoint":
+    """Return the states in `slots` as a folder would hold them."""
     named = serialization.named(_contents(states))
     arrays = {name: array[slots.start : slots.stop] for name, array in named.items()}
     description = {
@@ -71,7 +66,11 @@ def save(
         **serialization.describe(agent),
         "failures": failures,
     }
-    store.save(folder, step, description, arrays)
+    return Checkpoint(description, arrays, serialization.joined)
+
+
+def save(folder: RunFolder, checkpoint: "Checkpoint") -> None:
+    store.save(folder, checkpoint.step, checkpoint.description, checkpoint.arrays)
 
 
 def last_good(folder: RunFolder) -> "Checkpoint":

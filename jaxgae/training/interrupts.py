@@ -6,18 +6,20 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+from jaxgae.training import machines
+
 _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 
 class Interrupts:
-    """Raises KeyboardInterrupt or SystemExit at once, or if `patient` only in `raise_pending`.
+    """Raises KeyboardInterrupt or SystemExit at once, or if held only in `raise_pending`.
 
-    One process of several is patient, since the others would wait for it if it left alone.
+    One process of several always holds them, since the others would wait for it if it left alone.
     A signal for which the caller has a handler of their own is left alone.
     """
 
-    def __init__(self, patient: bool) -> None:
-        self.pending, self._held = 0, patient
+    def __init__(self) -> None:
+        self.pending, self._held = 0, machines.several()
         self._taken: list[signal.Signals] = []
 
     def __enter__(self) -> Self:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from jaxgae.models.agent import Agent
 from jaxgae.reports import plots
 from jaxgae.reports.logs import Tracker
 from jaxgae.storage import checkpoints, store
-from jaxgae.storage.folder import Row, RunFolder, flush_to_disk
+from jaxgae.storage.folder import Row, RunFolder, flush_to_disk, write_json
 from jaxgae.training.results import Best
 
 
@@ -72,9 +73,16 @@ class Journal:
             with self._writing():
                 flush_to_disk(self.folder.metrics)
                 failures = [self.failures.get(seed) for seed in self.seeds]
-                checkpoints.save(self.folder, step, agent, states, self.slots, failures)
+                taken = checkpoints.taken(step, agent, states, self.slots, failures)
+                checkpoints.save(self.folder, taken)
                 self.saved_step = step
                 store.prune(self.folder, keep, {own.step for own in self.best.values()})
+
+    def rewind(self, description: dict[str, Any]) -> None:
+        """Make a resumed run's folder as it was at its checkpoint, but for a new config."""
+        assert self.folder
+        self.folder.rewind(self.saved_step, self.rows)
+        write_json(self.folder.config, description)
 
     def prove(self) -> None:
         """Try now what will otherwise be done first at the end."""

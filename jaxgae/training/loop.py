@@ -19,7 +19,7 @@ from jaxgae.reports.logs import summarize
 from jaxgae.reports.progress import progress_display, wait_display
 from jaxgae.storage.folder import Row, write_json
 from jaxgae.training import machines
-from jaxgae.training.callbacks import watched
+from jaxgae.training.callbacks import Callbacks
 from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
 from jaxgae.training.judge import Case, Judge
@@ -81,8 +81,7 @@ class Run:
         self._states = runner.start(self._starts, restore, meanwhile=journals[0].prove)
         self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
-        if self._algorithm.driver.compiled:
-            judge.rehearse(journals[0], seed_state(self._readable.weights, 0))
+        judge.rehearse(journals[0], seed_state(self._readable.weights, 0))
         if schedule.evaluate_every:
             runner.step_aside()  # Simulators that cannot be copied once more are refused now.
 
@@ -104,10 +103,9 @@ class Run:
         """
         total_steps = self._schedule.total * self._algorithm.steps_per_iteration + self._left_over
         progress = machines.is_writer() and progress
-        callbacks = watched(callbacks, self._algorithm.driver)
         try:
             with progress_display(self._steps, total_steps, progress) as show:
-                self._loop(callbacks, show, interrupts)
+                self._loop(Callbacks(callbacks, self._algorithm.driver), show, interrupts)
         finally:
             with interrupts.held():
                 self._save()
@@ -143,7 +141,7 @@ class Run:
         self._adviser.tell(self._judge.evaluator.doubts if self._judge.evaluator else ())
         self._fail(errors)
 
-    def _loop(self, callbacks: Sequence[Callback], show: Callable, interrupts: Interrupts) -> None:
+    def _loop(self, callbacks: Callbacks, show: Callable, interrupts: Interrupts) -> None:
         saved_at = time.monotonic()
         while self._done < self._schedule.total and self._alive:
             with machines.together():
@@ -153,12 +151,8 @@ class Run:
                     with interrupts.held():
                         self._save(only_bests=not due)
                     saved_at = time.monotonic() if due else saved_at
-                answers = [
-                    callback(Report(**self._report_fields(journal)))
-                    for callback in callbacks
-                    for journal in self._journals
-                ]
-            stop, signal = machines.agree(any(map(_is_true, answers)), interrupts.pending)
+                stop = callbacks(self._reports, self._done == self._schedule.total)
+            stop, signal = machines.agree(stop, interrupts.pending)
             if signal:
                 interrupts.pending = signal
                 interrupts.raise_pending()
@@ -168,7 +162,7 @@ class Run:
     def _advance(self, interrupts: Interrupts) -> list[Row]:
         alive, iterations = self._alive, self._schedule.next_stop(self._done) - self._done
         started = time.perf_counter()
-        states, logs = self._runner.advance_slots(self._states, iterations, alive)
+        states, logs = self._runner.advance(self._states, iterations, alive)
         seconds = time.perf_counter() - started
 
         chunks, errors = self._checked(logs)
@@ -266,6 +260,9 @@ class Run:
         run_dir = journal.folder.path if journal.folder else None
         return Result(**self._report_fields(journal), summary=summary, run_dir=run_dir)
 
+    def _reports(self) -> list[Report]:
+        return [Report(**self._report_fields(journal)) for journal in self._journals]
+
     def _report_fields(self, journal: Journal) -> dict[str, Any]:
         return {
             "steps": self._steps,
@@ -273,14 +270,9 @@ class Run:
             "_agent": self._algorithm.agent,
             "_states": self._readable,
             "_slots": journal.slots,
+            "_failures": [journal.failures.get(seed) for seed in journal.seeds],
             "_best": list(map(journal.best.get, journal.seeds)),
         }
-
-
-def _is_true(result: object) -> bool:
-    """Only a boolean stops a run: `lambda report: file.write(...)` returns a count."""
-    is_boolean = isinstance(result, bool) or getattr(result, "dtype", None) == np.bool_
-    return is_boolean and bool(np.asarray(result).all())
 
 
 def check_chunk(

@@ -1,6 +1,7 @@
 """Keeping the processes of a `jax.distributed` run in step, and sharing simulators among them."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 
@@ -8,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.tree_util import Partial
 
-from jaxgae.adapters.simulators.driver import Sharing
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_key
 from jaxgae.core.transfers import Packing, shapes_in
 from jaxgae.core.types import Heads, Numbers, PyTree, Tree
+from jaxgae.envs.driver import Sharing
 
 
 class MachineLost(ConnectionError):
@@ -98,8 +98,8 @@ class AmongMachines(Sharing):
         texts = gathered(np.frombuffer(text.ljust(longest), np.uint8))
         return [json.loads(own.tobytes().strip() or "null") for own in texts]
 
-    def narrowed(self, explore: Partial | None) -> Partial | None:
-        return explore and Partial(self._explore_own, explore)
+    def narrowed(self, explore: Callable[[Heads], Heads]) -> Callable[[Heads], Heads]:
+        return functools.partial(self._explore_own, explore)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -106,12 +106,12 @@ class Shares:
             lambda x: x.update(shape=(x.shape[0] // self.count, *x.shape[1:])), shapes
         )
 
-    def run(self, program: Callable[[Tree], PyTree], states: Tree) -> PyTree:
+    def run(self, program: Callable[..., PyTree], states: Tree, *others: PyTree) -> PyTree:
         if self.count == 1:
-            return program(states)
+            return program(states, *others)
         with ThreadPoolExecutor(self.threads) as pool:
             results = pool.map(
-                lambda own: jax.block_until_ready(program(own)), _split(states, self.count)
+                lambda own: jax.block_until_ready(program(own, *others)), _split(states, self.count)
             )
             return _joined(list(results))
 

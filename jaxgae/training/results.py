@@ -1,7 +1,7 @@
 """What a run gives to its callbacks and to its caller."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.policies.policy import Policy, policy_of
+from jaxgae.reports import tables
 from jaxgae.storage.checkpoints import NO_BEST
 from jaxgae.storage.folder import Row
 from jaxgae.training.runner import seed_state
@@ -31,6 +32,7 @@ class Report:
     _agent: Agent = dataclasses.field(repr=False)
     _states: State = dataclasses.field(repr=False)
     _slots: range = dataclasses.field(repr=False)
+    _failures: list[str | None] = dataclasses.field(repr=False)
     _best: list[Best | None] = dataclasses.field(repr=False)
 
     def policy(self, seed_index: int = 0, *, step: Literal["best"] | None = None) -> Policy:
@@ -53,12 +55,25 @@ class Report:
         return pandas.DataFrame(self.metrics).apply(pandas.to_numeric)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Result(Report):
     """A finished run. `summary` is the content of summary.json; `run_dir` is None without `out`."""
 
     summary: dict[str, Any]
     run_dir: Path | None
+    # For `resume`: the config, the parts, and which of those were objects.
+    # Nothing in this package looks into them.
+    _config: Any = None
+    _parts: Any = None
+    _objects: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        where = f"\nin {self.run_dir}" if self.run_dir else ""
+        return tables.run_summary(self.summary) + where
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A user's parts may not pickle. `resume` then asks for them, as it does for a folder."""
+        return {**vars(self), "_parts": None}
 
 
 Callback = Callable[[Report], object]

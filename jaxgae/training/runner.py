@@ -1,18 +1,17 @@
 """Advancing several seeds by many iterations."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.core import backend
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.programs import Program
 from jaxgae.core.records import as_keys, is_key, select
 from jaxgae.core.types import Flags, Metrics, Numbers, PyTree, Tree
 from jaxgae.learners.algorithm import Algorithm
@@ -22,6 +21,8 @@ from jaxgae.training.placement import Placement, Shares, largest_divisor, map_in
 
 # The rest is for the new state, evaluation and fragments.
 _USABLE_MEMORY = 0.8
+# The rows of the log that the program fills. Enough that the calls cost nothing beside them.
+_ITERATIONS_A_CALL = 32
 
 # One seed's metrics [iterations], or the error of its simulators.
 Log = dict[str, np.ndarray] | TrainingError
@@ -36,70 +37,105 @@ class Restore(NamedTuple):
     episodes: bool
 
 
-class Runner(Protocol):
-    """Advances states that have a leading seed axis. A slot is a place on that axis."""
+class Runner:
+    """Advances states that have a leading seed axis. A slot is a place on that axis.
 
-    algorithm: Algorithm
+    Here the seeds take turns in Python, each with its own environments, as simulators need.
+    """
+
+    def __init__(self, algorithm: Algorithm, seeds: Sequence[int]) -> None:
+        self.algorithm, self._seeds, self._driver = algorithm, seeds, algorithm.driver
 
     @property
     def rows_to_evaluate(self) -> int:
         """How many rows there is room for, in evaluating seeds together. 0 is one by one."""
-        ...
+        return 0
 
     def start(self, starts: Sequence[Start], restore: Restore | None, meanwhile: Chore) -> State:
         """Compile, and return the first states: new ones, or those restored to their shapes."""
-        ...
+        meanwhile()
+        slots, algorithm = range(len(self._seeds)), self.algorithm
+        keys = [jax.random.key(seed) for seed in self._seeds]
+        states = _stack([algorithm.init(keys[slot], starts[slot]) for slot in self.turns(slots)])
+        if restore:
+            # A simulator's state is not in a checkpoint.
+            stored = restore.fill(states)
+            states = _stack(
+                [algorithm.restart_episodes(_pick(stored, slot)) for slot in self.turns(slots)]
+            )
+        states = self._driver.sharing.as_on_first(states)
+        with self._driver.rehearsal():
+            self._step(_pick(states, 0))
+        return states
 
-    def advance_slots(
+    def advance(
         self, states: State, iterations: int, slots: Sequence[int]
-    ) -> tuple[State, dict[int, Log]]: ...
+    ) -> tuple[State, dict[int, Log]]:
+        """Return the new states, and the logs of some slots. The old states may be used up."""
+        each = [_pick(states, slot) for slot in range(len(self._seeds))]
+        logs: dict[int, Log] = {}
+        for slot in self.turns(slots):
+            try:
+                each[slot], logs[slot] = self._steps(each[slot], iterations)
+            except TrainingError as error:
+                logs[slot] = error
+        return _stack(each), logs
 
     def merge(self, chosen: Flags, states: State, otherwise: State) -> State:
         """`otherwise` are readable states."""
-        ...
+        return _select(chosen, states, otherwise)
 
     def readable(self, states: State) -> State:
         """Return states that this process can read whole, alone, and after the next chunk too."""
-        ...
+        return states
 
     def turns(self, slots: Sequence[int]) -> Iterator[int]:
         """Yield each slot while the driver is that slot's."""
-        ...
+        for slot in slots:
+            self._driver.use(slot)
+            yield slot
 
     def step_aside(self) -> None:
         """Until the next turn, point the driver at environments that no seed trains on."""
-        ...
+        self._driver.use(len(self._seeds))
+
+    def _step(self, state: State) -> tuple[State, Metrics]:
+        with self._driver.sharing.together():
+            learned = jax.block_until_ready(self.algorithm.step(state))
+        return self._driver.sharing.as_on_first(learned)
+
+    def _steps(self, state: State, iterations: int) -> tuple[State, Log]:
+        log = []
+        for _ in range(iterations):
+            state, metrics = self._step(state)
+            log.append(jax.tree.map(np.asarray, metrics))
+            # Stop before NaN actions reach a simulator; the caller names the cause.
+            if log[-1]["fault"][0] >= 0 or not np.isfinite(log[-1]["parameter_norm"]):
+                break
+        return state, jax.tree.map(lambda *rows: np.array(rows), *log)
 
 
-class CompiledRunner:
-    """Runs up to `chunk` iterations of all seeds in one call, on devices or on `threads`."""
+class CompiledRunner(Runner):
+    """With a JAX environment, many iterations of all seeds are one call, on devices or threads."""
 
     def __init__(
         self,
         algorithm: Algorithm,
         seeds: Sequence[int],
-        chunk: int,
         devices: Sequence[jax.Device],
         least_rows: int = 0,
         threads: int = 1,
-        effort: int = 1,
     ) -> None:
-        self.algorithm, self._seeds, self._chunk = algorithm, seeds, chunk
-        self._options = backend.compiler_options(effort)
+        super().__init__(algorithm, seeds)
         self._placement = Placement.choose(algorithm, len(seeds), devices, least_rows)
         self._shares = Shares.choose(len(seeds), threads if self._placement.mesh.size == 1 else 1)
         self._everywhere = NamedSharding(self._placement.mesh, PartitionSpec())
-        self._step, self._profile = jax.jit(algorithm.step), backend.profile()
-        self._gather = jax.jit(lambda states: states, out_shardings=self._everywhere)
+        self._profile = backend.profile()
         self._own_seeds = len(seeds) // self._shares.count // len(self._placement.mesh.devices)
         fitting = self._profile.rows_at_once // algorithm.rows_per_iteration
-        self.together = largest_divisor(self._own_seeds, fitting if algorithm.vmappable else 1)
-
-    @property
-    def rows_to_evaluate(self) -> int:
-        batched = self._profile.batches_extras and self.together > 1
-        trained = self.together * self.algorithm.rows_per_iteration
-        return batched * max(trained, self._profile.critic_rows)
+        self.together = largest_divisor(
+            self._own_seeds, fitting if algorithm.learner.vmappable else 1
+        )
 
     def start(
         self,
@@ -109,66 +145,73 @@ class CompiledRunner:
     ) -> State:
         seeds = np.array(self._seeds, np.uint32)
         start = stacked(starts or [self.algorithm.starts[0]] * len(seeds))
-        init = jax.jit(self.init).trace(seeds, start)
+        quickly = backend.compiler_options(0)
+        init = Program(self.init, self.algorithm.identity, self.together).trace(seeds, start)
         states = restore.fill(init.out_info) if restore and restore.episodes else None
-        shardings = self._placement.shardings(init.out_info)
-        self._merge = jax.jit(select, out_shardings=shardings)
         with ThreadPoolExecutor(2) as pool:  # The two programs compile side by side.
-            compiling = (
-                None if states else pool.submit(init.lower().compile, backend.compiler_options(0))
-            )
-            chunk = self.traced(init.out_info).lower()
-            program = pool.submit(chunk.compile, self._options)
+            compiling = None if states else pool.submit(init.lower().compile, quickly)
+            program = pool.submit(self.traced(init.out_info).lower().compile, self._options)
             meanwhile()
         self.program = self._fitted(program.result(), init.out_info)
         if compiling:
             states = compiling.result()(seeds, start)
             states = restore.fill(states) if restore else states
         assert states
-        return jax.tree.map(_place, restarted(states, start), shardings)
+        return jax.tree.map(_place, restarted(states, start), self._placement.shardings(states))
 
-    def advance(self, states: State, iterations: int) -> tuple[State, PyTree]:
-        """Return the new states, and NumPy metrics [seeds, iterations]. The old may be used up."""
-        count = _place(np.array(iterations, np.int32), self._everywhere)
-        states, metrics = self._shares.run(lambda own: self.program(own, count), states)
-        return states, {name: log[:, :iterations] for name, log in jax.device_get(metrics).items()}
-
-    def advance_slots(
+    def advance(
         self, states: State, iterations: int, slots: Sequence[int]
     ) -> tuple[State, dict[int, Log]]:
-        states, metrics = self.advance(states, iterations)
-        return states, {slot: {name: log[slot] for name, log in metrics.items()} for slot in slots}
+        states, log = self.iterate(states, iterations)
+        return states, {slot: {name: rows[slot] for name, rows in log.items()} for slot in slots}
+
+    def iterate(self, states: State, iterations: int) -> tuple[State, dict[str, np.ndarray]]:
+        """Return the new states, and metrics [seeds, iterations]."""
+        logs = []
+        for done in range(0, iterations, _ITERATIONS_A_CALL):
+            count = np.array(min(iterations - done, _ITERATIONS_A_CALL), np.int32)
+            states, log = self._shares.run(self.program, states, _place(count, self._everywhere))
+            logs.append(log)
+        return states, jax.tree.map(lambda *x: np.hstack(x)[:, :iterations], *jax.device_get(logs))
 
     def merge(self, chosen: Flags, states: State, otherwise: State) -> State:
-        placed = jax.tree.map(_place, otherwise, self._placement.shardings(otherwise))
-        return self._merge(chosen, states, placed)
+        shardings = self._placement.shardings(otherwise)
+        placed = jax.tree.map(_place, otherwise, shardings)
+        return jax.jit(select, out_shardings=shardings)(chosen, states, placed)
 
     def readable(self, states: State) -> State:
-        states = self._gather(states) if machines.several() else states
+        if machines.several():
+            states = jax.jit(_unchanged, out_shardings=self._everywhere)(states)
         return jax.tree.map(_copy_on_host, states) if self._profile.donates else states
 
-    def turns(self, slots: Sequence[int]) -> Iterator[int]:
-        return iter(slots)
-
-    def step_aside(self) -> None:
-        """Pure environments have no state to disturb."""
-
     def init(self, seeds: jax.Array, starts: Start) -> State:
-        def init_seed(own: tuple[jax.Array, Start]) -> State:
-            return self.algorithm.init(jax.random.key(own[0]), own[1])
+        def init_seed(seed: tuple[jax.Array, Start]) -> State:
+            return self.algorithm.init(jax.random.key(seed[0]), seed[1])
 
         together = self.together if self._profile.batches_extras else 1
         return map_in_groups(init_seed, (seeds, starts), together)
 
     def traced(self, states: State) -> jax.stages.Traced:
-        """Trace a chunk for one thread's share of states, which need have only shapes."""
+        """Trace the program for one thread's share of states, which need have only shapes."""
         shardings = self._placement.shardings(states), self._everywhere
-        return jax.jit(
-            self._placement.distribute(functools.partial(self._iterate, self.together)),
+        return Program(
+            self._placement.distribute(self._iterations),
+            self.algorithm.identity,
+            self.together,
             in_shardings=shardings,
             out_shardings=shardings,
             donate_argnums=(0,) if self._profile.donates else (),
         ).trace(self._shares.one_of(states), np.int32(0))
+
+    @property
+    def rows_to_evaluate(self) -> int:
+        batched = self._profile.batches_extras and self.together > 1
+        trained = self.together * self.algorithm.rows_per_iteration
+        return batched * max(trained, self._profile.critic_rows)
+
+    @property
+    def _options(self) -> backend.CompilerOptions:
+        return backend.compiler_options(self._driver.compiler_effort)
 
     def _fitted(self, program: jax.stages.Compiled, states: State) -> jax.stages.Compiled:
         """Compile again, with fewer seeds together for as long as they overfill the memory."""
@@ -184,25 +227,24 @@ class CompiledRunner:
             self.together = largest_divisor(self._own_seeds, int(self.together * room / needed))
             program = self.traced(states).lower().compile(self._options)
 
-    def _iterate(
-        self, together: int, states: State, iterations: jax.Array
-    ) -> tuple[State, Metrics]:
+    def _iterations(self, states: State, count: jax.Array) -> tuple[State, Metrics]:
+        """`count` is traced, so that runs and chunks of any length have one program."""
+        step = jax.jit(self.algorithm.step)
+
+        def iterate(index: jax.Array, carry: PyTree) -> PyTree:
+            state, row = step(carry[0])
+            return state, jax.tree.map(lambda log, x: log.at[index].set(x), carry[1], row)
+
         def run_seed(state: State) -> tuple[State, Metrics]:
-            def iterate(index: jax.Array, carry: PyTree) -> PyTree:
-                state, row = self._step(carry[0])
-                return state, jax.tree.map(lambda log, x: log.at[index].set(x), carry[1], row)
+            row = step.eval_shape(state)[1]
+            log = jax.tree.map(lambda x: jnp.zeros((_ITERATIONS_A_CALL, *x.shape), x.dtype), row)
+            return jax.lax.fori_loop(0, count, iterate, (state, log))
 
-            shapes = self._step.eval_shape(state)[1]
-            log = jax.tree.map(lambda row: jnp.zeros((self._chunk, *row.shape), row.dtype), shapes)
-            # A traced count lets the last, shorter chunk reuse the program.
-            return jax.lax.fori_loop(0, iterations, iterate, (state, log))
-
-        return map_in_groups(run_seed, states, together)
+        return map_in_groups(run_seed, states, self.together)
 
 
 def stacked(starts: Sequence[Start]) -> Start:
-    start = jax.tree.map(lambda *leaves: np.array(leaves), *starts)
-    return start.replace(hyperparameters=jax.tree.map(np.float32, start.hyperparameters))
+    return jax.tree.map(lambda *leaves: np.array(leaves), *starts)
 
 
 def restarted(states: State, start: Start) -> State:
@@ -237,72 +279,10 @@ def _through_host(leaf: Numbers, to_device: Callable[[np.ndarray], jax.Array]) -
     return to_device(np.asarray(leaf))
 
 
+def _unchanged(states: State) -> State:
+    return states
+
+
 _stack = jax.jit(lambda states: jax.tree.map(lambda *x: jnp.stack(x), *states))
 _pick = jax.jit(lambda states, index: jax.tree.map(lambda x: x[index], states))
 _select = jax.jit(select)
-
-
-class SimulatorRunner:
-    """Seeds take turns, each with its own simulators."""
-
-    rows_to_evaluate = 0
-
-    def __init__(self, algorithm: Algorithm, seeds: Sequence[int], driver: SimulatorDriver) -> None:
-        self.algorithm, self._seeds, self._driver = algorithm, seeds, driver
-
-    def start(self, starts: Sequence[Start], restore: Restore | None, meanwhile: Chore) -> State:
-        meanwhile()
-        slots, algorithm = range(len(self._seeds)), self.algorithm
-        keys = [jax.random.key(seed) for seed in self._seeds]
-        states = _stack([algorithm.init(keys[slot], starts[slot]) for slot in self.turns(slots)])
-        if restore:
-            # A simulator's state is not in a checkpoint.
-            stored = restore.fill(states)
-            states = _stack(
-                [algorithm.restart_episodes(_pick(stored, slot)) for slot in self.turns(slots)]
-            )
-        states = self._driver.sharing.as_on_first(states)
-        with self._driver.rehearsal():
-            self._step(_pick(states, 0))
-        return states
-
-    def advance_slots(
-        self, states: State, iterations: int, slots: Sequence[int]
-    ) -> tuple[State, dict[int, Log]]:
-        each = [_pick(states, slot) for slot in range(len(self._seeds))]
-        logs: dict[int, Log] = {}
-        for slot in self.turns(slots):
-            try:
-                each[slot], logs[slot] = self._iterate(each[slot], iterations)
-            except TrainingError as error:
-                logs[slot] = error
-        return _stack(each), logs
-
-    def merge(self, chosen: Flags, states: State, otherwise: State) -> State:
-        return _select(chosen, states, otherwise)
-
-    def readable(self, states: State) -> State:
-        return states
-
-    def turns(self, slots: Sequence[int]) -> Iterator[int]:
-        for slot in slots:
-            self._driver.use(slot)
-            yield slot
-
-    def step_aside(self) -> None:
-        self._driver.use(len(self._seeds))
-
-    def _step(self, state: State) -> tuple[State, Metrics]:
-        with self._driver.sharing.together():
-            learned = jax.block_until_ready(self.algorithm.step(state))
-        return self._driver.sharing.as_on_first(learned)
-
-    def _iterate(self, state: State, iterations: int) -> tuple[State, Log]:
-        log = []
-        for _ in range(iterations):
-            state, metrics = self._step(state)
-            log.append(jax.tree.map(np.asarray, metrics))
-            # Stop before NaN actions reach a simulator; the caller names the cause.
-            if log[-1]["fault"][0] >= 0 or not np.isfinite(log[-1]["parameter_norm"]):
-                break
-        return state, jax.tree.map(lambda *rows: np.array(rows), *log)

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgae.core.transfers import Crossing
+from jaxgae.core.transfers import PackedProgram
 from jaxgae.models.agent import bare_agent
 from tests.rollouts import collect_rows
 from tests.scripted import MaskInObservation, driven
@@ -21,10 +21,10 @@ def test_arrays_of_any_type_and_size_come_back_unchanged():
         "empty": np.zeros((2, 0), np.float32),
         "strided": np.arange(6, dtype=np.int32).reshape(2, 3).T,
     }
-    echo = Crossing(lambda _, tree: tree)
+    echo = PackedProgram(lambda _, tree: tree, None)
     chex.assert_trees_all_equal(echo(None, arrays), arrays, strict=True)
     chex.assert_trees_all_equal(echo(None, np.float64([0.1])), np.float32([0.1]), strict=True)
-    shifted = Crossing(lambda by, tree: jax.tree.map(lambda x: x[::-1] + by, tree))
+    shifted = PackedProgram(lambda by, tree: jax.tree.map(lambda x: x[::-1] + by, tree), None)
     np.testing.assert_array_equal(shifted(jnp.uint8(0), arrays["bytes"]), [255, 254, 253, 252, 251])
 
 

@@ -7,6 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from jaxgae.evaluation.evaluator import Evaluator, evaluation_key
 from jaxgae.evaluation.scores import Evaluation
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from tests.scripted import Counting, driven
@@ -21,7 +22,7 @@ def weights():
 
 def score(env, episodes, max_steps=1000, exploration="greedy"):
     with driven(env) as driver:
-        evaluator = Evaluator(driver, AGENT, episodes, max_steps, exploration)
+        evaluator = Evaluator(driver, PolicyActor(AGENT, exploration), episodes, max_steps)
         return evaluator(weights(), {}, evaluation_key(0))
 
 

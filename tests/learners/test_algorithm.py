@@ -18,7 +18,7 @@ def pendulum():
     algorithm = jaxgae.make_algorithm(config)
     chex.clear_trace_counter()
     algorithm.step = chex.assert_max_traces(algorithm.step, n=1)
-    runner = CompiledRunner(algorithm, [0, 1, 0], chunk=3, devices=jax.devices()[:1])
+    runner = CompiledRunner(algorithm, [0, 1, 0], devices=jax.devices()[:1])
     return runner, runner.start()
 
 
@@ -29,12 +29,12 @@ def changed(states, **hyperparameters):
 
 def test_chunks_need_no_host_transfer_and_no_second_trace(pendulum):
     runner, states = pendulum
-    states, _ = runner.advance(states, 1)
+    states, _ = runner.iterate(states, 1)
     states = changed(states, learning_rate=1e-4, discount_rate=0.1)
-    states, _ = runner.advance(states, 0)
+    states = jax.tree.map(lambda x, y: jax.device_put(x, y.sharding), states, pendulum[1])
     with jax.transfer_guard("disallow"):
-        states, _ = runner.advance(states, 3)
-        states, metrics = runner.advance(states, 2)
+        states, _ = runner.iterate(states, 3)
+        states, metrics = runner.iterate(states, 2)
     assert states.iteration.tolist() == [6, 6, 6]
     assert_allclose(metrics["learning_rate"][0], 1e-4 * (1 - np.array([4, 5]) / 40), rtol=1e-5)
     assert "callback" not in runner.program.as_text()
@@ -42,8 +42,8 @@ def test_chunks_need_no_host_transfer_and_no_second_trace(pendulum):
 
 def test_a_seed_decides_the_result_and_chunking_does_not(pendulum):
     runner, start = pendulum
-    whole, _ = runner.advance(start, 3)
-    pieces, _ = runner.advance(runner.advance(start, 1)[0], 2)
+    whole, _ = runner.iterate(start, 3)
+    pieces, _ = runner.iterate(runner.iterate(start, 1)[0], 2)
     chex.assert_trees_all_equal(whole.weights, pieces.weights)
     first, other, twin = (seed_state(whole, index).weights.params for index in range(3))
     chex.assert_trees_all_equal(first, twin)
@@ -54,7 +54,7 @@ def test_target_kl_stops_the_update(pendulum):
     runner, start = pendulum
 
     def gradient_steps(target_kl):
-        states, _ = runner.advance(changed(start, target_kl=target_kl, learning_rate=1e-2), 1)
+        states, _ = runner.iterate(changed(start, target_kl=target_kl, learning_rate=1e-2), 1)
         return int(states.optimizer[0].count[0])
 
     assert gradient_steps(1e9) == 40
@@ -64,7 +64,7 @@ def test_target_kl_stops_the_update(pendulum):
 def test_gradients_are_clipped_to_a_global_norm(pendulum):
     runner, start = pendulum
     start = changed(start, max_gradient_norm=1e-3, target_kl=1e-12, learning_rate=1.0)
-    states, _ = runner.advance(start, 1)
+    states, _ = runner.iterate(start, 1)
     assert_allclose(np.linalg.norm(states.optimizer[0].mu[0]), 0.1 * 1e-3, rtol=1e-4)
 
 

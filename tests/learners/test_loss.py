@@ -65,7 +65,9 @@ def test_the_diagnostics_that_every_loss_gets():
     rows = minibatch(
         log_ratio=jnp.log(jnp.array([[2.0, 1]])), hyperparameters=SimpleNamespace(clip=0.2)
     )
-    found = list(update._judged(rows)[1].values())
+    found = list(
+        update.objective(None, SimpleNamespace(replace=dict), None, lambda *_: rows)[1].values()
+    )
     assert_allclose(found, [0.5, (1 - np.log(2)) / 2], rtol=1e-6)
 
 

@@ -220,8 +220,8 @@ def test_devices_do_not_change_what_a_part_learns(part):
     )
 
     def learned(devices):
-        runner = CompiledRunner(algorithm, [0], 2, jax.devices()[:devices])
-        states, metrics = runner.advance(runner.start(), 2)
+        runner = CompiledRunner(algorithm, [0], jax.devices()[:devices])
+        states, metrics = runner.iterate(runner.start(), 2)
         assert len(states.iteration.devices()) == devices
         return seed_state(states, 0).replace(key=None), metrics
 

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import jaxgae
-from jaxgae.api.parts import Parts
 from jaxgae.api.run_config import describe, stored_config
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import RunFolder, as_json
@@ -136,7 +135,7 @@ def test_a_failed_start_removes_only_its_own_files(tmp_path):
 def test_environment_arguments_come_back_with_their_types():
     def stored(**kwargs):
         config = jaxgae.Config.load({"env": {"id": "python:a:b", "kwargs": kwargs}})
-        return json.loads(as_json(describe(config, Parts())))
+        return json.loads(as_json(describe(config, [])))
 
     kwargs = {"rates": np.int8([1, 2]), "sizes": [(3, 4.5)], "deep": {"x": jnp.ones(1), "y": None}}
     assert repr(stored_config(stored(**kwargs)).env.kwargs) == repr(kwargs)

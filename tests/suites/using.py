@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
-from jaxgae.learners.collector import random_rollouts
+from jaxgae.evaluation.check import random_rollouts
 from jaxgae.models.agent import bare_agent
 
 SMALL = [

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from jaxgae.learners import metrics
+from jaxgae.learners.timing import Timing
 from jaxgae.learners.trajectory import as_trajectory
 from jaxgae.policies.policy import Policy
 from tests.rollouts import collect_rows, values_of
@@ -44,7 +45,9 @@ def rows():
 
 @pytest.fixture(scope="module")
 def trajectory(rows):
-    return as_trajectory(jax.device_put(rows), shared_agent()[0].actions)
+    return as_trajectory(
+        jax.device_put(rows), shared_agent()[0], Timing(discount_rate=0.0, trace_rate=0.0)
+    )
 
 
 def test_who_is_there_and_who_decides(rows):

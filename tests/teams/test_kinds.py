@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
+from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.collector import Collector
 from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.teams.unlike import ALLOWED, NAMES, SEEN, TAKEN, JaxCrew, Twins, ZooCrew, observations
@@ -37,7 +38,7 @@ def started(env, *overrides, **parts):
 
 
 def rollout(algorithm, state, exploration):
-    collect = Collector(algorithm.driver, algorithm.agent, 8, exploration)
+    collect = Collector(algorithm.driver, PolicyActor(algorithm.agent, exploration), 8)
     collect = jax.jit(collect) if algorithm.driver.compiled else collect
     return collect(state.weights, state.env_parameters, state.position, jax.random.key(1))[1]
 
@@ -397,8 +398,8 @@ def test_two_devices_agree_with_one():
     algorithm = jaxgae.make_algorithm(config, env=JaxCrew(shifts=True))
 
     def iterate(devices):
-        runner = CompiledRunner(algorithm, [0], 1, jax.devices()[:devices])
-        state = seed_state(runner.advance(runner.start(), 1)[0], 0)
+        runner = CompiledRunner(algorithm, [0], jax.devices()[:devices])
+        state = seed_state(runner.iterate(runner.start(), 1)[0], 0)
         return state.statistics, state.optimizer
 
     chex.assert_trees_all_close(iterate(2), iterate(1), rtol=1e-3, atol=1e-5)

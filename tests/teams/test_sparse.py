@@ -3,14 +3,12 @@
 import chex
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxgae
 from jaxgae.learners.ppo.advantages import Targets
-from jaxgae.learners.ppo.loss import clipped_surrogate
-from jaxgae.learners.ppo.sparse import SparseReplay
+from jaxgae.learners.ppo.sparse import SparseUpdate
 from jaxgae.models.critics import Attention
 from tests.toys import settings
 
@@ -69,27 +67,28 @@ def test_packed_decisions_give_the_whole_teams_loss_and_gradient(name):
         "network.attention_size=8",
     )
     algorithm = jaxgae.make_algorithm(config)
-    assert SparseReplay.suits(algorithm.agent)
+    assert isinstance(algorithm.learner.update, SparseUpdate)
     state = jax.jit(algorithm.init)(jax.random.key(0))
     rollout = jax.jit(algorithm.learner.collect)(state)[1]
-    replay = SparseReplay(algorithm.learner.setup, clipped_surrogate)
+    setup = algorithm.learner.setup
 
-    def descend(minibatch_of):
-        def objective(params):
-            minibatch = minibatch_of(state.replace(params=params))
-            total, terms = jaxgae.default_loss(minibatch)
-            return total, (terms, jnp.int32(minibatch.decided.size))
+    def counting_slots(minibatch):
+        total, terms = jaxgae.default_loss(minibatch)
+        return total, {**terms, "slots": minibatch.decided.size}
 
-        gradient, (terms, slots) = jax.grad(objective, has_aux=True)(state.params)
-        return (gradient, terms), slots
-
-    step = jax.jit(lambda sequences: replay(descend, sequences))
-    whole = jax.jit(lambda sequences: descend(lambda own: replay.whole(own, sequences))[0])
+    # A user's loss is never packed, and must train the same all the same.
+    step, whole = (
+        jax.jit(lambda sequences, update=update: update.gradients(state, sequences))
+        for update in (
+            SparseUpdate(setup, counting_slots),
+            SparseUpdate(setup, users_loss=counting_slots),
+        )
+    )
     for share_deciding, packed in ((0.08, True), (0.0, True), (0.5, False)):
         sequences = random_sequences(rollout, algorithm.agent.architecture, share_deciding)
-        found, slots = step(sequences)
-        assert (slots < EVENTS * MEMBERS) == packed
-        chex.assert_trees_all_close(found, whole(sequences), rtol=1e-3, atol=1e-5)
+        found, expected = step(sequences), whole(sequences)
+        assert (found[1].pop("slots") < expected[1].pop("slots")) == packed
+        chex.assert_trees_all_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.slow

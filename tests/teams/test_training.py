@@ -46,8 +46,8 @@ class Copies:
 
 
 def iterate(config, env, devices=1):
-    runner = CompiledRunner(jaxgae.make_algorithm(config, env=env), [0], 2, jax.devices()[:devices])
-    states, metrics = runner.advance(runner.start(), 2)
+    runner = CompiledRunner(jaxgae.make_algorithm(config, env=env), [0], jax.devices()[:devices])
+    states, metrics = runner.iterate(runner.start(), 2)
     state = seed_state(states, 0)
     return state.weights, state.optimizer, metrics
 

@@ -23,7 +23,7 @@ PENDULUM = *SHORT, "env.id=Pendulum", "env.max_episode_steps=20", "num_seeds=2"
 
 def runner_of(config, seeds=(0, 1), **parts):
     algorithm = jaxgae.make_algorithm(config, **parts)
-    return CompiledRunner(algorithm, seeds, 2, jax.devices()[: config.max_devices])
+    return CompiledRunner(algorithm, seeds, jax.devices()[: config.max_devices])
 
 
 def traced(runner, seeds=2):
@@ -127,7 +127,7 @@ def test_only_as_many_seeds_train_together_as_fit_in_memory(monkeypatch):
         assert runner.together == 4
         whole = runner.program.memory_analysis().temp_size_in_bytes
         monkeypatch.setattr(resources, "capacity", lambda devices: 0.9 * whole)
-        states, _ = runner.advance(runner.start(), 1)
+        states, _ = runner.iterate(runner.start(), 1)
     assert runner.together == 2
     assert states.iteration.tolist() == [1] * 4
 

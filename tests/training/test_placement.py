@@ -23,8 +23,8 @@ def test_devices_do_not_change_the_result():
     algorithm = jaxgae.make_algorithm(config)
 
     def first_seed(seeds, devices):
-        runner = CompiledRunner(algorithm, seeds, 2, jax.devices()[:devices])
-        states, metrics = runner.advance(runner.start(), 2)
+        runner = CompiledRunner(algorithm, seeds, jax.devices()[:devices])
+        states, metrics = runner.iterate(runner.start(), 2)
         assert len(states.iteration.devices()) == devices
         state = seed_state(states, 0).replace(key=None)
         return state, {name: log[0] for name, log in metrics.items()}
@@ -57,8 +57,8 @@ def test_seeds_that_train_together_may_hold_empty_arrays():
             return state, super().step(key, (), action)[1]
 
     algorithm = jaxgae.make_algorithm(settings(), env=Hollow())
-    runner = CompiledRunner(algorithm, [3, 4], 1, jax.devices()[:1])
-    states, _ = runner.advance(runner.start(), 1)
+    runner = CompiledRunner(algorithm, [3, 4], jax.devices()[:1])
+    states, _ = runner.iterate(runner.start(), 1)
     assert states.iteration.tolist() == [1, 1]
 
 
@@ -75,8 +75,8 @@ def test_threads_give_what_devices_give():
     algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", "learner.epochs=1"))
 
     def learned(devices, threads):
-        runner = CompiledRunner(algorithm, range(4), 2, jax.devices()[:devices], threads=threads)
-        states, metrics = runner.advance(runner.start(), 2)
+        runner = CompiledRunner(algorithm, range(4), jax.devices()[:devices], threads=threads)
+        states, metrics = runner.iterate(runner.start(), 2)
         return jax.device_get(states.params), metrics["value_loss"]
 
     chex.assert_trees_all_close(learned(1, 2), learned(2, 1), rtol=1e-5, atol=1e-7)

@@ -8,12 +8,11 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from gymnasium import Space
-from jax.tree_util import Partial
 
 from jaxgae.adapters.simulators.groups import Group
 from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos, warn
@@ -24,16 +23,14 @@ from jaxgae.core.records import is_traced
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import (
     Action,
-    EnvParameters,
     EnvSource,
     Flags,
     Key,
     Numbers,
     Observation,
     PyTree,
-    Tree,
 )
-from jaxgae.envs.driver import python_scan
+from jaxgae.envs.driver import ALONE, Driver, Sharing
 from jaxgae.estimators.decay import RewardAt
 
 PATIENCE_SECONDS = 120.0
@@ -43,48 +40,6 @@ SEEDING_ADVICE = (
 )
 
 Result = TypeVar("Result")
-
-
-class Sharing:
-    """Each machine steps its own rows of a batch, and all get every row. This one is alone."""
-
-    machines = 1
-
-    def each(self, num_envs: int) -> int:
-        """Return how many of a run's environments a machine has."""
-        if num_envs % self.machines:
-            raise ConfigError(
-                f"{self.machines} machines cannot share {num_envs} simulators evenly: make "
-                f"env.num_envs a multiple of {self.machines}"
-            )
-        return num_envs // self.machines
-
-    def own(self, tree: Tree, axis: int = 0) -> Tree:
-        """Return this machine's rows."""
-        return tree
-
-    def joined(self, tree: Tree, axis: int = 0) -> Tree:
-        """Return the rows of all machines, given this one's."""
-        return tree
-
-    def as_on_first(self, tree: Tree) -> Tree:
-        """Return the first machine's arrays, since unlike processors round differently."""
-        return tree
-
-    def told(self, news: PyTree) -> list[PyTree]:
-        """Return what each machine has to say, in JSON's types."""
-        return [news]
-
-    def narrowed(self, explore: Partial | None) -> Partial | None:
-        """Fit a function of the whole batch's policy to this machine's rows."""
-        return explore
-
-    def together(self) -> contextlib.AbstractContextManager[None]:
-        """If any machine fails inside, all raise the same error, and so stay in step."""
-        return contextlib.nullcontext()
-
-
-ALONE = Sharing()
 
 
 class Watchdog:
@@ -125,10 +80,8 @@ class Watchdog:
         return awaited() if awaited else None
 
 
-class SimulatorDriver:
+class SimulatorDriver(Driver):
     """The state lives in the environments, so each seed of a run has its own group: see `use`."""
-
-    compiled = False
 
     def __init__(
         self,
@@ -143,7 +96,7 @@ class SimulatorDriver:
         A group has the `num_envs` of one machine, and so have the steps inside `on_own_rows`.
         """
         self.num_envs, self.original, self.sharing = num_envs * sharing.machines, original, sharing
-        self.parameters: EnvParameters = {}
+        self.parameters, self.identity = {}, ("simulators", self.num_envs)
         self._watchdog = Watchdog()
         weakref.finalize(self, self._watchdog.close)
         self._make_group = functools.partial(
@@ -180,12 +133,6 @@ class SimulatorDriver:
         for group in self._groups:
             group.keep_info(self._kept, self.spec.info)
 
-    def using(self, parameters: EnvParameters) -> Self:
-        return self
-
-    def for_rollout(self, key: Key) -> Self:
-        return self
-
     def use(self, index: int) -> None:
         """Direct `reset` and `step` to one seed's group."""
         while len(self._groups) <= index:
@@ -220,17 +167,16 @@ class SimulatorDriver:
             start = self._batched(self._starts)[1]
         return None, self.sharing.joined(start)
 
-    def noise(self, step_keys: Key, reset_keys: Key) -> None:
-        return None
+    def example(self) -> TimeStep:
+        step, start = self._batched(self._starts)
+        step = step.replace(action_mask=start.action_mask)
+        return jax.tree.map(lambda x: np.zeros((self.num_envs, *x.shape[1:]), x.dtype), step)
 
     def send(self, state: None, action: Action, noise: None) -> list[Step]:
         return self._starts if self._rehearsing else self._steps(action)
 
     def receive(self, pending: list[Step]) -> tuple[None, TimeStep, TimeStep]:
         return None, *self._batched(pending)
-
-    def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
-        return self.on_own_rows(functools.partial(python_scan, step), carry, inputs)
 
     def on_own_rows(self, loop: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
         """Run a scan on this machine's rows of `carry` [B] and `inputs` [T, B], and return all."""

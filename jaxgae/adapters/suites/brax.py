@@ -16,6 +16,7 @@ from gymnasium import Space, spaces
 
 from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs
 from jaxgae.core.errors import ConfigError, nearest, require
+from jaxgae.core.programs import output_shapes
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Numbers, Observation, PyTree
 from jaxgae.envs.parameters import is_count
@@ -54,6 +55,8 @@ class FromPhysics:
 
     # A reset runs the physics, and can cost several times as much as a step.
     reset_pool = 256
+    # Its long arithmetic repays the compiler's full effort.
+    compiler_effort = 3
 
     def __init__(self, env: Theirs, episodes: Episodes, reset: Callable | None = None) -> None:
         self.env, self.max_episode_steps, self._repeat = env, episodes.decisions, episodes.repeat
@@ -63,8 +66,8 @@ class FromPhysics:
         # Their own agents act through tanh, and each task scales that to its motors.
         self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
         key, action = jax.random.key(0), np.zeros(env.action_size, np.float32)
-        state = jax.eval_shape(self.reset, key)[0]
-        seen = jax.eval_shape(self.step, key, state, action)[1].observation
+        state = output_shapes(self.reset, key)[0]
+        seen = output_shapes(self.step, key, state, action)[1].observation
         self.observation_space = _space_of(seen)
         asymmetric = isinstance(seen, dict) and _PRIVILEGED in seen and len(seen) > 1
         self.critic_only = (_PRIVILEGED,) if asymmetric else ()

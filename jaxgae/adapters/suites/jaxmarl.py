@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 
 from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs, gymnax_space
 from jaxgae.core.errors import ConfigError, require
+from jaxgae.core.programs import output_shapes
 from jaxgae.core.records import Record
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Flags, Key, Mask, Numbers, PyTree
@@ -32,7 +33,7 @@ class FromJaxMarl:
     def __init__(self, env: Theirs) -> None:
         self._env, self._family = env, _family_of(env)
         self._members = self._family.members()
-        seen, _ = jax.eval_shape(env.reset, jax.random.key(0))
+        seen, _ = output_shapes(env.reset, jax.random.key(0))
         self.critic_only = (_WORLD,) if _WORLD in seen else ()
         self.observation_spaces = {own: self._observation_space(own, seen) for own in self._members}
         self.action_spaces = {own: _space(env.action_space(own)) for own in self._members}

@@ -14,29 +14,24 @@ from jaxgae.core.types import (
     Flags,
     Numbers,
     PerDecision,
-    PerEnv,
     PerStep,
     PyTree,
     Sample,
     Scalar,
     Values,
 )
-from jaxgae.estimators.decay import RewardAt, decay, discounted_span
-from jaxgae.estimators.multistep import gae_from_rates
-from jaxgae.learners.collector import next_contexts
-from jaxgae.learners.credit import Credit
+from jaxgae.learners.credit import Credit, credit_for
+from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import running_totals
-from jaxgae.learners.state import Settings, State
-from jaxgae.learners.timing import present_value
+from jaxgae.learners.state import State
+from jaxgae.learners.timing import Timing
 from jaxgae.learners.trajectory import Trajectory, Transform, as_trajectory, transformed
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.actions import Actions
 from jaxgae.models.agent import Agent, Context, ValueUnits
 from jaxgae.models.encoder import newest_share
 
 # With no discount, a running return would wander off for ever.
 _LONGEST_MEMORY = 0.999
-_ROUNDING = 4e-6
 # A critic that was trained before keeps its scale as if that came from this many rollouts.
 _INHERITED_BATCHES = 50
 # Its rate is only to restore its offset, until the first rollout.
@@ -57,109 +52,6 @@ class Averages(TypedDict):
     batches: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class RewardStream:
-    """The critic learns (V - offset) / scale, which is about 1 in any unit of time or money."""
-
-    settings: Settings
-    reward_at: RewardAt
-
-    def init(self, inherited: ValueUnits | None, discount_rate: Scalar) -> Averages:
-        zero = jnp.float32(0)
-        if inherited is None:
-            return Averages(
-                recent_reward=zero, recent_duration=zero, mean_square=zero, batches=jnp.int32(0)
-            )
-        duration = jnp.float32(_INHERITED_DURATION * self.settings.center_rewards)
-        return Averages(
-            recent_reward=jnp.nan_to_num(inherited.offset * discount_rate) * duration,
-            recent_duration=duration,
-            mean_square=inherited.scale**2,
-            batches=jnp.int32(_INHERITED_BATCHES),
-        )
-
-    def units(self, averages: Averages, discount_rate: Scalar) -> ValueUnits:
-        square = averages["mean_square"]
-        # Undiscounted, a centred value is relative: it has no offset to restore.
-        offset = jnp.where(discount_rate > 0, _rate(averages) / discount_rate, 0)
-        return ValueUnits(scale=jnp.where(square > 0, jnp.sqrt(square), 1), offset=offset)
-
-    def is_informed(self, averages: Averages) -> jax.Array:
-        """Until a reward has given it a scale, the critic's outputs are noise of no known size."""
-        return (averages["mean_square"] > 0) | (not self.settings.scale_rewards)
-
-    def centred(
-        self,
-        averages: Averages,
-        rate: Scalar,
-        steps: Trajectory,
-        values: Values,
-        next_values: Values,
-        valued: Flags,
-    ) -> tuple[Averages, Values]:
-        """Return the new averages, and the rewards that go with values that lack their offset.
-
-        The rate is the one at which the mean TD error is 0. Any other would favour short actions
-        or long ones, and the plain mean reward is another for as long as a backlog grows.
-        """
-        reward_at = self.reward_at if self.settings.use_durations else "start"
-        rewards = present_value(steps, rate, reward_at)
-        if not self.settings.center_rewards:
-            return averages, rewards
-        discounts = decay(rate, steps.duration)
-        charged = discounted_span(rate, steps.duration)
-        if self.settings.objective != "average":
-            # A termination forgoes the whole offset, which is the rate for ever: 1 / rate of time.
-            charged = jnp.where(rate > 0, charged + select(steps.terminated, discounts) / rate, 0)
-        errors = rewards + discounts * select(~steps.terminated, next_values) - values
-        earned, elapsed = collectives.average(
-            (collectives.local_mean(errors, valued), collectives.local_mean(charged, valued))
-        )
-        averages, kept = averages.copy(), 1 - newest_share(averages["batches"])
-        averages["recent_reward"] = kept * averages["recent_reward"] + earned
-        averages["recent_duration"] = kept * averages["recent_duration"] + elapsed
-        centred = rewards - _rate(averages) * charged
-        # Of a constant reward only rounding is left, which normalising would blow up to a signal.
-        is_constant = collectives.least(
-            (abs(centred) <= _ROUNDING * abs(rewards)).all().astype(int)
-        )
-        return averages, select(is_constant == 0, centred)
-
-    def fitted(
-        self,
-        averages: Averages,
-        running: PerEnv,
-        rate: Scalar,
-        steps: Trajectory,
-        rewards: Values,
-        targets: Values,
-        valued: Flags,
-    ) -> tuple[Averages, PerEnv, Values]:
-        """Fit the units to a rollout's targets. Return those less what the offset took over."""
-        averages = averages.copy()
-        share = newest_share(select(self.is_informed(averages), averages["batches"]))
-        averages["batches"] += 1
-        if self.settings.center_rewards:
-            movable = (averages["recent_duration"] > 0) & (rate < jnp.inf)
-            level = select(movable, share * collectives.mean(targets, valued))
-            averages["recent_reward"] += select(movable, level * rate * averages["recent_duration"])
-            targets -= level
-        if self.settings.scale_rewards:
-            discounts = jnp.minimum(decay(rate, steps.duration), _LONGEST_MEMORY)
-            running, returns = running_totals(running, rewards, steps.group_done, discounts)
-            # Targets alone could feed on the errors of a critic that does not follow them.
-            square = jnp.minimum(
-                collectives.mean(targets**2, valued), collectives.mean(returns**2, valued)
-            )
-            averages["mean_square"] += share * (square - averages["mean_square"])
-        return averages, running, targets
-
-
-def _rate(averages: Averages) -> Scalar:
-    duration = averages["recent_duration"]
-    return jnp.where(duration > 0, averages["recent_reward"] / duration, 0)
-
-
 class Targets(Record):
     """What a rollout's decisions are judged by, and the critic's estimates then, in its units."""
 
@@ -172,84 +64,105 @@ class Targets(Record):
 
 @dataclasses.dataclass(frozen=True)
 class Advantages:
-    actions: Actions
-    credit: Credit
-    stream: RewardStream
+    """The critic learns (V - offset) / scale, which is about 1 in any unit of time or money."""
+
+    setup: Setup
     transform: Transform | None = None
 
-    def init(self, state: State, warm: bool) -> State:
-        rate = state.hyperparameters.discount_rate
-        averages = self.stream.init(state.units if warm else None, rate)
+    @property
+    def credit(self) -> Credit:
+        return credit_for(self.setup.agent.architecture)
+
+    def init(self, state: State) -> State:
+        zero, timing = jnp.float32(0), self.setup.timing(state.hyperparameters)
+        averages = Averages(
+            recent_reward=zero, recent_duration=zero, mean_square=zero, batches=jnp.int32(0)
+        )
+        if self.setup.warm:
+            duration = jnp.float32(_INHERITED_DURATION * timing.centres)
+            averages = Averages(
+                recent_reward=jnp.nan_to_num(state.units.offset * timing.discount_rate) * duration,
+                recent_duration=duration,
+                mean_square=state.units.scale**2,
+                batches=jnp.int32(_INHERITED_BATCHES),
+            )
         running = jnp.zeros(self.credit.value_shape(state.position.context), jnp.float32)
         return state.replace(shared=averages, per_environment={"running_return": running})
 
-    def endings(self, rollout: Rollout) -> PerStep:
-        """Return the endings whose V' is needed. A transform may undo a termination."""
-        return rollout.done if self.transform else rollout.done & ~rollout.timestep.terminated
+    def __call__(self, state: State, rollout: Rollout) -> tuple[State, Targets]:
+        # A transform may undo a termination, and then needs its V' too.
+        endings = rollout.done if self.transform else rollout.done & ~rollout.timestep.terminated
+        return self.given(state, rollout, *critic_values(self.setup.agent, state, rollout, endings))
 
-    def __call__(
+    def given(
         self, state: State, rollout: Rollout, values: Values, next_values: Values, baseline: Numbers
     ) -> tuple[State, Targets]:
-        hyper, stream, settings = state.hyperparameters, self.stream, self.stream.settings
-        rate, valued = hyper.discount_rate, self.credit.valued(rollout.context.observed)
-        units = stream.units(state.shared, rate)
-        scale = select(stream.is_informed(state.shared), units.scale)
-        centred = jax.tree.map(lambda x: scale * x, (values, next_values, baseline))
-        now, following, scaled_baseline = centred
-        steps = self._trajectory(rollout, *jax.tree.map(lambda x: x + units.offset, centred))
-        averages, rewards = stream.centred(state.shared, rate, steps, now, following, valued)
-
-        def estimate(trace_rate: Scalar) -> tuple[Values, Values]:
-            return gae_from_rates(
-                rewards,
-                now,
-                following,
-                steps.duration,
-                steps.terminated,
-                steps.truncated,
-                discount_rate=rate,
-                trace_rate=trace_rate,
-                lam_per=settings.lam_per,
-                method=backend.profile().scan_method,
-            )
-
-        advantage, target = estimate(hyper.trace_rate)
-        advantage = self.credit.share(advantage, target, scaled_baseline, rollout.log_prob)
-        if settings.critic_target == "return":
-            _, target = estimate(jnp.zeros_like(hyper.trace_rate))
-        if steps.advantage is not None:
-            advantage = steps.advantage
-        running = state.per_environment["running_return"]
-        averages, running, target = stream.fitted(
-            averages, running, rate, steps, rewards, target, valued
+        """Return the state with new units, and the targets for these outputs of the critic."""
+        averages, credit = state.shared, self.credit
+        valued, timing = credit.valued(rollout.context.observed), self._timing(state, averages)
+        scale, offset = select(self._is_informed(averages), _scale(averages)), timing.offset
+        now, following, others = jax.tree.map(lambda x: scale * x, (values, next_values, baseline))
+        kept = 1 - newest_share(averages["batches"])
+        timing = timing.replace(earned=kept * timing.earned, elapsed=kept * timing.elapsed)
+        steps = as_trajectory(rollout, self.setup.agent, timing, offset).replace(
+            value=select(valued, now + offset),
+            next_value=select(credit.valued(rollout.timestep.present), following + offset),
+            baseline=None if others is None else select(rollout.context.deciding, others + offset),
         )
-        new = stream.units(averages, rate)
-        state = state.replace(
-            shared=averages, per_environment={"running_return": running}, units=new
-        )
+        if self.transform is not None:
+            steps = transformed(steps, self.transform)
+        steps = credit.counted(timing.counted(steps))
+        timing = timing.centred_on(steps, now, following, valued)
+        advantage, target = timing.gae(steps, now, following)
+        advantage = credit.assign(advantage, target, others, rollout.log_prob)
+        if self.setup.settings.critic_target == "return":
+            _, target = timing.replace(trace_rate=jnp.float32(0)).gae(steps, now, following)
+        state, target = self._refitted(state, timing, steps, target, valued)
         return state, Targets(
-            advantage=advantage / new.scale,
-            value_target=target / new.scale,
+            advantage=(advantage if steps.advantage is None else steps.advantage)
+            / state.units.scale,
+            value_target=target / state.units.scale,
             value=values,
             valued=valued,
             baseline=baseline,
         )
 
-    def _trajectory(
-        self, rollout: Rollout, values: Values, next_values: Values, baseline: Numbers
-    ) -> Trajectory:
-        """Return the rewards and endings that the critic counts."""
-        trajectory = as_trajectory(rollout, self.actions).replace(
-            value=select(self.credit.valued(rollout.context.observed), values),
-            next_value=select(self.credit.valued(rollout.timestep.present), next_values),
-            baseline=select(rollout.context.deciding, baseline),
-        )
-        if self.transform is not None:
-            trajectory = transformed(trajectory, self.transform)
-        if not self.stream.settings.use_durations:
-            ones = jnp.ones_like(trajectory.duration)
-            trajectory = trajectory.replace(duration=ones, reward_parts=None)
-        return self.credit.counted(trajectory)
+    def _timing(self, state: State, averages: Averages) -> Timing:
+        timing = self.setup.timing(state.hyperparameters)
+        return timing.replace(earned=averages["recent_reward"], elapsed=averages["recent_duration"])
+
+    def _is_informed(self, averages: Averages) -> jax.Array:
+        """Until a reward has given it a scale, the critic's outputs are noise of no known size."""
+        return (averages["mean_square"] > 0) | (not self.setup.settings.scale_rewards)
+
+    def _refitted(
+        self, state: State, timing: Timing, steps: Trajectory, targets: Values, valued: Flags
+    ) -> tuple[State, Values]:
+        """Fit the units to a rollout's targets. Return those less what the offset took over."""
+        averages, running = state.shared.copy(), state.per_environment["running_return"]
+        weight = newest_share(select(self._is_informed(averages), averages["batches"]))
+        averages["batches"] += 1
+        if timing.centres:
+            movable = (timing.elapsed > 0) & (timing.discount_rate < jnp.inf)
+            level = select(movable, weight * collectives.mean(targets, valued))
+            moved = select(movable, level * timing.discount_rate * timing.elapsed)
+            averages.update(recent_reward=timing.earned + moved, recent_duration=timing.elapsed)
+            targets -= level
+        if self.setup.settings.scale_rewards:
+            discounts = jnp.minimum(timing.discounts(steps), _LONGEST_MEMORY)
+            running, returns = running_totals(
+                running, timing.rewards(steps), steps.group_done, discounts
+            )
+            # Targets alone could feed on the errors of a critic that does not follow them.
+            squares = [collectives.mean(x**2, valued) for x in (targets, returns)]
+            averages["mean_square"] += weight * (jnp.minimum(*squares) - averages["mean_square"])
+        units = ValueUnits(scale=_scale(averages), offset=self._timing(state, averages).offset)
+        state = state.replace(shared=averages, per_environment={"running_return": running})
+        return state.replace(units=units), targets
+
+
+def _scale(averages: Averages) -> Scalar:
+    return jnp.where(averages["mean_square"] > 0, jnp.sqrt(averages["mean_square"]), 1)
 
 
 def critic_values(
@@ -269,7 +182,7 @@ def critic_values(
 
     values, baseline = _over_rows(estimate, contexts, samples)
     bootstrap = _one_at_a_time if backend.profile().loops_over_truncations else _all_at_once
-    next_values = bootstrap(estimate, next_contexts(rollout, last), wanted, values[1:])
+    next_values = bootstrap(estimate, rollout.next_context, wanted, values[1:])
     return values[:-1], next_values, None if baseline is None else baseline[:-1]
 
 

@@ -1,17 +1,17 @@
 """PPO under constraints: each is one more reward stream, with a critic and a multiplier."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 
 from jaxgae.core import collectives
+from jaxgae.core.programs import identity_of
 from jaxgae.core.types import Metrics, PerDecision, PerStep, PyTree, Scalar
-from jaxgae.estimators.decay import discounted_span, reward_weight
 from jaxgae.learners.measures import Constraint
-from jaxgae.learners.ppo.advantages import Advantages, RewardStream, Targets, critic_values
+from jaxgae.learners.ppo.advantages import Advantages
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import critic_loss
 from jaxgae.learners.ppo.update import Update
@@ -42,26 +42,33 @@ class ConstrainedPPO(PPO):
     any team, and the policy stays as it would be stored without constraints.
     """
 
-    constraints: Sequence[Constraint]
+    constraints: Sequence[Constraint] = ()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         # A critic that is a copy has no memory of its own, so each row brings the policy's.
         settings = dataclasses.replace(self.setup.settings, scale_rewards=True, sequence_length=1)
-        stream = RewardStream(settings, "start")
-        self._costs = Advantages(self.setup.agent.actions, self.advantages.credit, stream)
-        setup = dataclasses.replace(self.setup, settings=settings)
-        self._fit = Update(setup, critic_loss, self.update.surrogate)
+        spec = dataclasses.replace(self.setup.spec, reward_at="start")
+        setup = dataclasses.replace(self.setup, settings=settings, spec=spec, warm=False)
+        self._costs, self._fit = Advantages(setup), Update(setup, critic_loss)
+
+    @property
+    def identity(self) -> Hashable:
+        return identity_of(
+            super().identity, *((each.measure, each.side) for each in self.constraints)
+        )
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
         own = state.replace(
             shared=state.shared["reward"], per_environment=state.per_environment["reward"]
         )
-        own, targets = self._estimated(self.advantages, own, rollout)
+        own, targets = self.estimate(own, rollout)
         square = _mean_square(state.shared["mean_square"], targets.advantage, state, rollout)
         advantage, weight = _in_units(targets.advantage, square), jnp.float32(1)
         critics, prices, logged = [], [], dict[str, jax.Array]()
         for index, constraint in enumerate(self.constraints):
-            critic, cost_advantage = self._criticised(state, rollout, index)
+            constraint = dataclasses.replace(constraint, limit=state.hyperparameters.limits[index])
+            critic, cost_advantage = self._criticised(state, rollout, index, constraint)
             price, multiplier = _repriced(state.shared["prices"][index], constraint, state, rollout)
             price["mean_square"] = _mean_square(
                 price["mean_square"], cost_advantage, state, rollout
@@ -79,10 +86,12 @@ class ConstrainedPPO(PPO):
     def init(self, state: State) -> State:
         zero, count = jnp.float32(0), len(self.constraints)
         price = Price(integral=zero, recent=jnp.zeros(2, jnp.float32), mean_square=zero)
-        critic = self._costs.init(state, warm=False)
+        critic = self._costs.init(state)
         return _joined(super().init(state), zero, [critic] * count, [price] * count)
 
-    def _criticised(self, state: State, rollout: Rollout, index: int) -> tuple[State, PerDecision]:
+    def _criticised(
+        self, state: State, rollout: Rollout, index: int, constraint: Constraint
+    ) -> tuple[State, PerDecision]:
         """Return a constraint's critic after learning, and the advantages that it saw in cost."""
         critic = state.replace(
             **state.shared["critics"][index],
@@ -90,15 +99,9 @@ class ConstrainedPPO(PPO):
             hyperparameters=state.hyperparameters.replace(target_kl=None),
             key=jax.random.fold_in(state.key, index),
         )
-        rollout = _paid(rollout, self._cost(self.constraints[index], state, rollout))
-        critic, targets = self._estimated(self._costs, critic, rollout)
+        rollout = _paid(rollout, self._cost(constraint, state, rollout))
+        critic, targets = self._costs(critic, rollout)
         return self._fit(critic, rollout, targets)[0], targets.advantage
-
-    def _estimated(
-        self, advantages: Advantages, state: State, rollout: Rollout
-    ) -> tuple[State, Targets]:
-        values = critic_values(self.setup.agent, state, rollout, advantages.endings(rollout))
-        return advantages(state, rollout, *values)
 
     def _cost(self, constraint: Constraint, state: State, rollout: Rollout) -> PerStep:
         """Return what each step adds to the figure, less what the limit allows it."""
@@ -109,14 +112,12 @@ class ConstrainedPPO(PPO):
             amount = jnp.nan_to_num(values[1]) - jnp.nan_to_num(values[0])
         if measure.per_episode:
             return constraint.sign * amount
-        rate = state.hyperparameters.discount_rate if self.setup.settings.use_durations else 0.0
+        flow = self.setup.timing(state.hyperparameters).flow_weight(duration)
         if measure.kind == "rate":
-            weight = discounted_span(rate, weight)
+            return constraint.sign * (amount - constraint.limit * weight * flow)
         cost = constraint.sign * (amount - constraint.limit * weight)
         # A level lasts for all of its step.
-        return cost * reward_weight(
-            rate, duration, "spread" if measure.kind == "time_mean" else "start"
-        )
+        return cost * flow if measure.kind == "time_mean" else cost
 
 
 def _repriced(

@@ -1,15 +1,20 @@
 """A head start: the actor learns to act as a rule does, and the critic what that is worth."""
 
-import dataclasses
+import functools
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 
+from jaxgae.core.programs import Program
 from jaxgae.core.types import Metrics, Scalar
-from jaxgae.learners.collector import Position, RuleCollector
+from jaxgae.learners.actors import RuleActor
+from jaxgae.learners.collector import Position
+from jaxgae.learners.learner import Setup
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import Minibatch, critic_loss
+from jaxgae.learners.ppo.update import Update
 from jaxgae.learners.state import State
+from jaxgae.learners.trajectory import Transform
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.actions import Actions
 from jaxgae.policies.rules import Rule
@@ -18,7 +23,6 @@ _LESSON = "the rule's sample"
 _LED_SHARE = 0.25
 
 
-@dataclasses.dataclass
 class Imitation(PPO):
     """The rule acts at first. Then the policy does, and the rule says what it would have done.
 
@@ -26,22 +30,26 @@ class Imitation(PPO):
     that training will start from. `collect` runs in Python.
     """
 
-    rule: Rule
-    leader: RuleCollector
-
-    def __post_init__(self) -> None:
-        collector = self.setup.collector
-        self._alone = jax.jit(collector.__call__) if collector.compiled else collector
-        self._to_sample = jax.jit(self.setup.agent.actions.to_sample, static_argnums=1)
+    def __init__(self, setup: Setup, rule: Rule, transform: Transform | None) -> None:
+        super().__init__(setup, transform=transform)
+        agent, collector = setup.agent, setup.collector
+        self.update = Update(setup, functools.partial(imitation_loss, agent.actions))
+        self._rule, self._led = rule, collector.with_actor(RuleActor(agent, rule))
+        self._alone: Callable = collector
+        if collector.compiled:
+            self._alone = Program(collector.__call__, collector.identity)
+        self._to_sample = Program(
+            lambda action, like: agent.actions.to_sample(action, like.shape), agent.identity
+        )
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
         arguments = state.weights, state.env_parameters, state.position, state.key
         if state.progress < _LED_SHARE:
-            position, rollout = self.leader(*arguments)
+            position, rollout = self._led(*arguments)
             lesson = rollout.sample
         else:
             position, rollout = self._alone(*arguments)
-            lesson = self._to_sample(self.rule(rollout.context), rollout.log_prob.shape)
+            lesson = self._to_sample(self._rule(rollout.context), rollout.log_prob)
         info = {**rollout.timestep.info, _LESSON: lesson}
         return position, rollout.replace(timestep=rollout.timestep.replace(info=info))
 

@@ -1,4 +1,4 @@
-"""Replaying a large team on own clocks, where only a member or two decide at each event.
+"""The update of a large team on own clocks, where only a member or two decide at each event.
 
 The actor and POCA's baseline then run for the decisions alone. Little changes from one event to
 the next, so the other values are learned at a random share of the events.
@@ -6,15 +6,17 @@ the next, so the other values are learned at a random share of the events.
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from jaxgae.core import backend, collectives
 from jaxgae.core.records import select, spread
-from jaxgae.core.types import PyTree, Tree
+from jaxgae.core.types import Metrics, Params, PyTree, Tree
 from jaxgae.learners.ppo.loss import Minibatch
-from jaxgae.learners.ppo.minibatches import Descend, Replay, Sequences, envs_per_group
+from jaxgae.learners.ppo.shuffle import envs_per_group
+from jaxgae.learners.ppo.update import Sequences, Update
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent
 
@@ -25,8 +27,8 @@ _VALUED_EVENTS = 4
 _ROOM = 1.5
 
 
-class SparseReplay(Replay):
-    """Its minibatches hold what the default loss reads, and nothing else."""
+class SparseUpdate(Update):
+    """Any loss gets the same sample. Packing it is only quicker, for what our own loss reads."""
 
     @staticmethod
     def suits(agent: Agent) -> bool:
@@ -34,22 +36,21 @@ class SparseReplay(Replay):
         plain = type(agent) is Agent and not agent.has_own_model
         return large and agent.architecture.own_clocks and plain and not agent.has_memory
 
-    def __call__(self, descend: Descend, sequences: Sequences) -> PyTree:
-        def whole() -> PyTree:
-            return descend(lambda state: self.whole(state, sequences))
+    def gradients(self, state: State, sequences: Sequences) -> tuple[Params, Metrics]:
+        def of(make: Callable[..., Minibatch]) -> Callable[[], tuple[Params, Metrics]]:
+            return lambda: jax.grad(self.objective, has_aux=True)(
+                state.params, state, sequences, make
+            )
 
-        def packed() -> PyTree:
-            return descend(lambda state: self.packed(state, sequences))
-
-        if not backend.profile().packs_decisions:
-            return whole()
+        if self.users_loss or not backend.profile().packs_decisions:
+            return super().gradients(state, sequences)
         deciding = _deciding(sequences)
         overfull = collectives.total((deciding.sum() > _capacity(deciding)).astype(jnp.int32))
-        return jax.lax.cond(overfull > 0, whole, packed)
+        return jax.lax.cond(overfull > 0, of(self.minibatch), of(self.packed))
 
-    def whole(self, state: State, sequences: Sequences) -> Minibatch:
+    def minibatch(self, state: State, sequences: Sequences) -> Minibatch:
         """Give the loss of `packed` from every member of every event, however many decide."""
-        rows, events = self.minibatch(state, sequences), len(_deciding(sequences))
+        rows, events = super().minibatch(state, sequences), len(_deciding(sequences))
         sampled = (jnp.arange(events) < self._sampled(events))[:, None]
         return rows.replace(valued=rows.valued & (sampled | (rows.decided & self._own_values)))
 

@@ -11,16 +11,25 @@ from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError, blamed
-from jaxgae.core.records import is_used_by
-from jaxgae.core.types import Metrics, Params, PyTree, Scalar
+from jaxgae.core.records import is_used_by, select, spread
+from jaxgae.core.types import Memory, Metrics, Params, PyTree, Scalar
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import as_terms
 from jaxgae.learners.ppo.advantages import Targets
-from jaxgae.learners.ppo.loss import Loss, Minibatch, Surrogate, default_loss
-from jaxgae.learners.ppo.minibatches import Replay, Sequences, minibatch_indices
-from jaxgae.learners.ppo.sparse import SparseReplay
+from jaxgae.learners.ppo.loss import (
+    Loss,
+    Minibatch,
+    Surrogate,
+    clipped_surrogate,
+    default_loss,
+    policy_gradient,
+)
+from jaxgae.learners.ppo.shuffle import minibatch_indices
 from jaxgae.learners.state import State
 from jaxgae.learners.transition import Rollout
+
+# Sequences [L, N], and the memory [N] that each started from.
+Sequences = tuple[tuple[Rollout, Targets], Memory]
 
 _FORM = "loss(minibatch) -> (total, {name: scalar})"
 # In the critic's units. Where every episode goes alike, advantages are only the critic's errors,
@@ -30,29 +39,30 @@ _LEAST_SPREAD = 0.03
 
 @dataclasses.dataclass(frozen=True)
 class Update:
+    """`users_loss` is any that takes the place of `loss`."""
+
     setup: Setup
-    loss: Loss
-    surrogate: Surrogate
+    loss: Loss = default_loss
+    users_loss: Loss | None = None
+
+    @property
+    def surrogate(self) -> Surrogate:
+        return policy_gradient if self.setup.settings.algorithm == "a2c" else clipped_surrogate
 
     def __call__(self, state: State, rollout: Rollout, targets: Targets) -> tuple[State, Metrics]:
         """Return the new state, and metrics averaged over the minibatches."""
         settings, hyper = self.setup.settings, state.hyperparameters
         sequences = _cut(rollout, self._normalized(targets, rollout), settings.sequence_length)
-        sparse = self.loss is default_loss and SparseReplay.suits(self.setup.agent)
-        replay = (SparseReplay if sparse else Replay)(self.setup, self.surrogate)
         vector, unravel = ravel_pytree(state.params)
 
         def gradient_step(carry: PyTree, indices: jax.Array) -> tuple[PyTree, PyTree]:
             before, active = carry
             vector, optimizer = before
-
-            def descend(minibatch_of: Callable[[State], Minibatch]) -> PyTree:
-                def objective(params: Params) -> tuple[Scalar, Metrics]:
-                    return self._judged(minibatch_of(state.replace(params=params)))
-
-                return self.setup.optimizer.step(objective, vector, unravel, optimizer, hyper)
-
-            *stepped, metrics = replay(descend, _take(sequences, indices))
+            now = state.replace(params=unravel(vector))
+            gradients, terms = self.gradients(now, _take(sequences, indices))
+            *stepped, metrics = self.setup.optimizer.step(
+                gradients, terms, vector, optimizer, hyper
+            )
             after, goes_on, kl = tuple(stepped), active, metrics.pop("_kl")
             if hyper.target_kl is not None:
                 goes_on = active & (kl <= hyper.target_kl)
@@ -73,6 +83,46 @@ class Update:
             **{name: values.mean(where=counted) for name, values in metrics.items()},
         }
 
+    def gradients(self, state: State, sequences: Sequences) -> tuple[Params, Metrics]:
+        """Return this device's gradients of the loss on one minibatch, and its terms."""
+        return jax.grad(self.objective, has_aux=True)(
+            state.params, state, sequences, self.minibatch
+        )
+
+    def minibatch(self, state: State, sequences: Sequences) -> Minibatch:
+        """Run the model again on some sequences, to give a loss what it reads."""
+        (rows, targets), memory = sequences
+        context, timestep, like = rows.context, rows.timestep, rows.log_prob
+        outputs = self.setup.agent.unroll(
+            state.weights, context.replace(memory=memory), rows.sample
+        )
+        valued = targets.valued
+        if self.setup.spec.members and valued is None:
+            valued = jnp.ones(like.shape, bool)
+        return Minibatch(
+            log_ratio=select(context.decided, outputs.log_prob - rows.log_prob),
+            advantage=targets.advantage,
+            entropy=outputs.entropy,
+            value=spread(outputs.value, like),
+            value_target=spread(targets.value_target, like),
+            old_value=spread(targets.value, like),
+            baseline=outputs.baseline,
+            old_baseline=targets.baseline,
+            policy=outputs.policy,
+            extras=outputs.extras,
+            observation=context.observation,
+            action=rows.action,
+            reward=timestep.reward,
+            duration=spread(timestep.duration, like),
+            next_observation=timestep.observation,
+            info=timestep.info,
+            params=state.params,
+            hyperparameters=state.hyperparameters,
+            decided=context.decided,
+            valued=valued,
+            surrogate=self.surrogate,
+        )
+
     def _normalized(self, targets: Targets, rollout: Rollout) -> Targets:
         """Over the whole rollout, so that even a minibatch of one row keeps its signal."""
         advantage = targets.advantage
@@ -86,15 +136,18 @@ class Update:
         spread = jnp.maximum(jnp.sqrt(variance), least) + 1e-8
         return targets.replace(advantage=(advantage - mean) / spread)
 
-    def _judged(self, minibatch: Minibatch) -> tuple[Scalar, Metrics]:
+    def objective(
+        self, params: Params, state: State, sequences: Sequences, make: Callable[..., Minibatch]
+    ) -> tuple[Scalar, Metrics]:
         """Return the loss, and its terms with those that every loss gets."""
+        minibatch = make(state.replace(params=params), sequences)
         with blamed("loss", _FORM):
-            result = self.loss(minibatch)
+            result = (self.users_loss or self.loss)(minibatch)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"loss must return a pair: it is called as {_FORM}")
         total, terms = result
-        if self.loss is not default_loss:
-            self._warn_of_untrained_critics(minibatch)
+        if self.users_loss:
+            self._warn_of_untrained_critics(self.users_loss, minibatch)
         if not jnp.isscalar(total):
             found = getattr(total, "shape", total)
             raise ConfigError(f"loss must return a scalar total, not {found}: use minibatch.mean")
@@ -108,12 +161,12 @@ class Update:
             "_kl": collectives.local_mean(change - log_ratio, decided),
         }
 
-    def _warn_of_untrained_critics(self, minibatch: Minibatch) -> None:
+    def _warn_of_untrained_critics(self, loss: Loss, minibatch: Minibatch) -> None:
         """A loss that was written for one agent may leave out what only a team's critic has."""
 
         def uses(name: str) -> bool:
             return is_used_by(
-                lambda x: self.loss(minibatch.replace(**{name: x})), getattr(minibatch, name)
+                lambda x: loss(minibatch.replace(**{name: x})), getattr(minibatch, name)
             )
 
         architecture, missed = self.setup.agent.architecture, None
@@ -132,7 +185,9 @@ def _cut(rollout: Rollout, targets: Targets, length: int) -> Sequences:
         return pieces.reshape(length, steps // length * num_envs, *rest)
 
     memory = jax.tree.map(lambda x: cut(x)[0], rollout.context.memory)
-    rollout = rollout.replace(context=rollout.context.replace(memory=None))
+    rollout = rollout.replace(
+        context=rollout.context.replace(memory=None), next_memory=None, next_previous=None
+    )
     return jax.tree.map(cut, (rollout, targets)), memory
 
 

@@ -17,7 +17,7 @@ from jaxgae.adapters.simulators.simpy_agent import PARTS, packed
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
 from jaxgae.envs import from_simpy
-from jaxgae.learners.timing import present_value
+from jaxgae.learners.timing import Timing
 from tests.toys import settings
 
 RATE = 0.25
@@ -72,13 +72,16 @@ def rows_of(env, steps, *overrides):
 
 def returns(rows):
     discounts = np.exp(-RATE * (rows.duration.cumsum(0) - rows.duration))
-    return (discounts * present_value(rows, RATE, "start")).sum(0)
+    return (discounts * Timing(discount_rate=RATE, trace_rate=0).present_value(rows)).sum(0)
 
 
 def test_the_returns_of_a_model_with_sums_and_rates():
     rows = rows_of(make_machine(None), 40_000 // 8, "env.num_envs=8")
     # Every visit to a state starts afresh, so mean payments and discounts give the values.
-    worth, discount = np.array(present_value(rows, RATE, "start")), np.exp(-RATE * rows.duration)
+    worth, discount = (
+        np.array(Timing(discount_rate=RATE, trace_rate=0).present_value(rows)),
+        np.exp(-RATE * rows.duration),
+    )
     system = [[1, -discount[::2].mean()], [-discount[1::2].mean(), 1]]
     values = np.linalg.solve(system, [worth[::2].mean(), worth[1::2].mean()])
     assert values == pytest.approx(machine_values(), rel=0.02)
