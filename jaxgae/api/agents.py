@@ -39,14 +39,14 @@ def agent_by_kind(config: Config, spec: Spec, build: Callable[[Config, Spec], Ag
         return build(config, spec)
     agents = {}
     for name, places in roster.kinds.items():
-        own = dataclasses.replace(
+        kind = dataclasses.replace(
             spec,
             observation_space=roster.observation_spaces[places[0]],
             action_space=roster.action_spaces[places[0]],
             members=len(places),
             roster=None,
         )
-        agents[name] = build(_without_others_parts(config, own, roster), own)
+        agents[name] = build(_without_others_parts(config, kind, roster), kind)
     return KindsAgent(roster, agents)
 
 
@@ -86,14 +86,14 @@ def _agent(parts: Parts, conventions: Conventions, config: Config, spec: Spec) -
     )
 
 
-def _without_others_parts(config: Config, own: Spec, roster: Roster) -> Config:
+def _without_others_parts(config: Config, kind: Spec, roster: Roster) -> Config:
     """A setting may name a part that only some kinds observe. One that none has is refused."""
     network = config.network
-    foreign = _part_names(roster.observation_spaces) - _part_names([own.observation_space])
+    foreign = _part_names(roster.observation_spaces) - _part_names([kind.observation_space])
     images = network.images
     if isinstance(images, Mapping):
         images = {name: layout for name, layout in images.items() if name not in foreign}
-    keys = own.critic_only if network.critic_only is None else network.critic_only
+    keys = kind.critic_only if network.critic_only is None else network.critic_only
 
     def kept(names: Iterable) -> tuple:
         return tuple(x for x in names if not foreign & ({x} if isinstance(x, str) else {*x}))

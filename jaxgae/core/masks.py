@@ -24,7 +24,9 @@ class Branches:
         self.sizes = np.asarray(sizes, int)
         firsts = self.sizes.cumsum() - self.sizes
         self._groups = [np.flatnonzero(self.sizes == size) for size in np.unique(self.sizes)]
-        self._columns = [firsts[own, None] + np.arange(self.sizes[own[0]]) for own in self._groups]
+        self._columns = [
+            firsts[group, None] + np.arange(self.sizes[group[0]]) for group in self._groups
+        ]
 
     def by_choice(self, flat: Numbers) -> list[Numbers]:
         """Split [..., all choices] into [..., branches, size] for each group."""
@@ -34,7 +36,7 @@ class Branches:
 
     def by_branch(self, array: Numbers) -> list[Numbers]:
         """Split [..., all branches] into [..., branches] for each group."""
-        return [array] if len(self._groups) == 1 else [array[..., own] for own in self._groups]
+        return [array] if len(self._groups) == 1 else [array[..., group] for group in self._groups]
 
     def joined(self, parts: Sequence[Numbers]) -> Numbers:
         """Undo `by_branch`."""

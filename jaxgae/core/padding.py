@@ -44,10 +44,14 @@ def rebuilt(space: Space, change: Callable[[str, Space], Space | None], path: st
     if (changed := change(path, space)) is not None:
         return changed
     if isinstance(space, Dict):
-        each = [(key, rebuilt(own, change, spaces.inside(path, key))) for key, own in space.items()]
+        each = [
+            (key, rebuilt(part, change, spaces.inside(path, key))) for key, part in space.items()
+        ]
         return type(space)(each)
     if isinstance(space, Tuple):
-        return Tuple([rebuilt(own, change, spaces.inside(path, i)) for i, own in enumerate(space)])
+        return Tuple(
+            [rebuilt(part, change, spaces.inside(path, i)) for i, part in enumerate(space)]
+        )
     return space
 
 
@@ -80,18 +84,18 @@ def padded_space(space: Space, limits: Limits) -> Space:
             row, lambda _, x: None if isinstance(x, Dict | Tuple) else repeated(x, count)
         )
 
-    def change(path: str, own: Space) -> Space | None:
-        if not isinstance(own, Sequence | Graph):
+    def change(path: str, part: Space) -> Space | None:
+        if not isinstance(part, Sequence | Graph):
             return None
-        count = size("max_items", path, own)
-        if isinstance(own, Sequence):
-            kind = PaddedStack if own.stack else PaddedSequence
-            return kind({"items": rows(own.feature_space, count), "present": _flags(count)})
-        most = size("max_edges", path, own)
+        count = size("max_items", path, part)
+        if isinstance(part, Sequence):
+            kind = PaddedStack if part.stack else PaddedSequence
+            return kind({"items": rows(part.feature_space, count), "present": _flags(count)})
+        most = size("max_edges", path, part)
         return PaddedGraph(
-            {"nodes": rows(own.node_space, count), "present": _flags(count)}
+            {"nodes": rows(part.node_space, count), "present": _flags(count)}
             | {"links": Box(0, np.inf, (most, 2)), "linked": _flags(most)}
-            | ({} if own.edge_space is None else {"edges": rows(own.edge_space, most)})
+            | ({} if part.edge_space is None else {"edges": rows(part.edge_space, most)})
         )
 
     return rebuilt(space, change) if is_ragged(space) else space
@@ -103,9 +107,9 @@ def padded(space: Any, value: Observation, path: str = "", grow: bool = False) -
         return value
     if not isinstance(space, PaddedSequence | PaddedGraph):
         each = value.items() if isinstance(value, Mapping) else enumerate(value)
-        own: dict = space.spaces if isinstance(space, Dict) else dict(enumerate(space))
+        inner: dict = space.spaces if isinstance(space, Dict) else dict(enumerate(space))
         found = {
-            key: padded(own[key], part, spaces.inside(path, key), grow) if key in own else part
+            key: padded(inner[key], part, spaces.inside(path, key), grow) if key in inner else part
             for key, part in each
         }
         return found if isinstance(space, Dict) else tuple(found.values())

@@ -143,15 +143,17 @@ class Roster:
                 )
             return array
 
-        def row(place: int, own: Observation) -> Observation:
-            if own is None:
+        def row(place: int, given: Observation) -> Observation:
+            if given is None:
                 return None
-            own = spaces.map_leaves(checked, self.observation_spaces[place], own)
-            return own if self.alike else dict.fromkeys(self.entries) | {self.entry_of[place]: own}
+            given = spaces.map_leaves(checked, self.observation_spaces[place], given)
+            return (
+                given if self.alike else dict.fromkeys(self.entries) | {self.entry_of[place]: given}
+            )
 
         def stacked(leaf: spaces.Leaf, filler: Numbers, *each: Numbers) -> Numbers:
             filler = np.broadcast_to(filler, batch + leaf.shape) if batch else filler
-            return xp.stack([filler if own is None else own for own in each], len(batch))
+            return xp.stack([filler if x is None else x for x in each], len(batch))
 
         rows = self.map(row, seen, "in the observation of")
         return spaces.map_leaves(stacked, self.observation_space, self._blanks, *rows)
@@ -165,8 +167,8 @@ class Roster:
         total = max(choices.stop for _, choices in self._spans.values())
 
         def row(place: int, mask: Mask) -> FlatMask:
-            own = self.spans(place)[1]
-            before, after = (xp.ones((*batch, n), bool) for n in (own.start, total - own.stop))
+            span = self.spans(place)[1]
+            before, after = (xp.ones((*batch, n), bool) for n in (span.start, total - span.stop))
             flat = masks.flatten(self.action_spaces[place], mask, batch, xp)
             return xp.concatenate([before, flat, after], -1)
 
@@ -226,7 +228,7 @@ def taken(tree: Tree, places: Places, axis: int) -> Tree:
 
 def placed(trees: Sequence[Tree], places: Sequence[Places], members: int, axis: int) -> Tree:
     """Undo `taken` for several sets of members, with zeros for those in none."""
-    given = [place for own in places for place in own]
+    given = [place for group in places for place in group]
     others = sorted(set(range(members)) - set(given))
     order = tuple(np.argsort(given + others).tolist())
 

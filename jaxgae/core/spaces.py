@@ -157,7 +157,7 @@ def unstack(space: Space, action: Action) -> list[Action]:
         return list(to_host(space, action))
     if isinstance(space, Dict):
         parts = [unstack(part, action[key]) for key, part in space.items()]
-        return [dict(zip(space.keys(), own, strict=True)) for own in zip(*parts, strict=True)]
+        return [dict(zip(space.keys(), row, strict=True)) for row in zip(*parts, strict=True)]
     assert isinstance(space, Tuple)
     return list(zip(*map(unstack, space.spaces, action), strict=True))
 

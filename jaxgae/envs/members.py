@@ -73,7 +73,9 @@ class ByMember:
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         each = dict(zip(self.roster.names, self.roster.unstacked(action, 0), strict=True))
         if isinstance(names := self.env.action_spaces, Mapping):
-            return self._stacked(self.env.step(key, state, {own: each[str(own)] for own in names}))
+            return self._stacked(
+                self.env.step(key, state, {name: each[str(name)] for name in names})
+            )
         return self._stacked(self.env.step(key, state, tuple(each.values())))
 
     def _stacked(self, result: tuple[EnvState, TimeStep]) -> tuple[EnvState, TimeStep]:

@@ -52,7 +52,7 @@ class Actions:
 
     def masked(self, policy: Heads, mask: FlatMask) -> Heads:
         parts = self._each(policy, self._masks(mask))
-        return self._tree(head.masked(outputs, own) for head, outputs, own in parts)
+        return self._tree(head.masked(outputs, allowed) for head, outputs, allowed in parts)
 
     def possible(self, policy: Heads) -> jax.Array:
         """Return the flat mask of the choices that a policy has not ruled out."""
@@ -60,7 +60,7 @@ class Actions:
         return jnp.concatenate(logits, axis=-1) > FORBIDDEN / 2
 
     def log_prob(self, policy: Heads, sample: Sample) -> jax.Array:
-        return _add(head.log_prob(*own) for head, *own in self._each(policy, sample))
+        return _add(head.log_prob(*given) for head, *given in self._each(policy, sample))
 
     def entropy(self, policy: Heads) -> jax.Array:
         return _add(head.entropy(outputs) for head, outputs in self._each(policy))
@@ -73,10 +73,10 @@ class Actions:
         kinds = [kind for kind in (True, False) if any(h.discrete == kind for h in self.heads)]
         keys = jax.random.split(key) if len(kinds) > 1 else [key]
         drawn = {}
-        for discrete, own_key in zip(kinds, keys, strict=True):
+        for discrete, law_key in zip(kinds, keys, strict=True):
             ends = np.cumsum([head.columns for head in self.heads if head.discrete == discrete])
             law = jax.random.gumbel if discrete else jax.random.normal
-            numbers = law(own_key, (*batch, int(ends[-1])), jnp.float32)
+            numbers = law(law_key, (*batch, int(ends[-1])), jnp.float32)
             drawn[discrete] = iter(jnp.split(numbers, ends[:-1], axis=-1))
         return tuple(next(drawn[head.discrete]) for head in self.heads)
 
@@ -89,9 +89,9 @@ class Actions:
             return sample, jnp.zeros(sample[0].shape[:-1], jnp.float32)
         if exploration == "random":
             parts = zip(self.heads, self._masks(mask), noise, strict=True)
-            sample, log_probs = zip(*(head.random(*own) for head, *own in parts), strict=True)
+            sample, log_probs = zip(*(head.random(*given) for head, *given in parts), strict=True)
             return sample, _add(log_probs)
-        sample = tuple(head.draw(*own) for head, *own in self._each(policy, noise))
+        sample = tuple(head.draw(*given) for head, *given in self._each(policy, noise))
         return sample, self.log_prob(policy, sample)
 
     def zeros(self, batch: tuple[int, ...]) -> Sample:
@@ -100,7 +100,7 @@ class Actions:
     def features(self, sample: Sample) -> list[Features]:
         """Encode a sample as a model's inputs, the discrete leaves first."""
         pairs = sorted(zip(self.heads, sample, strict=True), key=lambda pair: not pair[0].discrete)
-        return [head.features(own) for head, own in pairs]
+        return [head.features(drawn) for head, drawn in pairs]
 
     def remembered(self, sample: Sample) -> Sample:
         """Return the form in which a policy's memory keeps a sample."""
@@ -113,7 +113,7 @@ class Actions:
 
     def to_action(self, sample: Sample) -> Action:
         """Return the member of the action space that the environment receives."""
-        parts = (head.to_action(own) for head, own in zip(self.heads, sample, strict=True))
+        parts = (head.to_action(drawn) for head, drawn in zip(self.heads, sample, strict=True))
 
         def shaped(leaf: spaces.Leaf) -> jax.Array:
             part, dtype = next(parts), jax.dtypes.canonicalize_dtype(leaf.dtype)
@@ -125,15 +125,15 @@ class Actions:
         """Return a sample that gives this action."""
         parts = zip(self.heads, spaces.leaves(self.space, action), strict=True)
         return tuple(
-            head.to_sample(own.reshape(*batch, math.prod(leaf.shape)))
-            for head, (leaf, own) in parts
+            head.to_sample(drawn.reshape(*batch, math.prod(leaf.shape)))
+            for head, (leaf, drawn) in parts
         )
 
     def mismatch(self, policy: Heads, sample: Sample) -> jax.Array:
-        return _add(head.mismatch(*own) for head, *own in self._each(policy, sample))
+        return _add(head.mismatch(*given) for head, *given in self._each(policy, sample))
 
     def _each(self, policy: Heads, *others: Iterable[PyTree]) -> Iterator[tuple]:
-        outputs = [own for _, own in spaces.leaves(self.space, policy)]
+        outputs = [part for _, part in spaces.leaves(self.space, policy)]
         return zip(self.heads, outputs, *others, strict=True)
 
     def _tree(self, parts: Iterator[PyTree]) -> PyTree:

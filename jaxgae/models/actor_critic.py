@@ -88,9 +88,9 @@ class ActorCritic(nn.Module):
             # A critic's memory must keep up while the actor acts, for the values asked for later.
             if index == 0 or with_critic or name in inputs.memory:
                 observation, rows = self._observed(name, inputs)
-                features, own = self._tower(name, observation, inputs)
+                features, remembered = self._tower(name, observation, inputs)
                 towers.append(features)
-                memory.update(own)
+                memory.update(remembered)
                 if index == 0:
                     heads = self._heads(features, rows, inputs)
         policy = jax.tree.map(lambda x: x.reshape(*batch, -1), heads)

@@ -184,8 +184,8 @@ class Agent:
         if counts == self.row_counts:
             return self
         if counts not in self._resized:
-            own = self.observation_space, self.actions.space, self.architecture
-            resized = resized_spaces(*own, counts)
+            current = self.observation_space, self.actions.space, self.architecture
+            resized = resized_spaces(*current, counts)
             self._resized[counts] = Agent(*resized, self.architecture, *self._modules)
         return self._resized[counts]
 

@@ -28,6 +28,9 @@ _FURTHEST = 30
 # Squares of larger numbers would overflow.
 _LARGEST = 1e17
 _FORGETTING, _TOO_WIDE = 8, 2
+_COUNT_UNIT, _LARGEST_COUNT = 10, 300
+_LEAST_IMAGE_SIDE = 8
+_FEWEST_VALUES = 4
 
 
 def newest_share(batches: jax.Array) -> jax.Array:
@@ -87,36 +90,6 @@ class Moments(Record):
         else:
             factor = jax.lax.rsqrt(self.variance + 1e-8)
         return jnp.clip((rows - self.mean) * factor, -_CLIP, _CLIP)
-
-
-_COUNT_UNIT, _LARGEST_COUNT = 10, 300
-
-
-def encode_counts(x: jax.Array) -> Features:
-    """Add an axis of 3: whether there is any, the logarithm, and the number itself."""
-    sign = jnp.sign(x)
-    linear = jnp.clip(x, -_LARGEST_COUNT, _LARGEST_COUNT) / _COUNT_UNIT
-    return jnp.stack([sign, sign * jnp.log1p(jnp.abs(x)), linear], axis=-1)
-
-
-def counted_leaves(
-    space: Space, setting: bool | Sequence[str], layouts: Sequence[str]
-) -> tuple[str, ...]:
-    """Name the boxes that `network.counts` means: all but images, or those under some keys."""
-    pairs = zip(spaces.named_leaves(space), layouts, strict=True)
-    boxes = [name for (name, leaf), layout in pairs if isinstance(leaf, Box) and layout == "flat"]
-    if setting is True and not boxes:
-        raise ConfigError(f"network.counts is for boxes, but the observation is {space}")
-    if isinstance(setting, bool):
-        return tuple(boxes) * setting
-    for key in setting:
-        if not spaces.under(key, boxes):
-            raise ConfigError(f"network.counts names {key!r}, but the boxes are {boxes}")
-    return tuple(name for name in boxes if any(name in spaces.under(key, boxes) for key in setting))
-
-
-_LEAST_IMAGE_SIDE = 8
-_FEWEST_VALUES = 4
 
 
 class Encoder:
@@ -216,7 +189,7 @@ class Encoder:
 
     def _joined(self, seen: Observation) -> Features:
         parts = zip(spaces.leaves(self._space, seen), self._measured, strict=True)
-        columns = [rows.reshape(-1, math.prod(leaf.shape)) for (leaf, rows), own in parts if own]
+        columns = [rows.reshape(-1, math.prod(leaf.shape)) for (leaf, rows), kept in parts if kept]
         return jnp.concatenate(columns, axis=-1, dtype=jnp.float32)
 
 
@@ -226,27 +199,50 @@ class Encoders(abc.ABC):
     _encoders: Mapping[str, Any]
 
     def initial_statistics(self) -> Statistics:
-        return {name: own.initial_statistics() for name, own in self._encoders.items()}
+        return {name: encoder.initial_statistics() for name, encoder in self._encoders.items()}
 
     def provisional(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
         return {
-            name: own.provisional(statistics[name], *self._part(name, seen, where))
-            for name, own in self._encoders.items()
+            name: encoder.provisional(statistics[name], *self._part(name, seen, where))
+            for name, encoder in self._encoders.items()
         }
 
     def updated(self, statistics: Statistics, seen: Observation, where: Flags) -> Statistics:
         return {
-            name: own.updated(statistics[name], *self._part(name, seen, where))
-            for name, own in self._encoders.items()
+            name: encoder.updated(statistics[name], *self._part(name, seen, where))
+            for name, encoder in self._encoders.items()
         }
 
     def warn_if_coarse(self, statistics: Statistics) -> None:
-        for name, own in self._encoders.items():
-            own.warn_if_coarse(statistics[name])
+        for name, encoder in self._encoders.items():
+            encoder.warn_if_coarse(statistics[name])
 
     @abc.abstractmethod
     def _part(self, name: str, seen: Observation, where: Flags) -> tuple[Observation, Flags]:
         """Return what one encoder sees, and where that counts."""
+
+
+def encode_counts(x: jax.Array) -> Features:
+    """Add an axis of 3: whether there is any, the logarithm, and the number itself."""
+    sign = jnp.sign(x)
+    linear = jnp.clip(x, -_LARGEST_COUNT, _LARGEST_COUNT) / _COUNT_UNIT
+    return jnp.stack([sign, sign * jnp.log1p(jnp.abs(x)), linear], axis=-1)
+
+
+def counted_leaves(
+    space: Space, setting: bool | Sequence[str], layouts: Sequence[str]
+) -> tuple[str, ...]:
+    """Name the boxes that `network.counts` means: all but images, or those under some keys."""
+    pairs = zip(spaces.named_leaves(space), layouts, strict=True)
+    boxes = [name for (name, leaf), layout in pairs if isinstance(leaf, Box) and layout == "flat"]
+    if setting is True and not boxes:
+        raise ConfigError(f"network.counts is for boxes, but the observation is {space}")
+    if isinstance(setting, bool):
+        return tuple(boxes) * setting
+    for key in setting:
+        if not spaces.under(key, boxes):
+            raise ConfigError(f"network.counts names {key!r}, but the boxes are {boxes}")
+    return tuple(name for name in boxes if any(name in spaces.under(key, boxes) for key in setting))
 
 
 def image_layouts(

@@ -52,13 +52,13 @@ class Kind:
     def sequences(self, team: Context) -> Context:
         """Take its part of contexts [T, B, A] with a memory [B, A]."""
         mask: jax.Array | None = team.action_mask
-        own = team.replace(
+        contexts = team.replace(
             observation=self._roster.own(self.places[0], team.observation),
             action_mask=None if mask is None else mask[..., self._choices],
             previous={**team.previous, "action": team.previous["action"][self._heads]},
             memory=None,
         )
-        return taken(own, self.places, 2).replace(memory=taken(team.memory, self.places, 1))
+        return taken(contexts, self.places, 2).replace(memory=taken(team.memory, self.places, 1))
 
 
 class KindsAgent(Agent):
@@ -96,10 +96,13 @@ class KindsAgent(Agent):
         cls, names: Sequence[str], kinds: Sequence[Sequence[str]], agents: Sequence[Agent]
     ) -> "KindsAgent":
         """Put a team together again, from the members and the agent of each kind."""
-        by_kind = {own[0]: agent for own, agent in zip(kinds, agents, strict=True)}
-        roles = {name: own[0] for own in kinds for name in own}
+        by_kind = {group[0]: agent for group, agent in zip(kinds, agents, strict=True)}
+        roles = {name: group[0] for group in kinds for name in group}
         each = [by_kind[roles[name]] for name in names]
-        seen, taken = [own.observation_space for own in each], [own.actions.space for own in each]
+        seen, taken = (
+            [agent.observation_space for agent in each],
+            [agent.actions.space for agent in each],
+        )
         return cls(Roster.of(names, seen, taken).with_roles(roles), by_kind)
 
     @property
@@ -121,7 +124,7 @@ class KindsAgent(Agent):
             for kind in self.kinds
         ]
         members = len(self.roster.names)
-        memory = placed([own.memory for own in each], self._places, members, 1)
+        memory = placed([found.memory for found in each], self._places, members, 1)
         outputs = Outputs(policy=self._policy(each), memory=memory)
         if self._critic and with_critic:
             team: Any = self._critic.apply({"params": weights.params["team"]}, *_handed_over(each))
@@ -129,23 +132,23 @@ class KindsAgent(Agent):
             return outputs.replace(value=value, baseline=baseline)
         pairs = zip(self.kinds, each, strict=True)
         return outputs.replace(
-            value=placed([own.value for own in each], self._places, members, 2),
-            extras={kind.name: own.extras for kind, own in pairs if own.extras},
+            value=placed([found.value for found in each], self._places, members, 2),
+            extras={kind.name: found.extras for kind, found in pairs if found.extras},
         )
 
     def _policy(self, each: Sequence[Outputs]) -> Heads:
         """Join the kinds' heads. An entry's are zeros for the members that have other spaces."""
         by_entry = {}
         for entry in self.roster.entries:
-            own = [index for index, kind in enumerate(self.kinds) if kind.entry == entry]
-            heads, places = [each[i].policy for i in own], [self._places[i] for i in own]
+            indices = [index for index, kind in enumerate(self.kinds) if kind.entry == entry]
+            heads, places = [each[i].policy for i in indices], [self._places[i] for i in indices]
             by_entry[entry] = placed(heads, places, len(self.roster.names), 2)
         return by_entry[self.kinds[0].entry] if self.roster.alike else by_entry
 
     def _initial_params(self, key: Key) -> Params:
         team_key, *keys = jax.random.split(key, 1 + len(self.kinds))
         pairs = zip(self.kinds, keys, strict=True)
-        params = {"kinds": {kind.name: kind.agent._initial_params(own) for kind, own in pairs}}
+        params = {"kinds": {kind.name: kind.agent._initial_params(drawn) for kind, drawn in pairs}}
         if self._critic is None:
             return params
         each = [
@@ -163,7 +166,7 @@ def kinds_of(agent: Agent) -> list[list[str]] | None:
 def check_same_kinds(trained: list[list[str]] | None, agent: Agent, subject: str) -> None:
     """Refuse weights that were shared out among the members in another way."""
     if trained != (now := kinds_of(agent)):
-        old, new = (f"the kinds {own}" if own else "one kind" for own in (trained, now))
+        old, new = (f"the kinds {kinds}" if kinds else "one kind" for kinds in (trained, now))
         raise ConfigError(
             f"{subject} was trained with {old}, but this run has {new}: give it the same members "
             "and member_roles"
@@ -200,14 +203,16 @@ class MixedCritic(nn.Module):
             if parts[0] is None:
                 return None
             pairs = zip(parts, self.places, strict=True)
-            return jnp.concatenate([placed([x], [own], members, axis) for x, own in pairs], -1)
+            return jnp.concatenate(
+                [placed([x], [places], members, axis) for x, places in pairs], -1
+            )
 
         # The 1 says which kind a member is, even where its features are all 0.
         marked = [jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1) for x in features]
         team = inputs[0].replace(
-            present=placed([own.present for own in inputs], self.places, members, axis),
-            progress=side_by_side([own.progress for own in inputs]),
-            action=side_by_side([own.action for own in inputs]),
+            present=placed([kind.present for kind in inputs], self.places, members, axis),
+            progress=side_by_side([kind.progress for kind in inputs]),
+            action=side_by_side([kind.action for kind in inputs]),
         )
         critic = TeamCritic(self.architecture, name="team_critic")
         return critic(side_by_side(marked), team, dense(1, 1.0, "value_head"))
@@ -244,8 +249,8 @@ def team_actions(roster: Roster, architecture: Architecture) -> Actions:
     if not roster.alike:
         heads: list[Any] = actions.heads
         for entry, places in roster.entries.items():
-            own, owners = roster.spans(places[0])[0], np.array(roster.entry_of) == entry
-            heads[own] = [OwnedHead(head, owners) for head in heads[own]]
+            leaves, owners = roster.spans(places[0])[0], np.array(roster.entry_of) == entry
+            heads[leaves] = [OwnedHead(head, owners) for head in heads[leaves]]
     return actions
 
 
@@ -259,4 +264,4 @@ def _hand_over_features(agent: Agent) -> None:
 
 
 def _handed_over(each: Sequence[Outputs]) -> tuple[list, list]:
-    return [own.extras["features"] for own in each], [own.extras["inputs"] for own in each]
+    return [found.extras["features"] for found in each], [found.extras["inputs"] for found in each]

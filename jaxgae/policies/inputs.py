@@ -196,13 +196,13 @@ class Members:
         self._batch = batch = self._batch_shape(agents)
         if chooses:
             seen = [
-                _with_critics_parts(agents[place], own, batch) for place, own in enumerate(seen)
+                _with_critics_parts(agents[place], given, batch) for place, given in enumerate(seen)
             ]
         each = roster.in_order({} if mask is None else mask, "action_mask")
         each = list(map(masks.given_or_observed, each, self._seen))
         given = {name: getattr(arguments, name) for name in _LEFT_OUT}
         numbers = {name: self._numbers(name, x) for name, x in given.items() if x is not None}
-        here = np.array([own is not None for own in seen])
+        here = np.array([given is not None for given in seen])
         numbers["present"] = self._xp.logical_and(numbers.get("present", True), here)
         self.stacked = Arguments(
             roster.stacked_observation(seen, batch, self._xp),
@@ -214,7 +214,7 @@ class Members:
     def unstacked(self, tree: PyTree, by_entry: bool = True) -> PyTree:
         """Split an answer by member, in the form in which the observation came."""
         each = self._roster.unstacked(tree, len(self._batch), by_entry)
-        each = [None if seen is None else own for seen, own in zip(self._seen, each, strict=True)]
+        each = [None if seen is None else row for seen, row in zip(self._seen, each, strict=True)]
         if self._names is None:
             return tuple(each)
         by_name = dict(zip(self._roster.names, each, strict=True))
@@ -222,14 +222,14 @@ class Members:
 
     def _batch_shape(self, agents: Mapping[int, Agent]) -> Batch:
         """The first member that is present sets it."""
-        first = next((place for place, own in enumerate(self._seen) if own is not None), None)
+        first = next((place for place, given in enumerate(self._seen) if given is not None), None)
         if first is None:
             raise ValueError("observation must hold that of at least one member")
 
-        def batch(place: int, own: Observation) -> Batch | None:
+        def batch(place: int, given: Observation) -> Batch | None:
             if place != first:
                 return None
-            leaf, value = spaces.leaves(agents[place].actor_space, own)[0]
+            leaf, value = spaces.leaves(agents[place].actor_space, given)[0]
             return spaces.batch_of(leaf, self._xp.asarray(value).shape)
 
         return self._roster.map(batch, self._seen, "in the observation of")[first]
@@ -243,7 +243,7 @@ class Members:
             each = [
                 _LEFT_OUT[name] if x is None else x for x in self._roster.in_order(values, name)
             ]
-            return xp.stack([xp.broadcast_to(xp.asarray(own), self._batch) for own in each], -1)
+            return xp.stack([xp.broadcast_to(xp.asarray(x), self._batch) for x in each], -1)
         except ValueError as error:
             raise ValueError(
                 f"{name} must fit the shape {shape}, or be by member: {error}"

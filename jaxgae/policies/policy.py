@@ -114,11 +114,13 @@ class Policy:
 
     def replace(self, *, params: Params) -> "Policy":
         """Return this policy with other parameters of the same shapes. They may be traced."""
-        own = self._weights.params
-        if fault := misfit(params, own):
+        current = self._weights.params
+        if fault := misfit(params, current):
             raise ValueError(f"params must be shaped like policy.params, but {fault}")
-        leaves = map(jnp.asarray, jax.tree.leaves(params), (x.dtype for x in jax.tree.leaves(own)))
-        params = jax.tree.unflatten(jax.tree.structure(own), leaves)
+        leaves = map(
+            jnp.asarray, jax.tree.leaves(params), (x.dtype for x in jax.tree.leaves(current))
+        )
+        params = jax.tree.unflatten(jax.tree.structure(current), leaves)
         return Policy(self._agent, self._weights.replace(params=params))
 
     @property
@@ -249,8 +251,8 @@ class Policy:
         `member`, and gives the policy of that member's kind.
         """
         exploration_of(explore)
-        own = self._of(member)
-        return export_policy(own.act, own._agent, explore, masked)
+        policy = self._of(member)
+        return export_policy(policy.act, policy._agent, explore, masked)
 
     def to_onnx(
         self,
@@ -266,9 +268,9 @@ class Policy:
         by default is as the policy was trained. With `explore` it draws its own random numbers.
         docs/policies.md lists the other inputs. `member` is as in `export`.
         """
-        own = self._of(member)
-        act = functools.partial(own._act_on_noise, self._exploration(explore))
-        files.write_bytes(path, as_onnx(act, own._agent, bool(explore), masked))
+        policy = self._of(member)
+        act = functools.partial(policy._act_on_noise, self._exploration(explore))
+        files.write_bytes(path, as_onnx(act, policy._agent, bool(explore), masked))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one small file, which `jaxgae.load_policy` reads. It holds no code."""

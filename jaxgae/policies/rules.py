@@ -61,8 +61,8 @@ class Rule:
             rows = rows if self._batched else np.flatnonzero(decided)
             if decided.any():
                 chosen = self._checked(*jax.tree.map(lambda x: x[rows], (observation, mask)))
-                for _, every, own in spaces.leaves(self._space, action, chosen):
-                    every[rows] = own
+                for _, every, part in spaces.leaves(self._space, action, chosen):
+                    every[rows] = part
 
         def shaped(leaf: spaces.Leaf, rows: np.ndarray) -> np.ndarray:
             return rows.reshape(batch + leaf.shape).astype(
@@ -82,11 +82,11 @@ class Rule:
         for entry, places in roster.entries.items():
             choices = roster.spans(places[0])[1]
             is_masked = mask is not None and choices.stop > choices.start
-            own = context.replace(
+            view = context.replace(
                 observation=context.observation[entry],
                 action_mask=mask[..., choices] if is_masked else None,
             )
-            chosen = self._by_entry[entry](taken(own, places, axis))
+            chosen = self._by_entry[entry](taken(view, places, axis))
             for every, part in zip(*map(jax.tree.leaves, (action[entry], chosen)), strict=True):
                 every[(slice(None),) * axis + (np.array(places),)] = part
         return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
@@ -101,21 +101,19 @@ class Rule:
                 rows = zip(*map(np.copy, columns), strict=True)
                 each = [None] * len(columns[0]) if mask is None else mask.copy()
                 answers = [
-                    self._function(jax.tree.unflatten(tree, row), own)
-                    for row, own in zip(rows, each, strict=True)
+                    self._function(jax.tree.unflatten(tree, row), allowed)
+                    for row, allowed in zip(rows, each, strict=True)
                 ]
         try:
             return self._valid(answers, mask, len(columns[0]))
         except _Invalid:
             for index, row in enumerate(zip(*columns, strict=True)):
-                own = slice(index, index + 1)
+                at = slice(index, index + 1)
                 one = (
-                    jax.tree.map(lambda x, own=own: x[own], answers)
-                    if self._batched
-                    else answers[own]
+                    jax.tree.map(lambda x, at=at: x[at], answers) if self._batched else answers[at]
                 )
                 try:
-                    self._valid(one, None if mask is None else mask[own], 1)
+                    self._valid(one, None if mask is None else mask[at], 1)
                 except _Invalid as fault:
                     chosen = (
                         jax.tree.map(lambda x: np.asarray(x[0]), one) if self._batched else one[0]

@@ -36,9 +36,40 @@ FORMAT, FORMAT_VERSION = "jaxgae policy", 1
 _DESCRIPTION, _ZIP_SIGNATURE = "policy.json", b"PK\x03\x04"
 
 
+def write(path: str | os.PathLike[str], agent: Agent, weights: Weights) -> None:
+    description = {"format": FORMAT, "format_version": FORMAT_VERSION, **describe(agent)}
+    members = {_DESCRIPTION: files.as_json(description).encode()}
+    for name, array in named(policy_contents(weights)).items():
+        # NumPy's format has no bfloat16 or its like, all of which float32 holds exactly.
+        plain = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+        np.save(buffer := io.BytesIO(), plain, allow_pickle=False)
+        members[f"{name}.npy"] = buffer.getvalue()
+    with zipfile.ZipFile(whole := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            # A ZipInfo has no time of writing, so that equal policies give equal files.
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    files.write_bytes(path, whole.getvalue())
+
+
+def read(path: str | os.PathLike[str], network: Module, model: Module) -> tuple[Agent, Weights]:
+    try:
+        description, arrays = _unpacked(path)
+        check_parts(description, network, model, "policy")
+        agent = agent_of(description, network, model)
+        part = "model" if agent.has_own_model else "network"
+        return agent, weights_of(agent, arrays, f"{path} does not fit this {part}")
+    except ConfigError:
+        raise
+    except Exception as error:  # zipfile, zlib, json and NumPy each have errors of their own.
+        raise ConfigError(
+            f"the saved policy {path} is damaged or cut short ({type(error).__name__}: {error}): "
+            "restore a copy, or save it again"
+        ) from error
+
+
 def policy_contents(weights: Weights) -> Contents:
-    def as_dict(own: Moments) -> Contents:
-        return {"mean": own.mean, "variance": own.variance, "batches": own.batches}
+    def as_dict(moments: Moments) -> Contents:
+        return {"mean": moments.mean, "variance": moments.variance, "batches": moments.batches}
 
     return {
         "params": weights.params,
@@ -155,37 +186,6 @@ def _record(kind: type, fields: Mapping[str, Any]) -> Any:
 
 def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if isinstance(value, list) else value
-
-
-def write(path: str | os.PathLike[str], agent: Agent, weights: Weights) -> None:
-    description = {"format": FORMAT, "format_version": FORMAT_VERSION, **describe(agent)}
-    members = {_DESCRIPTION: files.as_json(description).encode()}
-    for name, array in named(policy_contents(weights)).items():
-        # NumPy's format has no bfloat16 or its like, all of which float32 holds exactly.
-        plain = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
-        np.save(buffer := io.BytesIO(), plain, allow_pickle=False)
-        members[f"{name}.npy"] = buffer.getvalue()
-    with zipfile.ZipFile(whole := io.BytesIO(), "w") as archive:
-        for name, content in members.items():
-            # A ZipInfo has no time of writing, so that equal policies give equal files.
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    files.write_bytes(path, whole.getvalue())
-
-
-def read(path: str | os.PathLike[str], network: Module, model: Module) -> tuple[Agent, Weights]:
-    try:
-        description, arrays = _unpacked(path)
-        check_parts(description, network, model, "policy")
-        agent = agent_of(description, network, model)
-        own = "model" if agent.has_own_model else "network"
-        return agent, weights_of(agent, arrays, f"{path} does not fit this {own}")
-    except ConfigError:
-        raise
-    except Exception as error:  # zipfile, zlib, json and NumPy each have errors of their own.
-        raise ConfigError(
-            f"the saved policy {path} is damaged or cut short ({type(error).__name__}: {error}): "
-            "restore a copy, or save it again"
-        ) from error
 
 
 def _unpacked(path: str | os.PathLike[str]) -> tuple[Description, Arrays]:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae import TimeStep
+from tests.policies.making import randomized
 from tests.toys import Bandit, settings
 
 HIDE = "network.critic_only=['secret']"
@@ -48,11 +49,15 @@ class Leaky(nn.Module):
 
 def untrained(*overrides, env=None, **parts):
     algorithm = jaxgae.make_algorithm(settings(*overrides), env=env or Secret(), **parts)
-    return algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
+    return randomized(algorithm.agent)
 
 
 def test_the_actor_follows_the_hint_and_the_critic_knows_the_secret(tmp_path):
-    jaxgae.train(settings(HIDE, "learner.entropy_weight=0"), env=Secret(), out=tmp_path / "run")
+    jaxgae.train(
+        settings(HIDE, "learner.entropy_weight=0", "eval.episodes=0"),
+        env=Secret(),
+        out=tmp_path / "run",
+    )
     jaxgae.load_policy(tmp_path / "run").save(tmp_path / "policy")
     policy = jaxgae.load_policy(tmp_path / "policy")
     assert policy.act({"hint": [0, 1]})[0].tolist() == [0, 1]

@@ -10,6 +10,7 @@ import jaxgae
 from jaxgae import TimeStep
 from jaxgae.core import masks
 from jaxgae.core.spaces import Joint
+from tests.policies.making import randomized
 from tests.toys import settings
 
 # Every row and column has an allowed pair, so no mask for each entry could say this.
@@ -62,17 +63,17 @@ def simpy_matching():
 
 @pytest.mark.parametrize("env", [Matching, SimulatedMatching, vector, simpy_matching])
 def test_only_allowed_pairs_are_tried_and_the_best_is_learned(env):
-    result = jaxgae.train(settings("total_steps=1024", "log_every=256"), env=env)
+    result = jaxgae.train(settings("total_steps=1024", "log_every=256", "eval.episodes=0"), env=env)
     assert result.metrics[0]["entropy"] == pytest.approx(np.log(3), abs=0.1)
     assert all(row["reward"] >= 1 for row in result.metrics)
     assert result.policy().act(0, action_mask=ALLOWED)[0].tolist() == [1, 1]
 
 
 def test_a_policy_keeps_its_pairs_through_saving_and_export(tmp_path):
-    algorithm = jaxgae.make_algorithm(settings(), env=Matching())
-    algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0))).save(tmp_path / "policy")
+    policy = randomized(jaxgae.make_algorithm(settings(), env=Matching()).agent)
+    policy.replace(params=jax.tree.map(np.zeros_like, policy.params)).save(tmp_path / "policy")
     policy = jaxgae.load_policy(tmp_path / "policy")
-    np.testing.assert_allclose(policy.probabilities(0, action_mask=ALLOWED), ALLOWED / 3, atol=0.01)
+    np.testing.assert_allclose(policy.probabilities(0, action_mask=ALLOWED), ALLOWED / 3, atol=1e-6)
 
     only, seen = np.eye(6, dtype=bool), np.zeros(6, np.int32)
     pairs = [[row, column] for row in (1, 2) for column in (-1, 0, 1)]
@@ -89,7 +90,9 @@ def test_a_rule_is_held_to_the_pairs_and_can_be_imitated():
         return [2, 0]
 
     assert jaxgae.evaluate(rule, settings(), env=Matching()).returns.mean() == 4
-    config = settings("total_steps=256", "learner.imitation_steps=1024", "learner.epochs=1")
+    config = settings(
+        "total_steps=256", "learner.imitation_steps=1024", "learner.epochs=1", "eval.episodes=0"
+    )
     policy = jaxgae.train(config, env=Matching(), start_from=rule).policy()
     assert policy.act(0, action_mask=ALLOWED)[0].tolist() == [2, 0]
     with pytest.raises(jaxgae.ConfigError, match="forbids"):
@@ -101,7 +104,7 @@ def test_a_held_pair_lasts_while_it_is_allowed():
     state, _ = env.reset(key := jax.random.key(0))
     for pair, duration in (([2, 0], 2), ([2, 1], 1)):
         assert env.step(key, state, {"action": jnp.array(pair), "hold": 0})[1].duration == duration
-    policy = jaxgae.train(settings("total_steps=1024"), env=env).policy()
+    policy = jaxgae.train(settings("total_steps=1024", "eval.episodes=0"), env=env).policy()
     assert policy.act(0, action_mask={"action": ALLOWED})[0]["action"].tolist() == [1, 1]
 
 

@@ -8,10 +8,11 @@ from pettingzoo import ParallelEnv
 
 import jaxgae
 from jaxgae.core import padding
+from tests.policies.making import randomized
 from tests.toys import settings
 
 JOB = spaces.Dict(pay=spaces.Box(1, 2, ()), kind=spaces.Discrete(2, start=1))
-SMALL = "network.set_hidden=[16]", "time.gamma=0", "env.max_items=5"
+SMALL = "network.set_hidden=[16]", "time.gamma=0", "env.max_items=5", "eval.episodes=0"
 
 
 def jobs(rng, count):
@@ -125,7 +126,7 @@ class DeskAndLamp(Desks):
 def test_unlike_members_act_on_a_sequence_as_it_comes():
     chooses = "env.max_items=5", "network.choose_from=desk.queue", "time.horizon_decisions=10"
     algorithm = jaxgae.make_algorithm(settings(*chooses), env=DeskAndLamp)
-    policy = algorithm.policy(algorithm.init(jax.random.key(0)))
+    policy = randomized(algorithm.agent)
     seen = DeskAndLamp().reset()[0]
     np.testing.assert_allclose(policy.probabilities(seen)["a"], [1, 0, 0, 0, 0])
     with pytest.raises(ValueError, match=r"6 items in .* env.max_items is 5"):
@@ -151,9 +152,7 @@ def simpy_desk():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("env", [Desks, simpy_desk])
 def test_teams_and_simpy_models_never_choose_padding(env):
-    config = settings(
-        *SMALL, "network.choose_from=observation", "total_steps=256", "eval.episodes=0"
-    )
+    config = settings(*SMALL, "network.choose_from=observation", "total_steps=256")
     assert jaxgae.train(config, env=env).metrics[0]["reward"] == 2
 
 

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae import TimeStep
+from tests.policies.making import random_policy, randomized
 from tests.toys import Bandit, settings
 
 POINTER = "network.sets=['offers']", "network.choose_from=offers", "network.set_hidden=[8]"
@@ -44,33 +45,35 @@ class Market:
     def step(self, key, seen, action):
         state, step = self.reset(key)
         return state, step.replace(
-            reward=(jax.nn.one_hot(action, self.size + 1) * pay(seen)).sum(-1)
+            reward=(jax.nn.one_hot(action, self.size + 1) * pay(seen, jnp)).sum(-1)
         )
 
 
-def pay(seen):
-    gains = jnp.where(seen["offers"].any(-1), seen["offers"] @ jnp.array([1, -1]), -9)
-    return jnp.concatenate([gains, seen["wage"][..., None]], -1)
+def pay(seen, xp=np):
+    gains = xp.where(seen["offers"].any(-1), seen["offers"] @ np.array([1, -1]), -9)
+    return xp.concatenate([gains, seen["wage"][..., None]], -1)
 
 
-def views(size, count=256):
-    return jax.device_get(
-        jax.vmap(Market(size).reset)(jax.random.split(jax.random.key(1), count))[0]
-    )
+def views(size, count=256, level=100):
+    """Draw observations as the market does. An untrained policy needs a `level` near 0."""
+    draws = np.random.default_rng(1).random((count, size, 3), np.float32)
+    real = (draws[..., 2:] < 0.7) | (np.arange(size) == 0)[:, None]
+    return {"offers": (level + draws[..., :2]) * real, "wage": draws[:, 0, 2] - 0.5}
 
 
-def untrained(*overrides, env=None):
-    """With large weights in the head, so that any dependence shows."""
-    algorithm = jaxgae.make_algorithm(settings(*POINTER, *overrides), env=env or Market())
-    policy = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
-    params = policy.params
-    params["pointer"]["score"]["kernel"] *= 100
-    return policy.replace(params=params)
+def untrained(**architecture):
+    market, pointer = Market(), {"sets": (("offers",),), "choose_from": 0, "other_choices": 1}
+    pointer |= {"set_hidden": (4,), "attention_size": 4, "attention_heads": 2}
+    return random_policy(market.observation_space, market.action_space, **pointer, **architecture)
+
+
+def configured(*overrides, env=None):
+    return jaxgae.make_algorithm(settings(*POINTER, *overrides), env=env or Market()).agent
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    config = settings(*POINTER, "time.gamma=0", "total_steps=20480")
+    config = settings(*POINTER, "time.gamma=0", "total_steps=20480", "eval.episodes=0")
     return jaxgae.train(config, env=Market(), out=tmp_path_factory.mktemp("sets") / "run").run_dir
 
 
@@ -85,11 +88,13 @@ def test_a_policy_finds_the_best_offer_at_any_size(run, size, tmp_path):
 
 def test_evaluation_and_a_warm_start_take_another_size(run):
     best = 5 * float(pay(views(9, 4096)).max(-1).mean())
-    config = settings(*POINTER, "eval.episodes=512", "total_steps=256", "learner.learning_rate=0")
+    config = settings(*POINTER, "eval.episodes=512")
     scored = jaxgae.evaluate(jaxgae.load_policy(run), config, env=Market(9))
     assert scored.returns.mean() == pytest.approx(best, rel=0.06)
-    continued = jaxgae.train(config, env=Market(9), start_from=run)
-    assert continued.summary["eval"]["return"][0] == pytest.approx(best, rel=0.06)
+    algorithm = jaxgae.make_algorithm(config, env=Market(9), start_from=run)
+    started, seen = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0))), views(9)
+    assert started.action_space == spaces.Discrete(10)
+    np.testing.assert_array_equal(started.act(seen)[0], jaxgae.load_policy(run).act(seen)[0])
 
 
 def test_statistics_leave_out_padding(run):
@@ -98,9 +103,9 @@ def test_statistics_leave_out_padding(run):
     np.testing.assert_allclose(moments.variance, 1 / 12, rtol=0.03)
 
 
-@pytest.mark.parametrize("overrides", [[], ["network.set_attention=2", "network.memory=gru"]])
-def test_order_and_padding_have_no_effect(overrides, tmp_path):
-    policy, seen = untrained(*overrides), views(4, 8)
+@pytest.mark.parametrize("architecture", [{}, {"set_attention": 2, "memory": "gru"}])
+def test_order_and_padding_have_no_effect(architecture, tmp_path):
+    policy, seen = untrained(**architecture), views(4, 8, 0)
     chances, value = policy.probabilities(seen), policy.value(seen)
     assert np.ptp(chances[:, 0]) > 0.1
     order = [4, 2, 0, 5, 3, 1]
@@ -118,7 +123,7 @@ def test_order_and_padding_have_no_effect(overrides, tmp_path):
 
 
 def test_the_previous_action_keeps_its_meaning_when_the_size_changes():
-    policy = untrained("network.previous=['action']")
+    policy = untrained(previous=("action",))
 
     def value_after(size, choice):
         seen = {"offers": np.ones((size, 2)), "wage": 0}
@@ -129,8 +134,8 @@ def test_the_previous_action_keeps_its_meaning_when_the_size_changes():
     assert value_after(6, 4) == value_after(6, 5) == value_after(4, 0)
 
 
-def test_the_exported_program_acts_alike(run):
-    policy, seen = jaxgae.load_policy(run), views(7)
+def test_the_exported_program_acts_alike():
+    policy, seen = untrained(), views(7, level=0)
     found = policy.resized({"offers": 7}).export().call(seen)
     np.testing.assert_array_equal(found, policy.act(seen)[0])
 
@@ -146,14 +151,19 @@ def test_the_exported_program_acts_alike(run):
 def test_a_team_with_masks_learns_to_choose(overrides):
     small = "time.gamma=0", "network.memory_size=4", "network.attention_size=8"
     env = Market(masked=True, num_members=2)
-    result = jaxgae.train(settings(*POINTER, *small, "eval.episodes=256", *overrides), env=env)
-    best = 2 * 5 * pay(views(4, 4096)).max(-1).mean()
-    assert result.summary["eval"]["return"][0] > 0.85 * best
+    result = jaxgae.train(settings(*POINTER, *small, "eval.episodes=0", *overrides), env=env)
+    seen = views(4)
+    gains, mask = pay(seen), pay(seen) > -9
+    if "algorithm=mappo" in overrides:
+        actions = np.array(result.policy().act([seen] * 2, action_mask=[mask] * 2)[0])
+    else:
+        actions = result.policy().act(seen, action_mask=mask)[0][None]
+    assert gains[np.arange(256), actions].mean() > 0.85 * gains.max(-1).mean()
 
 
 def test_a_team_on_its_own_clocks_acts_at_another_size():
-    env = Market(masked=True, num_members=2, own_clocks=True)
-    policy, seen = untrained("algorithm=poca", env=env), views(6, 2)
+    policy = untrained(masked=True, members=2, own_clocks=True, critic="counterfactual")
+    seen = views(6, 2, 0)
     only = np.eye(7, dtype=bool)[[5, 6]]
     _, memory = policy.act(seen, action_mask=only)
     later = policy.act(seen, memory, action_mask=~only, deciding=[False, True], previous_duration=1)
@@ -162,10 +172,9 @@ def test_a_team_on_its_own_clocks_acts_at_another_size():
 
 
 def test_a_saved_team_with_masks_and_memory_exports_at_another_size(tmp_path):
-    remembers = "network.memory=gru", "network.memory_size=4", "network.previous=['action']"
-    env = Market(masked=True, num_members=2)
-    untrained("algorithm=mappo", *remembers, env=env).save(tmp_path / "policy")
-    policy, memory, seen = jaxgae.load_policy(tmp_path / "policy"), None, views(6, 2)
+    team = {"masked": True, "members": 2, "critic": "central"}
+    untrained(memory="gru", previous=("action",), **team).save(tmp_path / "policy")
+    policy, memory, seen = jaxgae.load_policy(tmp_path / "policy"), None, views(6, 2, 0)
     policy.resized({"offers": 6}).to_onnx(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     inputs = {f"observation.{key}": part for key, part in seen.items()}
@@ -200,7 +209,7 @@ class Columns(Bandit):
 
 def test_vectors_are_columns_and_the_observed_mask_follows_the_size():
     listed = "network.sets=['size', 'colour', 'secret']", "network.choose_from=size"
-    policy = untrained(*listed, "network.critic_only=['secret']", env=Columns())
+    policy = randomized(configured(*listed, "network.critic_only=['secret']", env=Columns()))
     seen = {"size": [1, 2, 1, 1, 1], "colour": [0, 0, 1, 0, 0], "action_mask": [1, 1, 1, 1, 0]}
     chances = policy.probabilities(seen).tolist()
     assert (chances[0], chances[4]) == (pytest.approx(chances[3]), 0)
@@ -221,18 +230,17 @@ def test_vectors_are_columns_and_the_observed_mask_follows_the_size():
 )
 def test_mistakes_are_named(overrides, message):
     with pytest.raises(jaxgae.ConfigError, match=message):
-        untrained(*overrides)
+        configured(*overrides)
 
 
 @pytest.mark.parametrize("rows", [7, {"offer": 7}, {"offers": 0}])
-def test_a_bad_size_is_named(run, rows):
+def test_a_bad_size_is_named(rows):
     with pytest.raises(jaxgae.ConfigError, match="resized needs"):
-        jaxgae.load_policy(run).resized(rows)
+        untrained().resized(rows)
 
 
 def test_counts_become_a_flag_a_logarithm_and_a_bounded_number():
-    config = settings(*POINTER, "network.counts=['offers']")
-    encoder = jaxgae.make_algorithm(config, env=Market(2)).agent.encoder
+    encoder = jax.jit(configured("network.counts=['offers']", env=Market(2)).encoder)
     encoded = encoder(None, {"offers": jnp.array([[0, 3], [-1, 1e6]]), "wage": jnp.float32(0.5)})
     np.testing.assert_allclose(
         encoded["offers"][0],

@@ -11,15 +11,22 @@ from jaxgae.policies.policy import Policy
 
 def random_policy(observation_space, action_space, network=None, model=None, **architecture):
     architecture = Architecture(**{"hidden": (5,), "memory_size": 3, **architecture})
-    agent = Agent(observation_space, action_space, architecture, network, model)
+    return randomized(Agent(observation_space, action_space, architecture, network, model))
+
+
+def randomized(agent):
+    """Nothing is compiled for these weights."""
     random = np.random.default_rng(0)
     weights = jax.tree.map(
         lambda x: random.normal(0, 0.6, x.shape).astype(x.dtype),
         jax.eval_shape(agent.init, jax.random.key(0)),
     )
-    if own := weights.statistics:
-        weights = weights.replace(statistics=own.replace(variance=own.variance**2 + 0.5))
-    return Policy(agent, weights)
+    statistics = jax.tree.map(
+        lambda moments: moments.replace(variance=moments.variance**2 + 0.5),
+        weights.statistics,
+        is_leaf=lambda node: hasattr(node, "variance"),
+    )
+    return Policy(agent, weights.replace(statistics=statistics))
 
 
 def samples(space, count, seed=0):
