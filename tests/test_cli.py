@@ -10,11 +10,10 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.core import backend
 
 pytestmark = pytest.mark.slow
 
-BRIEF = "num_seeds=2", "seed=5", "total_steps=524288"
+BRIEF = "num_seeds=2", "seed=5", "total_steps=131072", "network.hidden=[16]"
 
 
 def invoke(*arguments):
@@ -24,8 +23,7 @@ def invoke(*arguments):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "größe [b] 1"
-    with backend.forced(backend.CPU):
-        outcome = invoke("train", "job_selection", *BRIEF, "--out", out)
+    outcome = invoke("train", "job_selection", *BRIEF, "--out", out)
     assert outcome.exit_code == 0, outcome.output
     assert "100%" in outcome.output
     assert str(out) in outcome.output

@@ -4,7 +4,6 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from PIL import Image
 from typer.testing import CliRunner
 
 import jaxgae
@@ -121,9 +120,10 @@ def dispatched(machines, times, rule):
 @pytest.mark.parametrize("name", ["fcfs", "spt", "mwkr", "mopnr"])
 def test_a_rule_gives_the_schedule_of_an_independent_dispatcher(name):
     shop = JobShop(num_jobs=6, num_machines=4, max_time=9)
+    rule = shop.rules()[name]
     for seed in range(5):
-        own = shop.schedule(shop.rules()[name], seed)
-        np.testing.assert_array_equal(own.starts, dispatched(own.machines, own.times, name))
+        found = shop.schedule(rule, seed)
+        np.testing.assert_array_equal(found.starts, dispatched(found.machines, found.times, name))
 
 
 def test_random_play_is_feasible_and_is_paid_its_makespan():
@@ -184,16 +184,23 @@ def test_the_checker_names_a_fault(starts, message):
         dataclasses.replace(good, starts=np.array(starts)).check()
 
 
-def test_the_gantt_chart_has_a_bar_for_each_operation(tmp_path):
+def test_the_gantt_chart_has_a_bar_for_each_operation():
     shop = JobShop(machines=MACHINES, times=TIMES)
-    (axes,) = shop.schedule(rule := shop.rules()["spt"]).plot().axes
+    (axes,) = shop.schedule(shop.rules()["spt"]).plot().axes
     bars = [(round(bar.get_center()[1]), bar.get_x(), bar.get_width()) for bar in axes.patches]
     assert bars == [(0, 0, 3), (1, 3, 12), (2, 15, 2), (2, 0, 4), (0, 4, 1), (1, 15, 7)]
     assert axes.get_title() == "makespan 22"
-    jaxgae.evaluate(rule, {"eval": {"episodes": 1}}, env=shop, gif=tmp_path / "shop.gif")
-    assert Image.open(tmp_path / "shop.gif").n_frames == 6
 
 
+def test_a_frame_shows_the_operations_that_have_started():
+    shop, key = JobShop(machines=MACHINES, times=TIMES), jax.random.key(0)
+    empty, _ = jax.jit(JobShop.reset)(shop, key)
+    frames = list(map(shop.render, (empty, jax.jit(JobShop.step)(shop, key, empty, 0)[0])))
+    assert [(frame.shape, frame.dtype) for frame in frames] == [((168, 720, 3), np.uint8)] * 2
+    assert [np.ptp(frame, axis=-1).any() for frame in frames] == [False, True]
+
+
+@pytest.mark.slow
 def test_the_command_compares_standard_rules_on_a_file(tmp_path):
     named = "env.id=JobShop", f"env.kwargs.file={read(tmp_path, TAILLARD).file}", "eval.episodes=2"
     outcome = CliRunner().invoke(app, ["compare", "rule:spt", "rule:mwkr", *named])
@@ -201,6 +208,7 @@ def test_the_command_compares_standard_rules_on_a_file(tmp_path):
     assert "its rules are fcfs" in CliRunner().invoke(app, ["compare", "rule:x", *named]).output
 
 
+@pytest.mark.slow
 def test_a_warm_up_that_takes_a_part_of_the_makespan_is_warned_of():
     shop = JobShop(machines=MACHINES, times=TIMES)
     with pytest.warns(UserWarning, match="returns lack what the first eval.warmup_steps"):

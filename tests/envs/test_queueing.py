@@ -23,11 +23,13 @@ def simulated(env, rule, runs=256, steps=4000):
         queues, row = env.step(key, queues, rule(queues))
         return queues, (row.reward, row.duration)
 
-    def run(keys):
+    def run(seeds):
+        keys = jax.random.wrap_key_data(seeds, impl="rbg")  # Quick to compile and to draw from.
         return jax.lax.scan(step, env.reset(keys[0])[0], keys)[1]
 
-    rewards, durations = jax.jit(jax.vmap(run))(jax.random.split(jax.random.key(0), (runs, steps)))
-    return -float(rewards[:, steps // 4 :].sum() / durations[:, steps // 4 :].sum())
+    seeds = np.random.default_rng(0).integers(2**32, size=(runs, steps, 4), dtype=np.uint32)
+    rewards, durations = np.asarray(jax.jit(jax.vmap(run))(seeds))[..., steps // 4 :]
+    return -rewards.sum() / durations.sum()
 
 
 def least_cost(env):
@@ -77,19 +79,15 @@ def test_presets_have_the_published_loads(preset, load):
     assert QueueingNetwork().replace(preset=preset).load == pytest.approx(load)
 
 
-@pytest.mark.parametrize(
-    ("queues", "choices"),
-    [
-        ([5, 0, 1], (0, 0, 0)),
-        ([2, 0, 3], (0, 1, 1)),
-        ([5, 4, 2], (0, 0, 1)),
-        ([0, 0, 1], (1, 1, 1)),
-    ],
-)
-def test_each_rule_follows_its_index(queues, choices):
+def test_each_rule_follows_its_index():
     rules = QueueingNetwork(preset="criss_cross_heavy").rules()
-    assert list(rules) == ["c_mu", "max_weight", "max_pressure"]
-    assert tuple(rule(np.float32(queues), None)[0] for rule in rules.values()) == choices
+    queues = np.float32([[5, 0, 1], [2, 0, 3], [5, 4, 2], [0, 0, 1]])
+    chosen = {name: [rule(x, None).tolist()[0] for x in queues] for name, rule in rules.items()}
+    assert list(chosen.items()) == [
+        ("c_mu", [0, 0, 0, 1]),
+        ("max_weight", [0, 1, 0, 1]),
+        ("max_pressure", [0, 1, 1, 1]),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -105,19 +103,31 @@ def test_each_rule_follows_its_index(queues, choices):
     ],
 )
 def test_the_mask_forbids_idling(changes, queues, mask):
-    env = QueueingNetwork(**{"preset": "criss_cross_heavy", **changes})
-    assert env._seen(jax.numpy.array(queues)).action_mask.tolist() == mask
+    env = QueueingNetwork(**{"preset": "criss_cross_heavy", **changes}, max_tabulated_jobs=3)
+    (state,) = np.flatnonzero((env.table_observations() == queues).all(1))
+    by_station = np.split(np.array(mask, bool), env.action_space.nvec[:1])
+    assert env.tables().allowed[:, state].tolist() == np.outer(*by_station).ravel().tolist()
 
 
-@pytest.mark.parametrize(
-    ("queues", "action"), [([1, 1], [0, 1]), ([2, 1], [0, 0]), ([0, 1], [1, 1]), ([1, 0], [0, 0])]
-)
-def test_a_rule_sends_no_second_station_to_a_job_while_another_waits(queues, action):
+def test_a_rule_sends_no_second_station_to_a_job_while_another_waits():
     env = QueueingNetwork(arrival_rates=[1, 1], service_rates=[[8, 2], [8, 2]])
+    queues = [[1, 1], [2, 1], [0, 1], [1, 0]]
     for rule in (*env.rules().values(), env.priority([0, 1])):
-        assert rule(queues).tolist() == action
+        assert [rule(x).tolist() for x in queues] == [[0, 1], [0, 0], [1, 1], [0, 0]]
     with pytest.raises(ValueError, match=r"takes 2 queues, not \(2, 2\)"):
-        rule([queues, queues])
+        rule(queues[:2])
+
+
+def test_a_step_gives_the_mask_of_the_state_that_it_reaches():
+    env = QueueingNetwork(preset="n_model", max_tabulated_jobs=4)
+    queues = env.table_observations().astype(np.int32)
+    step = jax.jit(jax.vmap(env.step, (0, 0, None)))
+    starts = np.tile(queues[queues.sum(1) < 4], (20, 1))
+    reached, row = step(jax.random.split(jax.random.key(0), len(starts)), starts, np.zeros(2, int))
+    states = (np.asarray(reached)[:, None] == queues).all(-1).argmax(1)
+    # The first station has no choice, so the tables' actions are those of the second.
+    np.testing.assert_array_equal(row.action_mask[:, 1:], env.tables().allowed.T[states])
+    assert 0 < np.mean(row.action_mask) < 1
 
 
 def test_an_overload_is_warned_of():

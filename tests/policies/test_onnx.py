@@ -23,7 +23,7 @@ from jaxgae.core import spaces
 from tests.compatibility.cases import CASES
 from tests.compatibility.test_stored_runs import RUNS
 from tests.policies.making import random_policy, samples
-from tests.test_properties import random_masks, random_space
+from tests.test_properties import random_masks
 
 VECTOR, SLOW = Box(-2, 2, (3,)), pytest.mark.slow
 
@@ -82,18 +82,39 @@ def assert_acts_alike(session, policy, steps=3, rows=6):
             np.testing.assert_allclose(carried["memory"][:, 1:], np.hstack(parts), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=SLOW) for x in range(1, 6))])
-def test_random_spaces_with_masks_and_memory(seed, export):
-    random = np.random.default_rng(seed)
-    policy = random_policy(
-        random_space(random),
-        random_space(random),
-        memory=("none", "gru", "lstm")[seed % 3],
-        activation=("tanh", "relu", "silu")[seed // 2 % 3],
-        previous=("action", "reward", "duration") * (seed % 2),
-        squash=seed % 4 == 1,
-        precision=("auto", "bfloat16")[seed % 2],
-    )
+def box(low, high, dtype):
+    return Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
+
+
+CHOICES = Dict({"b.c": Discrete(4, start=-3), "b": MultiDiscrete([1, 5, 2], start=[97, -2, 0])})
+WHOLE = Dict(
+    bits=MultiBinary([2, 2]),
+    signed=box([[-(2**31), 7]], [[2**31 - 1, 8]], np.int64),
+    unsigned=box([2**31 + 5], [2**31 + 1000], np.uint32),
+)
+NARROW = Tuple(
+    [box(3, 250, np.uint8), box([-128], [20], np.int8), box([-2, 0.5], [30, np.inf], np.float16)]
+)
+REAL = Dict(
+    far=Tuple([box([-np.inf, 1e9, -np.inf, -3e8], [np.inf, np.inf, -2e9, 5e8], np.float64)]),
+    near=box([[-1e-9], [2e-9]], [[3e-9], [2.1e-9]], np.float32),
+)
+PREVIOUS = "action", "reward", "duration"
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("observations", "actions", "architecture"),
+    [
+        (CHOICES, REAL, {"activation": "tanh"}),
+        (REAL, NARROW, {"activation": "relu", "memory": "lstm", "squash": True}),
+        (NARROW, WHOLE, {"activation": "silu", "previous": PREVIOUS}),
+        (WHOLE, CHOICES, {"memory": "gru", "previous": PREVIOUS, "precision": "bfloat16"}),
+    ],
+    ids=["plain", "lstm", "previous", "gru"],
+)
+def test_every_kind_of_space_with_masks_and_memory(observations, actions, architecture, export):
+    policy = random_policy(observations, actions, **architecture)
     assert_acts_alike(export(policy, masked=True), policy)
 
 
