@@ -149,12 +149,14 @@ class Algorithm:
 
     def _restarted(self, state: State, key: Key) -> State:
         position = self._collector.start(state.env_parameters, key)
-        fresh = position, self._no_totals()
+        fresh = self.learner.init(
+            state.replace(position=position, episode_totals=self._no_totals())
+        )
+        fields = fresh.of_environments
         if collectives.devices() > 1:
-            own = collectives.numbering(len(state.position.context.first))
-            fresh = jax.tree.map(lambda x: x[own], fresh)
-        state = state.replace(position=fresh[0], episode_totals=fresh[1])
-        return state.replace(per_environment=self.learner.init(state).per_environment)
+            rows = collectives.numbering(len(state.position.context.first))
+            fields = jax.tree.map(lambda x: x[rows], fields)
+        return state.replace(**fields)
 
     def _learn(
         self, state: State, rollout: Rollout, key: Key
