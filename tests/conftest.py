@@ -67,3 +67,17 @@ def fresh_programs():
     programs.forget()
     yield
     programs.forget()
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA is asked for a program."""
+    found = []
+
+    def listen(event, duration, **details):
+        if "backend_compile" in event:
+            found.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield found
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -213,3 +213,20 @@ def test_keys_with_a_type_take_the_same_spellings():
 
 def test_a_sweep_keeps_tuples_whole():
     assert parse_axis("env.kwargs.x=(1,2),(3,4),FALSE")[1] == [(1, 2), (3, 4), False]
+
+
+def test_any_key_may_be_dotted(tmp_path):
+    nested = {"env": {"id": "CartPole", "kwargs": {"a.b": 1, "c": 2}}, "learner": {"clip": 0.1}}
+    expected = Config.load(nested)
+    (file := tmp_path / "a.toml").write_text(
+        '"env.id" = "CartPole"\n[env.kwargs]\n"a.b" = 1\nc = 2'
+    )
+    assert expected.env.kwargs == {"a.b": 1, "c": 2}
+    assert Config.load(file, {"learner.clip": 0.1}) == expected
+    mixed = {"env.id": "CartPole", "env": {"kwargs": {"a.b": 1}, "kwargs.c": 2}}
+    assert Config.load(mixed, "learner.clip=0.3", {"learner": {"clip": 0.1}}) == expected
+    assert Config.load(expected, {"env": {"num_envs": 2}}).env.id == "CartPole"
+    with pytest.raises(ConfigError, match=r"env\.id is given twice"):
+        Config.load({**nested, "env.id": "Pendulum"})
+    with pytest.raises(ConfigError, match=r"unknown key learner\.clp \(did you mean learner\.clip"):
+        Config.load({"learner.clp": 0.1})

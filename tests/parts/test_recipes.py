@@ -13,11 +13,14 @@ from typer.testing import CliRunner
 import jaxgae
 from experiments.recipes import (
     curriculum,
+    dqn,
     duration_head,
     memory_core,
     muon,
     population,
     q_lambda,
+    randomised,
+    subsidy,
     surrogate,
 )
 from jaxgae.cli import app
@@ -112,3 +115,35 @@ def test_q_lambda_sweeps():
     ranked = jaxgae.sweep(config, {"time.discount_rate": [10, 0.02]}, learner=q_lambda.QLambda)
     # Without a future, it takes every job.
     assert_allclose([row["mean"] for row in ranked.table], [4 / 3, 0.464], rtol=0.03)
+
+
+@pytest.mark.parametrize("objective", ["discounted", "average"])
+def test_double_dqn_reaches_the_optimum_and_its_values(objective):
+    time = {"objective": objective, "discount_rate": 0.02}
+    config = jaxgae.Config.load("job_selection", *SMALLER, "eval.episodes=0", {"time": time})
+    policy = jaxgae.train(config, learner=dqn.DoubleDQN).policy()
+    assert policy.act([0, 1, 2])[0].tolist() == BEST
+    values = policy.value([0, 1, 2])
+    if objective == "discounted":
+        assert_allclose(values, OPTIMUM.values, rtol=0.02)
+    else:  # A short job pays 4, and takes 1 at the best rate of 4 / 3.
+        assert_allclose(values[0] - values[1:], 4 - 4 / 3, rtol=0.1)
+
+
+@pytest.mark.parametrize("objective", ["discounted", "average"])
+def test_a_transforms_own_advantages_count_time(objective):
+    pay = jaxgae.envs.JobSelection().pay + np.array([0, subsidy.SUBSIDY, 0])
+    tables = jaxgae.envs.JobSelection(pay=pay).tables()
+    rate = {"discount_rate": 0.005} if objective == "discounted" else {}
+    best = jaxgae.exact.solve(tables, **rate).policy.tolist()
+    assert best == [1, 1, 0]
+    assert subsidy.main(f"time.objective={objective}", "time.discount_rate=0.005") == best
+
+
+def test_parameters_drawn_for_each_episode():
+    tables = (
+        jaxgae.envs.JobSelection(offer_rate=rate).tables()
+        for rate in (randomised.SLOWEST, randomised.FASTEST)
+    )
+    best = [jaxgae.exact.solve(each, discount_rate=0.005).policy.tolist() for each in tables]
+    assert randomised.main() == best == [[1, 1, 1], [1, 0, 0]]

@@ -22,19 +22,6 @@ PAIR, SEEN = Box(-1, 1, (2,)), np.float32([0.5, -0.3])
 GAIN = 1.0
 
 
-@pytest.fixture
-def compilations():
-    found = []
-
-    def listen(event, duration, **details):
-        if "backend_compile" in event:
-            found.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield found
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 class Scaled(nn.Module):
     gain: object = lambda: GAIN
 
