@@ -132,18 +132,17 @@ def make_driver(
         env = make()
     if hasattr(env, "possible_agents") or isinstance(env, gymnasium.Env):
         most_envs = max(min(most_envs, _MOST_SIMULATORS), section.workers)
-    if "num_envs" not in section.model_fields_set:
+    if not (exactly := "num_envs" in section.model_fields_set):
         section = section.model_copy(update={"num_envs": most_envs})
-        section.model_fields_set.remove("num_envs")  # Unasked, it may yet be lowered.
     if hasattr(env, "possible_agents"):
-        return _from_pettingzoo(section, env, make, sharing)
+        return _from_pettingzoo(section, env, make, sharing, exactly)
     _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
     if envpool.is_pool(env):
-        return _from_envpool(section, env, sharing)
+        return _from_envpool(section, env, sharing, exactly)
     if isinstance(env, VectorEnv):
         return _from_vector(section, env, make, sharing)
     if isinstance(env, gymnasium.Env):
-        return _from_gymnasium(section, env, make, sharing)
+        return _from_gymnasium(section, env, make, sharing, exactly)
     return _from_jax(section, adapted(env))
 
 
@@ -206,13 +205,13 @@ def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
 
 
 def _from_pettingzoo(
-    section: EnvSection, env: EnvSource, make: Callable | None, sharing: Sharing
+    section: EnvSection, env: EnvSource, make: Callable | None, sharing: Sharing, exactly: bool
 ) -> SimulatorDriver:
     keys = TeamKeys(
         _time_keys(section), section.group_reward_key, section.deciding_key, _limits(section)
     )
     make_team = (lambda: ParallelTeam(make(), keys)) if make else None
-    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, sharing, TeamGroup)
+    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, sharing, exactly, TeamGroup)
 
 
 def _from_gymnasium(
@@ -220,13 +219,14 @@ def _from_gymnasium(
     env: gymnasium.Env,
     make: Callable | None,
     sharing: Sharing,
+    exactly: bool,
     local_group: type[LocalGroup] = LocalGroup,
 ) -> SimulatorDriver:
     _refuse(section, "a Gymnasium or PettingZoo environment", "hold", "reset_pool")
     keys, num_envs = _time_keys(section), sharing.each(section.num_envs)
     borrowed = None if make else env
     make, unused = make or copies.copier(env), [env]
-    if "num_envs" not in section.model_fields_set and not section.workers:
+    if not (exactly or section.workers):
         unused = [*copies.up_to(num_envs - 1, make), env]
         num_envs = len(unused)
     inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
@@ -275,10 +275,12 @@ def _from_vector(
     return SimulatorDriver(make_group, env.num_envs, section.reward_at, sharing=sharing)
 
 
-def _from_envpool(section: EnvSection, pool: EnvSource, sharing: Sharing) -> SimulatorDriver:
+def _from_envpool(
+    section: EnvSection, pool: EnvSource, sharing: Sharing, exactly: bool
+) -> SimulatorDriver:
     _refuse(section, "EnvPool, which steps in threads of its own", "hold", "workers")
     # A pool of one is EnvPool's default, and so is nobody's choice.
-    keeps_size = "num_envs" not in section.model_fields_set and getattr(pool, "num_envs", 1) > 1
+    keeps_size = not exactly and getattr(pool, "num_envs", 1) > 1
     size = None if keeps_size else sharing.each(section.num_envs)
     make = functools.partial(envpool.adapt, pool, size, section.max_episode_steps)
     unlimited = section.model_copy(update={"max_episode_steps": None})

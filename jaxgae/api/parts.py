@@ -69,7 +69,8 @@ class Parts:
 
     def named_in(self, config: Config) -> Config:
         """Return the config as these parts override it: with their names, or without its own."""
-        values, names = {"env.id": None} if self.env is not None else {}, {}
+        values: dict[str, str | None] = {} if self.env is None else {"env.id": None}
+        names = {}
         for name, key in KEYS.items():
             if name in self.objects:
                 values[key] = "adam" if name == "optimizer" else None

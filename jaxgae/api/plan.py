@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -107,7 +108,7 @@ def make_plan(
     conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)
     setup = _setup(configs[0], parts, driver, conventions)
     learner, scalars = _learner(configs[0], parts, setup, driver), _hyperparameters(configs)
-    weights = [weights_for(setup.agent, policy) for policy in policies] or [None]
+    weights = [weights_for(setup.agent, policy) for policy in policies]
 
     def planned(kwargs: EnvParameters) -> Plan:
         starts = [
@@ -119,7 +120,9 @@ def make_plan(
             )
             for index, hyper in enumerate(scalars)
         ]
-        algorithm = Algorithm(driver, learner, [starts[0].replace(weights=x) for x in weights])
+        algorithm = Algorithm(
+            driver, learner, [starts[0].replace(weights=x) for x in weights] or starts[:1]
+        )
         if kwargs:
             algorithm.rehearse()
         return Plan(list(configs), parts, given, algorithm, starts)
@@ -225,7 +228,7 @@ def _numeric_kwargs(configs: Sequence[Config]) -> EnvParameters:
     """
     each, found = [dict(named_leaves(config.learner.kwargs)) for config in configs], {}
     for name in each[0]:
-        values = [kwargs[name] for kwargs in each]
+        values: list[Any] = [kwargs[name] for kwargs in each]
         if {*map(type, values)} == {int}:
             if len({*values}) > 1 and max(map(abs, values)) < 2**31:
                 found[name] = np.array(values, np.int32)

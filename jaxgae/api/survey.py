@@ -71,9 +71,8 @@ class Survey:
         def compiled(function: Callable) -> Callable:
             return Program(function, collector.identity, compiler_options=compiler_options(0))
 
-        self._start, self._block = (
-            compiled(x) if collector.compiled else x for x in (collector.start, block)
-        )
+        self._start = compiled(collector.start) if collector.compiled else collector.start
+        self._block = compiled(block) if collector.compiled else block
         self._read = read if collector.compiled else compiled(read)
         self._found: dict[bytes, Findings] = {}
 

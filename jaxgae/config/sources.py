@@ -91,7 +91,7 @@ def read_settings(source: ConfigSource, overrides: Iterable[Override] = ()) -> d
 
 def dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     """Name each key of a section by its path, so that giving one keeps the section's others."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in _plain(values).items():
         if not isinstance(key, str):
             raise ConfigError(f"a config's keys are text, not {key!r}")

@@ -160,7 +160,8 @@ class _Shared:
                 return caller.function()(*arguments)
 
             donated = [1 + index for index in options.get("donate_argnums", ())]
-            slot.append(jax.jit(program, static_argnums=0, **options | {"donate_argnums": donated}))
+            options = options | {"static_argnums": 0, "donate_argnums": donated}
+            slot.append(jax.jit(program, **options))
         self.jitted = slot[0]
 
 

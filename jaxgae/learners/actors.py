@@ -26,7 +26,7 @@ class Actor(Protocol):
         """Equal for two actors that give the same programs, or None if that is unknown."""
         ...
 
-    def __call__(self, given: PyTree, context: Context, noise: Noise) -> Choice:
+    def __call__(self, given: PyTree, context: Context, noise: Noise, /) -> Choice:
         """Choose in each context [B]. `given` is the same for a whole rollout, as weights are."""
         ...
 

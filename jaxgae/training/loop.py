@@ -151,8 +151,8 @@ class Run:
                     with interrupts.held():
                         self._save(only_bests=not due)
                     saved_at = time.monotonic() if due else saved_at
-                stop = callbacks(self._reports, self._done == self._schedule.total)
-            stop, signal = machines.agree(stop, interrupts.pending)
+                wish = callbacks(self._reports, self._done == self._schedule.total)
+            stop, signal = machines.agree(wish, interrupts.pending)
             if signal:
                 interrupts.pending = signal
                 interrupts.raise_pending()
