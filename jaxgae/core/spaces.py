@@ -173,7 +173,12 @@ def identity(space: Space) -> Hashable:
     else:
         assert isinstance(space, Discrete | MultiDiscrete | MultiBinary)
         arrays = categories(space)
-    return type(space), space.shape, space.dtype, *(array.tobytes() for array in arrays)
+    return (
+        type(space).__name__,
+        space.shape,
+        str(space.dtype),
+        *(array.tobytes() for array in arrays),
+    )
 
 
 def interchangeable(first: Space, second: Space) -> bool:

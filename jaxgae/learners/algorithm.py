@@ -21,7 +21,7 @@ from jaxgae.learners.metrics import episode_metrics, initial_totals
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Weights
-from jaxgae.policies.policy import Policy, policy_of
+from jaxgae.policies.policy import Policy
 
 
 class Algorithm:
@@ -118,7 +118,7 @@ class Algorithm:
                 f"this is a batch of states of shape {state.iteration.shape}: "
                 "pick one with jax.tree.map(lambda x: x[i], states)"
             )
-        return policy_of(self.agent, state.weights)
+        return Policy(self.agent, state.weights)
 
     def restart_episodes(self, state: State) -> State:
         """Reset every environment, and keep all that has been learned."""

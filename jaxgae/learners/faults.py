@@ -129,7 +129,7 @@ def _least_outside(space: Space, seen: Observation, where: Flags, none: int) -> 
     """Leaves of one dtype are joined, so that the cost of compiling does not grow with them."""
     groups: dict[np.dtype, list[tuple]] = {}
     for index, (leaf, rows) in enumerate(spaces.leaves(space, seen)):
-        low, high = _bounds(leaf)
+        low, high = (bound.ravel().astype(float) for bound in spaces.bounds(leaf))
         info = (
             np.finfo(np.float32)
             if rows.dtype.kind == "f"
@@ -144,13 +144,6 @@ def _least_outside(space: Space, seen: Observation, where: Flags, none: int) -> 
     for group in groups.values():
         flat, *constants = zip(*group, strict=True)
         rows, (low, high, indices) = jnp.concatenate(flat, -1), map(np.concatenate, constants)
-        outside = select(where, (rows < low) | (rows > high))
+        outside = select(where, spaces.outside(rows, low, high))
         least = jnp.minimum(least, jnp.where(outside, indices, none).min())
     return least
-
-
-def _bounds(leaf: spaces.Leaf) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(leaf, Box):
-        return leaf.low.ravel().astype(float), leaf.high.ravel().astype(float)
-    sizes, starts = spaces.categories(leaf)
-    return starts, starts + sizes - 1

@@ -160,17 +160,22 @@ class Agent:
         """Whether the model alone, and no mask, keeps the action off the padding of a set."""
         return self.architecture.choose_from is not None and not self.architecture.masked
 
-    def resized(self, members: int) -> "Agent":
-        """Return this agent, with the same model, for a team of another size."""
+    def copy(self) -> "Agent":
+        """Return an equal agent, for which a policy traces any user's module afresh."""
         agent = copy.copy(self)
         agent._resized = {}
+        return agent
+
+    def resized(self, members: int) -> "Agent":
+        """Return this agent, with the same model, for a team of another size."""
+        agent = self.copy()
         agent.architecture = dataclasses.replace(self.architecture, members=members)
         return agent
 
     def with_one_baseline(self) -> "Agent":
         """Return this agent, whose built-in model gives only the first member's baseline."""
         assert isinstance(self.model, BuiltInModel)
-        agent = copy.copy(self)
+        agent = self.copy()
         agent.model = BuiltInModel(self.model.module.clone(one_baseline=True))
         return agent
 

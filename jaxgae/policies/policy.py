@@ -343,9 +343,6 @@ class Policy:
         return action, log_prob, memory
 
 
-policy_of = Policy
-
-
 def read_policy(
     path: str | os.PathLike[str], network: Module = None, model: Module = None
 ) -> Policy:

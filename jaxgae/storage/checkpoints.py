@@ -17,7 +17,7 @@ from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.modules import Module
 from jaxgae.policies import serialization
-from jaxgae.policies.policy import Policy, policy_of
+from jaxgae.policies.policy import Policy
 from jaxgae.policies.serialization import Contents
 from jaxgae.storage import format_1, store
 from jaxgae.storage.folder import Row, RunFolder
@@ -132,7 +132,7 @@ class Checkpoint:
             raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
         agent = serialization.agent_of(self.description, network, model)
         arrays = {name: array[seed_index] for name, array in self.arrays.items()}
-        return policy_of(agent, serialization.weights_of(agent, arrays, _MISFIT, self.join))
+        return Policy(agent, serialization.weights_of(agent, arrays, _MISFIT, self.join))
 
 
 Step: TypeAlias = int | Literal["best"] | None

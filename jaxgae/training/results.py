@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent, Weights
-from jaxgae.policies.policy import Policy, policy_of
+from jaxgae.policies.policy import Policy
 from jaxgae.reports import tables
 from jaxgae.storage.checkpoints import NO_BEST
 from jaxgae.storage.folder import Row
@@ -42,12 +42,14 @@ class Report:
                 f"seed_index is {seed_index}, but the run has {len(self._slots)} seed(s)"
             )
         if step is None:
-            return policy_of(self._agent, seed_state(self._states.weights, self._slots[seed_index]))
+            return Policy(
+                self._agent.copy(), seed_state(self._states.weights, self._slots[seed_index])
+            )
         if step != "best":
             raise ConfigError(f'step must be "best", not {step!r}: load_policy takes a number too')
         if (best := self._best[seed_index]) is None:
             raise ConfigError(f"this run {NO_BEST}")
-        return policy_of(self._agent, best.weights)
+        return Policy(self._agent.copy(), best.weights)
 
     def to_pandas(self) -> Any:
         """Return `metrics` as a DataFrame, with NaN where a value does not exist."""

@@ -32,9 +32,10 @@ class Policy:
 
         def filled(leaf, shapes):
             shape = jax.tree.leaves(shapes)[0].shape
-            own = 3 * jax.random.normal(jax.random.key(1), shape) if outputs is None else outputs
-            own = jnp.broadcast_to(jnp.asarray(own), shape)
-            return (own, jnp.full(shape, log_std)) if isinstance(leaf, Box) else own
+            given = np.random.default_rng(1).normal(0, 3, shape) if outputs is None else outputs
+            xp = jnp if isinstance(given, jax.Array) else np
+            given = xp.broadcast_to(xp.asarray(given, np.float32), shape)
+            return (given, np.full(shape, log_std, np.float32)) if isinstance(leaf, Box) else given
 
         heads = spaces.map_leaves(filled, space, self.actions.shapes(batch))
         self.heads = self.actions.masked(heads, mask)
@@ -47,12 +48,12 @@ class Policy:
 
 
 def draw(policy, exploration):
-    def select(key):
+    def select(key, heads):
         noise = policy.actions.noise(key, policy.batch)
-        sample, log_prob = policy.actions.select(policy.heads, policy.mask, exploration, noise)
+        sample, log_prob = policy.actions.select(heads, policy.mask, exploration, noise)
         return policy.actions.to_action(sample), log_prob
 
-    return jax.device_get(jax.jit(select)(jax.random.key(0)))
+    return jax.device_get(jax.jit(select)(jax.random.key(0), policy.heads))
 
 
 def test_the_raw_sample_is_scored_and_the_clipped_one_is_sent():

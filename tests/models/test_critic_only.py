@@ -52,6 +52,7 @@ def untrained(*overrides, env=None, **parts):
     return randomized(algorithm.agent)
 
 
+@pytest.mark.slow
 def test_the_actor_follows_the_hint_and_the_critic_knows_the_secret(tmp_path):
     jaxgae.train(
         settings(HIDE, "learner.entropy_weight=0", "eval.episodes=0"),

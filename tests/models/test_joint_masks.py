@@ -61,6 +61,7 @@ def simpy_matching():
     return jaxgae.envs.from_simpy(matching_model, spaces.Discrete(1), PAIRS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Matching, SimulatedMatching, vector, simpy_matching])
 def test_only_allowed_pairs_are_tried_and_the_best_is_learned(env):
     result = jaxgae.train(settings("total_steps=1024", "log_every=256", "eval.episodes=0"), env=env)
@@ -84,6 +85,7 @@ def test_a_policy_keeps_its_pairs_through_saving_and_export(tmp_path):
     assert session.run(None, {"observation": seen, "action_mask": only})[0].tolist() == pairs
 
 
+@pytest.mark.slow
 def test_a_rule_is_held_to_the_pairs_and_can_be_imitated():
     def rule(observation, mask):
         assert mask.tolist() == ALLOWED.ravel().tolist()
@@ -99,6 +101,7 @@ def test_a_rule_is_held_to_the_pairs_and_can_be_imitated():
         jaxgae.evaluate(lambda observation, mask: [2, 1], settings(), env=Matching())
 
 
+@pytest.mark.slow
 def test_a_held_pair_lasts_while_it_is_allowed():
     env = jaxgae.envs.ChosenHold(Matching(), ticks=(2,))
     state, _ = env.reset(key := jax.random.key(0))

@@ -71,6 +71,7 @@ np.testing.assert_array_equal(jax.jit(Moments.without_outliers)(moments, rows), 
 """
 
 
+@pytest.mark.slow
 def test_features_that_stand_still_for_a_batch_are_kept():
     """The users' compiler rounds the mean of a constant in two ways, but the tests' does not."""
     plain = {**os.environ, "XLA_FLAGS": ""}

@@ -13,6 +13,7 @@ from tests.toys import settings
 
 JOB = spaces.Dict(pay=spaces.Box(1, 2, ()), kind=spaces.Discrete(2, start=1))
 SMALL = "network.set_hidden=[16]", "time.gamma=0", "env.max_items=5", "eval.episodes=0"
+SMALL += ("network.shared=true",)
 
 
 def jobs(rng, count):
@@ -123,6 +124,7 @@ class DeskAndLamp(Desks):
         return super().step({**actions, "b": 0})
 
 
+@pytest.mark.slow
 def test_unlike_members_act_on_a_sequence_as_it_comes():
     chooses = "env.max_items=5", "network.choose_from=desk.queue", "time.horizon_decisions=10"
     algorithm = jaxgae.make_algorithm(settings(*chooses), env=DeskAndLamp)
@@ -149,6 +151,7 @@ def simpy_desk():
     return jaxgae.envs.from_simpy(counter, spaces.Sequence(JOB), spaces.Discrete(5))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("env", [Desks, simpy_desk])
 def test_teams_and_simpy_models_never_choose_padding(env):
@@ -156,6 +159,7 @@ def test_teams_and_simpy_models_never_choose_padding(env):
     assert jaxgae.train(config, env=env).metrics[0]["reward"] == 2
 
 
+@pytest.mark.slow
 def test_random_actions_never_choose_padding():
     """The desk raises an IndexError if they do."""
     chooses = "env.max_items=5", "network.choose_from=observation", "time.horizon_decisions=10"

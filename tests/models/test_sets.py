@@ -73,10 +73,13 @@ def configured(*overrides, env=None):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    config = settings(*POINTER, "time.gamma=0", "total_steps=20480", "eval.episodes=0")
+    config = settings(
+        *POINTER, "time.gamma=0", "total_steps=20480", "learner.epochs=4", "eval.episodes=0"
+    )
     return jaxgae.train(config, env=Market(), out=tmp_path_factory.mktemp("sets") / "run").run_dir
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 4, 12])
 def test_a_policy_finds_the_best_offer_at_any_size(run, size, tmp_path):
     jaxgae.load_policy(run).save(tmp_path / "policy")
@@ -86,6 +89,7 @@ def test_a_policy_finds_the_best_offer_at_any_size(run, size, tmp_path):
     assert gains[np.arange(256), actions].mean() > 0.95 * gains.max(-1).mean()
 
 
+@pytest.mark.slow
 def test_evaluation_and_a_warm_start_take_another_size(run):
     best = 5 * float(pay(views(9, 4096)).max(-1).mean())
     config = settings(*POINTER, "eval.episodes=512")
@@ -97,12 +101,14 @@ def test_evaluation_and_a_warm_start_take_another_size(run):
     np.testing.assert_array_equal(started.act(seen)[0], jaxgae.load_policy(run).act(seen)[0])
 
 
+@pytest.mark.slow
 def test_statistics_leave_out_padding(run):
     moments = jaxgae.load_policy(run)._weights.statistics["set_0"]
     np.testing.assert_allclose(moments.mean, 100.5, atol=0.01)
     np.testing.assert_allclose(moments.variance, 1 / 12, rtol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [{}, {"set_attention": 2, "memory": "gru"}])
 def test_order_and_padding_have_no_effect(architecture, tmp_path):
     policy, seen = untrained(**architecture), views(4, 8, 0)
@@ -150,6 +156,7 @@ def test_the_exported_program_acts_alike():
 )
 def test_a_team_with_masks_learns_to_choose(overrides):
     small = "time.gamma=0", "network.memory_size=4", "network.attention_size=8"
+    small += "network.shared=true", "learner.epochs=4", "total_steps=8192"
     env = Market(masked=True, num_members=2)
     result = jaxgae.train(settings(*POINTER, *small, "eval.episodes=0", *overrides), env=env)
     seen = views(4)
@@ -171,6 +178,7 @@ def test_a_team_on_its_own_clocks_acts_at_another_size():
     assert later[0][1] != 6
 
 
+@pytest.mark.slow
 def test_a_saved_team_with_masks_and_memory_exports_at_another_size(tmp_path):
     team = {"masked": True, "members": 2, "critic": "central"}
     untrained(memory="gru", previous=("action",), **team).save(tmp_path / "policy")

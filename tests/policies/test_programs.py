@@ -14,7 +14,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import jaxgae
-from jaxgae.models.agent import Context
+from jaxgae.models.agent import Agent, Context
+from jaxgae.models.architecture import Architecture
+from jaxgae.models.kinds import KindsAgent
 from jaxgae.policies.rules import Rule
 from tests.policies.making import random_policy
 
@@ -137,3 +139,22 @@ def test_a_jitted_rule_is_compiled_once_and_follows_a_change(compilations, monke
     assert not compilations
     monkeypatch.setitem(globals(), "GAIN", -1.0)
     assert Rule(rule, Discrete(2))(context) == 0
+
+
+def test_only_agents_that_compute_the_same_have_one_identity():
+    def agent(high=1, network=None, **architecture):
+        architecture = Architecture(**{"members": 2, "critic": "counterfactual", **architecture})
+        return Agent(PAIR, Box(0, high, ()), architecture, network)
+
+    def team(*agents):
+        return KindsAgent.of("abcd", ["ab", "cd"], agents)
+
+    def identities():
+        alone = agent(), agent(1.000001), agent(members=3), agent().resized(3)
+        teams = team(agent(), agent()), team(agent(), agent(2))
+        return {each.identity for each in (*alone, agent().with_one_baseline(), *teams)}
+
+    assert identities() == identities()
+    assert len(identities()) == 7
+    assert agent(network=Scaled()).identity is None
+    assert team(agent(network=Scaled()), agent(network=Scaled())).identity is None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 
 import chex
 import flax.linen as nn
@@ -17,10 +18,13 @@ from jaxgae.cli import app
 from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.collector import Collector
 from jaxgae.training.runner import CompiledRunner, seed_state
+from tests.policies.making import randomized
 from tests.teams.unlike import ALLOWED, NAMES, SEEN, TAKEN, JaxCrew, Twins, ZooCrew, observations
 from tests.toys import Bandit, settings
 
 SMALL = "network.hidden=[16]", "network.attention_size=8", "network.attention_heads=1"
+# Half as much to compile. A critic with parts of its own cannot have it.
+LEAN = *SMALL, "network.shared=true"
 MEMORY = (
     "network.memory=gru",
     "network.memory_size=4",
@@ -32,9 +36,8 @@ CREW = "env.id=python:tests.teams.unlike:JaxCrew"
 
 
 def started(env, *overrides, **parts):
-    algorithm = jaxgae.make_algorithm(settings(*SMALL, *overrides), env=env, **parts)
-    init = jax.jit(algorithm.init) if algorithm.driver.compiled else algorithm.init
-    return algorithm, init(jax.random.key(0))
+    algorithm = jaxgae.make_algorithm(settings(*LEAN, *overrides), env=env, **parts)
+    return algorithm, algorithm.init(jax.random.key(0))
 
 
 def rollout(algorithm, state, exploration):
@@ -44,11 +47,17 @@ def rollout(algorithm, state, exploration):
 
 
 @pytest.fixture(scope="module")
+def untrained():
+    return randomized(jaxgae.make_algorithm(settings(*LEAN), env=JaxCrew()).agent)
+
+
+@pytest.fixture(scope="module")
 def crew(tmp_path_factory):
     config = settings(*SMALL, CREW, "time.gamma=0", 'network.critic_only=["secret"]')
     return jaxgae.train(config, out=tmp_path_factory.mktemp("crew"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["mappo", "poca"])
 def test_twins_with_roles_learn_opposite_actions(algorithm):
     config = settings(*SMALL, f"algorithm={algorithm}", "total_steps=2048", "eval.episodes=0")
@@ -68,6 +77,7 @@ def test_roles_come_from_the_config_first_and_one_kind_is_an_ordinary_team():
     assert kinds(ZooCrew(), "network.member_roles.scout=first") == [(0,), (1,), (2,)]
 
 
+@pytest.mark.slow
 def test_equal_spaces_by_member_make_an_ordinary_team():
     class Named:
         observation_spaces = action_spaces = (spaces.Discrete(2),) * 2
@@ -85,6 +95,7 @@ def test_equal_spaces_by_member_make_an_ordinary_team():
     np.testing.assert_array_equal(rows.timestep.observation, rows.action)
 
 
+@pytest.mark.slow
 def test_each_kind_learns_its_own_task_and_acts_in_its_own_space(crew):
     # Each scout earns 1 at each of four steps, and the lifter loses next to nothing.
     assert crew.summary["eval"]["return"] == pytest.approx([8], abs=0.1)
@@ -96,8 +107,10 @@ def test_each_kind_learns_its_own_task_and_acts_in_its_own_space(crew):
     assert action["lifter"] == pytest.approx([0.5], abs=0.15)
     assert all(TAKEN[name].contains(action[name]) for name in NAMES)
     assert dict(crew.policy().observation_space) == SEEN
+    assert "members: [['scout', 'other.scout'], ['lifter']]" in repr(crew.policy())
 
 
+@pytest.mark.slow
 def test_a_policy_takes_a_tuple_a_batch_some_members_or_a_trace(crew):
     policy, seen = crew.policy(), observations(1)
     assert policy.act(tuple(seen.values()), action_mask=MASKS)[0][::2] == (1, 0)
@@ -128,23 +141,25 @@ def test_a_policy_takes_a_tuple_a_batch_some_members_or_a_trace(crew):
         ({"observation": {"scout": [10.0]}, "memory": (0,)}, "memory must be"),
     ],
 )
-def test_a_policy_names_what_does_not_fit(crew, arguments, message):
+def test_a_policy_names_what_does_not_fit(untrained, arguments, message):
     with pytest.raises(ValueError, match=message):
-        crew.policy().act(**arguments)
+        untrained.act(**{"action_mask": MASKS, **arguments})
 
 
+@pytest.mark.slow
 def test_a_policy_is_stored_and_scored_again(crew, tmp_path):
     crew.policy().save(tmp_path / "crew.zip")
     expected = crew.policy().value(observations(1))
     for source in (crew.run_dir, tmp_path / "crew.zip"):
         policy = jaxgae.load_policy(source)
         chex.assert_trees_all_equal(policy.value(observations(1)), expected)
-    policy = policy.replace(params=policy.params)
+    policy = pickle.loads(pickle.dumps(policy.replace(params=policy.params)))
     assert jaxgae.evaluate(policy, crew.run_dir).returns.mean() == pytest.approx(8, abs=0.1)
     with pytest.raises(jaxgae.ConfigError, match="the policy is for the members"):
         jaxgae.evaluate(policy, env=Twins())
 
 
+@pytest.mark.slow
 def test_one_members_policy_is_exported(crew, tmp_path):
     program = crew.policy().export(member="other.scout", masked=True)
     cues = np.array([[10], [11]], np.float32)
@@ -159,6 +174,7 @@ def test_one_members_policy_is_exported(crew, tmp_path):
     np.testing.assert_allclose(force[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_others_entries_add_nothing_to_entropy_log_probabilities_or_statistics():
     algorithm, state = started(JaxCrew(shifts=True), "learner.epochs=1")
     state = state.replace(params=jax.tree.map(jnp.zeros_like, state.params))
@@ -179,6 +195,7 @@ def test_others_entries_add_nothing_to_entropy_log_probabilities_or_statistics()
     assert metrics["stray_part"] == -1
 
 
+@pytest.mark.slow
 def test_pettingzoo_and_jax_give_the_same_rows():
     def rows(env):
         found = rollout(*started(env, *MEMORY), "sample")
@@ -188,6 +205,7 @@ def test_pettingzoo_and_jax_give_the_same_rows():
     chex.assert_trees_all_close(rows(ZooCrew()), rows(JaxCrew(shifts=True)), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "poca"])
 def test_a_policy_acts_and_values_as_in_training_with_memory_clocks_and_a_leaver(name):
     algorithm, state = started(JaxCrew(shifts=True), *MEMORY, f"algorithm={name}")
@@ -212,6 +230,7 @@ def test_a_policy_acts_and_values_as_in_training_with_memory_clocks_and_a_leaver
         np.testing.assert_allclose(action["lifter"], rows.action["lifter"][count, 0, 1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_rule_is_asked_in_each_members_own_spaces():
     def best(observation, action_mask):
         if isinstance(observation, dict):
@@ -225,6 +244,7 @@ def test_a_rule_is_asked_in_each_members_own_spaces():
     assert jaxgae.evaluate(best, config, env=ZooCrew).returns.tolist() == [6, 6]
 
 
+@pytest.mark.slow
 def test_a_mask_over_pairs_reaches_its_kind():
     pairs = np.eye(2, 3, 1, dtype=bool)
 
@@ -276,13 +296,14 @@ def test_a_mask_inside_one_members_observation_is_that_members_alone():
     assert chances["free"].tolist() == pytest.approx([0.5, 0.5], abs=0.02)
 
 
+@pytest.mark.slow
 def test_seeds_side_by_side_can_be_trained_under_a_constraint():
     class Reporting(JaxCrew):
         def step(self, key, count, action):
             count, step = super().step(key, count, action)
             return count, step.replace(info={"force": action["lifter"][0]})
 
-    config = settings(*SMALL, "algorithm=poca", "constraints.force.at_most=0")
+    config = settings(*LEAN, "algorithm=poca", "constraints.force.at_most=0")
     algorithm = jaxgae.make_algorithm(config, env=Reporting())
     keys = jax.random.split(jax.random.key(0))
     _, metrics = jax.eval_shape(jax.vmap(lambda key: algorithm.step(algorithm.init(key))), keys)
@@ -359,7 +380,7 @@ def test_check_lists_the_kinds():
 @pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one_and_keeps_its_kinds(tmp_path):
     steady = "learner.learning_rate_schedule=constant", "learner.epochs=1", "eval.episodes=0"
-    config = settings(*SMALL, *MEMORY, *steady, "algorithm=mappo", "total_steps=512")
+    config = settings(*LEAN, *MEMORY, *steady, "algorithm=mappo", "total_steps=512")
     env = JaxCrew(shifts=True)
     whole = jaxgae.train(config, env=env)
     jaxgae.train(jaxgae.Config.load(config, "total_steps=256"), env=env, out=tmp_path)
@@ -374,7 +395,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_keeps_its_kinds(tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_over_roles_shows_that_twins_need_them():
-    config, grid = settings(*SMALL, "total_steps=2048"), [["a", "a"], ["a", "b"]]
+    config, grid = settings(*LEAN, "total_steps=2048"), [["a", "a"], ["a", "b"]]
     found = jaxgae.sweep(config, {"network.member_roles": grid}, env=Twins())
     assert sorted(run.summary["eval"]["return"] for run in found.results) == [[0], [1]]
 
@@ -385,7 +406,7 @@ def test_workers_train_unlike_members_from_a_rule():
         return [-0.5] if isinstance(observation, dict) else 1
 
     overrides = "env.workers=2", "learner.imitation_steps=1024", "learner.learning_rate=0"
-    config = settings(*SMALL, *overrides, "total_steps=256", "eval.episodes=0")
+    config = settings(*LEAN, *overrides, "total_steps=256", "eval.episodes=0")
     policy = jaxgae.train(config, env=ZooCrew, start_from=lazy).policy()
     action = policy.act(observations(0), action_mask=MASKS)[0]
     assert (action["scout"], action["lifter"][0]) == (1, pytest.approx(-0.5, abs=0.05))
@@ -393,7 +414,7 @@ def test_workers_train_unlike_members_from_a_rule():
 
 @pytest.mark.slow
 def test_two_devices_agree_with_one():
-    config = settings(*SMALL, "algorithm=poca", "learner.epochs=1", "learner.minibatches=1")
+    config = settings(*LEAN, "algorithm=poca", "learner.epochs=1", "learner.minibatches=1")
     algorithm = jaxgae.make_algorithm(config, env=JaxCrew(shifts=True))
 
     def iterate(devices):
