@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import jax
 
-from jaxgae.learners.actors import PolicyActor
-from jaxgae.learners.collector import Collector, Position
+from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.ppo.advantages import critic_values
 from jaxgae.learners.state import State
 

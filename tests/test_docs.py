@@ -1,5 +1,6 @@
 import inspect
 import re
+import traceback
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,25 @@ def test_the_config_reference_lists_every_key():
 def test_the_api_reference_lists_every_name():
     text = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in jaxgae.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+@pytest.mark.slow
+def test_the_architecture_pages_route_is_the_real_one():
+    package, stack = Path(jaxgae.__file__).parent, []
+
+    def loss(minibatch):
+        stack.extend(Path(frame.filename) for frame in traceback.extract_stack())
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        jaxgae.train(
+            jaxgae.Config.load("job_selection", "total_steps=512", "max_devices=1"), loss=loss
+        )
+    ours = [file.relative_to(package).as_posix() for file in stack if file.is_relative_to(package)]
+    listed = re.findall(
+        r"^\| `(\S+\.py)` \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M
+    )
+    assert [*dict.fromkeys(ours), "learners/ppo/loss.py"] == listed
 
 
 def test_the_limits_page_states_the_limits():

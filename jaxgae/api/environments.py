@@ -41,6 +41,8 @@ _FORMS = (
     f"{', '.join(BUILT_IN)}, gymnasium:ID, {', '.join(f'{name}:ID' for name in suites.SUITES)}, "
     "pettingzoo:MODULE or python:MODULE:FACTORY"
 )
+# Beyond this, more copies of a simulator add little speed and take as much memory again.
+_MOST_SIMULATORS = 16
 
 
 def find_factory(env_id: str | None) -> Callable[..., EnvSource]:
@@ -111,10 +113,6 @@ def _make_gymnasium(spec: Any, /, **kwargs: Any) -> gymnasium.Env:
         return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
     except (gymnasium.error.Error, ImportError, TypeError) as error:
         raise ConfigError(f"Gymnasium cannot make {getattr(spec, 'id', spec)}: {error}") from error
-
-
-# Beyond this, more copies of a simulator add little speed and take as much memory again.
-_MOST_SIMULATORS = 16
 
 
 def make_driver(

@@ -18,12 +18,11 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvSource, PyTree
-from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key
+from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key, film
 from jaxgae.evaluation.scores import Evaluation
 from jaxgae.evaluation.verdicts import COLUMNS, MEASURES, doubts_about_returns, paired_table
-from jaxgae.evaluation.video import film
-from jaxgae.learners.actors import Actor, PolicyActor, RuleActor
-from jaxgae.learners.measures import Constraint
+from jaxgae.learners.collector import Actor, PolicyActor, RuleActor
+from jaxgae.learners.metrics import Constraint
 from jaxgae.models.agent import Agent, bare_agent
 from jaxgae.models.kinds import KindsAgent
 from jaxgae.policies.policy import Explore, Policy, exploration_of

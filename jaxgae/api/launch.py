@@ -15,8 +15,8 @@ from jaxgae.config import Config
 from jaxgae.core import backend
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.evaluation.evaluator import Evaluator
-from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.collector import PolicyActor
 from jaxgae.reports import logs
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines, resources

@@ -21,11 +21,10 @@ from jaxgae.core.types import EnvParameters, MeasureKind
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.parameters import named_leaves, numeric_parameters, traceable
 from jaxgae.estimators.decay import rate_of
-from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.learners.collector import Collector
+from jaxgae.learners.collector import Collector, PolicyActor
 from jaxgae.learners.learner import Learner, Setup, UserLearner
-from jaxgae.learners.measures import Constraint, Measure, Measures
+from jaxgae.learners.metrics import Constraint, Measure, Measures
 from jaxgae.learners.optimizer import Optimizer, adam
 from jaxgae.learners.ppo.constrained import ConstrainedPPO
 from jaxgae.learners.ppo.learner import PPO

@@ -14,8 +14,7 @@ from jaxgae.core.programs import Program
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.actors import PolicyActor
-from jaxgae.learners.collector import Collector, Position
+from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.faults import first_fault, raise_fault
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent, Weights, bare_agent

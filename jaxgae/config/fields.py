@@ -18,6 +18,16 @@ from pydantic_core import ErrorDetails
 from jaxgae.core.errors import nearest
 
 DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life", "horizon_decisions")
+# What other libraries call our keys.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "gae_lambda": "lam",
+    "lambda": "lam",
+    "n_steps": "rollout_steps",
+    "num_steps": "rollout_steps",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+}
 
 
 def _import_path(text: str) -> str:
@@ -63,18 +73,6 @@ class Section(BaseModel):
             return data
         # An unknown key stays, to be reported.
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
-
-
-# What other libraries call our keys.
-_OTHER_NAMES = {
-    "lr": "learning_rate",
-    "gae_lambda": "lam",
-    "lambda": "lam",
-    "n_steps": "rollout_steps",
-    "num_steps": "rollout_steps",
-    "ent_coef": "entropy_weight",
-    "vf_coef": "value_weight",
-}
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> str:

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxgae.envs.holds import ChosenHold, RandomHold
 from jaxgae.envs.protocol import Env
+from jaxgae.envs.wrappers import ChosenHold, RandomHold
 
 if TYPE_CHECKING:
     from jaxgae.adapters.simulators.simpy import from_simpy

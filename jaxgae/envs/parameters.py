@@ -21,6 +21,9 @@ _RULES: dict[str, Callable[[np.ndarray], np.ndarray | bool]] = {
     "non-negative": lambda value: value >= 0,
     "probabilities that sum to 1": lambda value: (value >= 0) & np.isclose(value.sum(-1), 1).all(),
 }
+# A larger array is data, such as a table of prices, and every seed would get a copy.
+_MOST_ENTRIES = 10_000
+_TOLERANCE = 1e-3
 
 
 def static(*, default: Value) -> Value:
@@ -103,11 +106,6 @@ def _fits(actual: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
 def _describe(shape: tuple[int | None, ...]) -> str:
     lengths = ", ".join("n" if length is None else str(length) for length in shape)
     return f"numbers of shape [{lengths}]" if shape else "a number"
-
-
-# A larger array is data, such as a table of prices, and every seed would get a copy.
-_MOST_ENTRIES = 10_000
-_TOLERANCE = 1e-3
 
 
 def numeric_parameters(env: PyTree) -> EnvParameters:

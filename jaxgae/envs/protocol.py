@@ -11,6 +11,13 @@ from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvSource, EnvState, Key, Numbers
 from jaxgae.estimators.decay import RewardAt
 
+_SPACES = "observation_space", "action_space"
+_METHODS = {"reset": ("key",), "step": ("key", "state", "action")}
+_ADVICE = (
+    "jaxgae takes environments of Gymnasium, PettingZoo, brax, Craftax, EnvPool, gymnax, JaxMARL, "
+    "Jumanji and MuJoCo Playground, and docs/suites.md shows how to adapt any other in a few lines"
+)
+
 
 class Env(Protocol):
     """One environment instance: pure functions, no batch axis and no automatic reset.
@@ -70,14 +77,6 @@ def declared(env: Env) -> Declared:
 
 def render(env: Env, state: EnvState) -> Numbers:
     return env.render(state) if hasattr(env, "render") else None
-
-
-_SPACES = "observation_space", "action_space"
-_METHODS = {"reset": ("key",), "step": ("key", "state", "action")}
-_ADVICE = (
-    "jaxgae takes environments of Gymnasium, PettingZoo, brax, Craftax, EnvPool, gymnax, JaxMARL, "
-    "Jumanji and MuJoCo Playground, and docs/suites.md shows how to adapt any other in a few lines"
-)
 
 
 def is_by_member(env: EnvSource) -> bool:

@@ -12,11 +12,10 @@ import numpy as np
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.types import Numbers
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.actors import PolicyActor
 from jaxgae.learners.algorithm import Algorithm
-from jaxgae.learners.collector import Collector
+from jaxgae.learners.collector import Collector, PolicyActor
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
-from jaxgae.learners.measures import describe_unreported
+from jaxgae.learners.metrics import describe_unreported
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent

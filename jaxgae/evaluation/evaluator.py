@@ -1,12 +1,14 @@
-"""Scoring a policy or a rule on fresh episodes, through the same rollout as training."""
+"""Playing a policy or a rule on fresh episodes, through the same rollout as training."""
 
 from collections.abc import Callable, Collection
 from operator import itemgetter
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.errors import ConfigError, TrainingError
@@ -14,16 +16,17 @@ from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import Evaluation, Ratio
-from jaxgae.learners.actors import Actor
-from jaxgae.learners.collector import Collector, Position
+from jaxgae.learners.collector import Actor, Collector, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
-from jaxgae.learners.measures import Measure, Measures, describe_unreported
+from jaxgae.learners.metrics import Measure, Measures, describe_unreported
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Weights
+from jaxgae.storage.folder import replacing
 
 # Steps between two looks at whether the episodes are over. A simulator's spare ones are dear.
 _JAX_BLOCK, _SIMULATOR_BLOCK = 100, 10
 _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
+_MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 
 
 def evaluation_key(seed: int, periodic: bool = False) -> Key:
@@ -234,3 +237,38 @@ def doubts_of(evaluators: Collection[Evaluator]) -> list[str]:
 
 def _unreported(measure: Measure) -> str:
     return describe_unreported(measure, "in evaluation")
+
+
+def film(
+    driver: Driver,
+    actor: Actor,
+    weights: PyTree,
+    key: Key,
+    path: Path,
+) -> None:
+    """Draw the state at each decision of the first environment's first episode."""
+    collector = Collector(driver, actor, 1)
+    step = Program(collector.__call__, collector.identity) if collector.compiled else collector
+    start_key, *keys = jax.random.split(key, 1 + _MOST_FRAMES)
+    position, frames = collector.start(driver.parameters, start_key), []
+    for step_key in keys:
+        frame = np.asarray(driver.render(position.env))
+        if frame.ndim != 3:
+            raise ConfigError(
+                "this environment does not render. A JAX environment needs a render(state) method, "
+                'and a Python one render_mode="rgb_array". For a built-in classic task, use '
+                "Gymnasium's version, as in env.id=gymnasium:CartPole-v1"
+            )
+        frames.append(Image.fromarray(frame.astype(np.uint8)).convert("RGB").quantize())
+        position, rows = step(weights, driver.parameters, position, step_key)
+        if rows.done[0, 0]:
+            break
+    with replacing(path) as partial:
+        frames[0].save(
+            partial,
+            "GIF",
+            save_all=True,
+            append_images=frames[1:],
+            duration=_FRAME_MILLISECONDS,
+            loop=0,
+        )

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxgae.evaluation.scores import Evaluation, Ratio, half_width, standard_error
-from jaxgae.learners.measures import Constraint
+from jaxgae.learners.metrics import Constraint
 from jaxgae.storage.folder import Row
+
+COLUMNS = "mean", "half_width", "gain", "gain_half_width"
+MEASURES = "return", "reward_rate"
 
 
 def keeps(constraint: Constraint, score: Evaluation) -> bool:
@@ -59,10 +62,6 @@ def is_better(row: Row, than: Row, constraints: Sequence[Constraint], by_rate: b
         return -shortfall, -math.inf if score is None else score
 
     return rank(row) >= rank(than)
-
-
-COLUMNS = "mean", "half_width", "gain", "gain_half_width"
-MEASURES = "return", "reward_rate"
 
 
 def paired_table(

@@ -12,16 +12,19 @@ from jaxgae.core.records import is_traced
 from jaxgae.core.types import EnvParameters, Key, Metrics, PerEnv, PyTree, Statistics
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import KeyBits
-from jaxgae.learners.actors import PolicyActor
-from jaxgae.learners.collector import Collector, Position
+from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.faults import first_fault, first_stray
 from jaxgae.learners.learner import Learner
-from jaxgae.learners.measures import figure_metrics, initial_figures
-from jaxgae.learners.metrics import episode_metrics, initial_totals
+from jaxgae.learners.metrics import episode_metrics, figure_metrics, initial_figures, initial_totals
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Weights
 from jaxgae.policies.policy import Policy
+
+# An episode is too old at a share of all steps so far, and at least a number of them. So restarts
+# grow rare, and long episodes are played to their end for most of a run.
+_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.2, 1024)
+_STANDARD_ERRORS = 3
 
 
 class Algorithm:
@@ -51,7 +54,7 @@ class Algorithm:
         settings, spec = self.settings, self.driver.spec
         team = f", for a team of {spec.members}" if spec.members else ""
         return (
-            f"Algorithm({self.learner.name}, {settings.objective} objective{team}: a step takes "
+            f"Algorithm({self.learner}, {settings.objective} objective{team}: a step takes "
             f"{settings.rollout_steps} steps of {settings.num_envs} environments, from "
             f"{spec.observation_space} to {spec.action_space})"
         )
@@ -214,12 +217,6 @@ class Algorithm:
 def _three_keys(key: Key) -> tuple[Key, ...]:
     """Compiled for simulators: unpacking keys in Python takes as long as several steps."""
     return tuple(jax.random.split(key, 3))
-
-
-# An episode is too old at a share of all steps so far, and at least a number of them. So restarts
-# grow rare, and long episodes are played to their end for most of a run.
-_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.2, 1024)
-_STANDARD_ERRORS = 3
 
 
 def _is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:

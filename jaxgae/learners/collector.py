@@ -1,7 +1,9 @@
-"""The one rollout, for training, imitation and evaluation alike."""
+"""The one rollout, for training, imitation and evaluation alike, and the actors that play it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +14,75 @@ from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import Record, select, spread
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.transfers import PackedProgram, host, on_device
-from jaxgae.core.types import EnvParameters, EnvState, Key, Noise, PyTree, Tree
+from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, PyTree, Tree
 from jaxgae.envs.driver import Driver
-from jaxgae.learners.actors import Actor
 from jaxgae.learners.transition import Rollout, Transition, undecided
-from jaxgae.models.agent import Choice, Context
+from jaxgae.models.actions import Exploration
+from jaxgae.models.agent import Agent, Choice, Context, Weights
+from jaxgae.policies.rules import Rule
 
 # Some environments, or those at one step.
 Place = slice | tuple[int, slice]
+
+
+class Actor(Protocol):
+    """`agent` says what a context holds. An actor that is `compiled` is pure JAX."""
+
+    agent: Agent
+    compiled: bool
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two actors that give the same programs, or None if that is unknown."""
+        ...
+
+    def __call__(self, given: PyTree, context: Context, noise: Noise, /) -> Choice:
+        """Choose in each context [B]. `given` is the same for a whole rollout, as weights are."""
+        ...
+
+
+@dataclasses.dataclass
+class PolicyActor:
+    agent: Agent
+    exploration: Exploration
+    compiled = True
+
+    @property
+    def identity(self) -> Hashable:
+        return identity_of(self.agent.identity, self.exploration)
+
+    def __call__(self, weights: Weights, context: Context, noise: Noise) -> Choice:
+        return self.agent.decide(weights, context, noise, self.exploration)
+
+
+class RuleActor:
+    """The agent looks on, so its memory keeps up. One without a memory needs no weights."""
+
+    compiled = False
+
+    def __init__(self, agent: Agent, rule: Rule) -> None:
+        self.agent, self.rule, remembers = agent, rule, agent.has_memory
+
+        def as_choice(weights: Weights, context: Context, action: Action) -> Choice:
+            sample, memory = agent.actions.to_sample(action, context.first.shape), context.memory
+            if remembers:
+                memory = agent.outputs(weights, context, with_critic=False).memory
+            if agent.architecture.members:
+                in_progress = select(~context.first, context.previous["action"])
+                sample = select(context.deciding, sample, in_progress)
+                action = select(context.deciding, action, agent.actions.to_action(sample))
+            certain = jnp.zeros(context.first.shape, jnp.float32)
+            return Choice(action=action, sample=sample, log_prob=certain, memory=memory)
+
+        self._as_choice = PackedProgram(as_choice, agent.identity)
+
+    @property
+    def identity(self) -> Hashable:
+        """The rule runs outside every program."""
+        return identity_of(self.agent.identity, "rule")
+
+    def __call__(self, weights: Weights, context: Context, noise: Noise) -> Choice:
+        return self._as_choice(weights, context, self.rule(context))
 
 
 class Position(Record):

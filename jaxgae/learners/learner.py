@@ -29,13 +29,11 @@ from jaxgae.envs.driver import Sharing
 from jaxgae.envs.parameters import with_parameters
 from jaxgae.learners import faults
 from jaxgae.learners.collector import Collector, Position
-from jaxgae.learners.credit import credit_for
-from jaxgae.learners.measures import Measures
-from jaxgae.learners.metrics import as_terms
+from jaxgae.learners.metrics import Measures, as_terms
 from jaxgae.learners.optimizer import Objective, Optimizer
 from jaxgae.learners.state import Hyperparameters, Settings, State
 from jaxgae.learners.timing import Timing
-from jaxgae.learners.trajectory import Trajectory, as_trajectory
+from jaxgae.learners.trajectory import Trajectory, as_trajectory, credit_for
 from jaxgae.learners.transition import Rollout, Transition
 from jaxgae.models.agent import Agent, Choice, Context
 from jaxgae.models.model import Outputs
@@ -118,10 +116,10 @@ class Learner:
 
         Where the batch is a rollout [T, B] in its order, gradients flow through the memory too.
         """
-        agent, context, sample = self.setup.agent, batch.context, self._sample(batch)
+        agent, context, sample = self.setup.agent, batch.context, _sample(self.setup, batch)
 
         def row_by_row() -> Outputs:
-            outputs = self._on_rows(state, batch, context, sample)
+            outputs = _on_rows(self.setup, state, batch, context, sample)
             policy, actions = outputs.policy, agent.actions
             return outputs.replace(
                 log_prob=actions.log_prob(policy, sample), entropy=actions.entropy(policy)
@@ -141,7 +139,7 @@ class Learner:
 
     def next_outputs(self, state: State, batch: Transition) -> Outputs:
         """Run the model on the state that each step led to, even where it ended an episode."""
-        return self._on_rows(state, batch, batch.next_context, None)
+        return _on_rows(self.setup, state, batch, batch.next_context, None)
 
     def rewards(self, state: State, batch: Transition) -> PerDecision:
         """Return w r: each step's own payments, discounted to the moment of its decision.
@@ -150,7 +148,7 @@ class Learner:
         """
         steps, nothing = batch.timestep, jnp.zeros_like(batch.timestep.reward)
         return (
-            self._timing(state)
+            _timing(self.setup, state)
             .centred_on(steps, nothing, nothing, batch.context.observed)
             .rewards(steps)
         )
@@ -167,8 +165,8 @@ class Learner:
             credit_for(self.setup.agent.architecture),
             jax.lax.stop_gradient(next_value),
         )
-        steps = credit.counted(self._trajectory(state, batch, value, next_value))
-        timing = self._timing(state).centred_on(
+        steps = credit.counted(_trajectory(self.setup, state, batch, value, next_value))
+        timing = _timing(self.setup, state).centred_on(
             steps, value, next_value, credit.valued(steps.present)
         )
         return timing.td_errors(steps, value, next_value)
@@ -178,7 +176,7 @@ class Learner:
     ) -> PerDecision:
         """Return time-aware GAE [T, B]: the sums of `td_errors` along the run's trace."""
         return jax.lax.stop_gradient(
-            self._trajectory(state, rollout, value, next_value).advantages()
+            _trajectory(self.setup, state, rollout, value, next_value).advantages()
         )
 
     def descend(self, state: State, objective: Objective) -> tuple[State, Metrics]:
@@ -209,8 +207,7 @@ class Learner:
         explorer = state.replace(hyperparameters=hyper, key=explore_key)
         return self.setup.collector(explorer, state.env_parameters, state.position, key)
 
-    @property
-    def name(self) -> str:
+    def __str__(self) -> str:
         return type(self).__name__
 
     @property
@@ -238,47 +235,6 @@ class Learner:
         """The metrics that stop a run when they are not finite, in the order of their making."""
         return ("gradient_norm",)
 
-    def _timing(self, state: State) -> Timing:
-        """Under a discount, a learner's values are whole: centring them is its own business."""
-        timing = self.setup.timing(state.hyperparameters)
-        return timing.replace(centres=timing.average)
-
-    def _trajectory(
-        self, state: State, batch: Transition, value: Values, next_value: Values
-    ) -> Trajectory:
-        agent = self.setup.agent
-        shape = credit_for(agent.architecture).value_shape(batch.context)
-        if not jnp.shape(value) == jnp.shape(next_value) == shape:
-            raise ConfigError(
-                f"learner's value and next_value must have the shape {shape}, not "
-                f"{jnp.shape(value)} and {jnp.shape(next_value)}"
-            )
-        trajectory = as_trajectory(batch, agent, self._timing(state))
-        return trajectory.replace(value=value, next_value=next_value)
-
-    def _on_rows(
-        self, state: State, batch: Transition, context: Context, sample: Sample | None
-    ) -> Outputs:
-        shape = batch.done.shape
-        rows = jax.tree.map(
-            lambda x: x.reshape(batch.done.size, *x.shape[len(shape) :]), (context, sample)
-        )
-        outputs = self.setup.agent.outputs(state.weights, *rows).replace(memory=None)
-        return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), outputs)
-
-    def _sample(self, batch: Transition) -> Sample:
-        """Clipping loses the raw draw, so that is kept wherever it still gives the action."""
-        actions, shape = self.setup.agent.actions, batch.log_prob.shape
-
-        def kept(drawn: jax.Array, gives: jax.Array, given: jax.Array) -> jax.Array:
-            is_real = jnp.issubdtype(drawn.dtype, jnp.floating)
-            return (
-                jnp.where(jnp.isclose(gives, given, atol=1e-4), drawn, given) if is_real else given
-            )
-
-        each = actions.to_action(batch.sample), batch.action
-        return jax.tree.map(kept, batch.sample, *(actions.to_sample(x, shape) for x in each))
-
 
 LearnerFactory = Callable[..., Learner]
 
@@ -297,8 +253,7 @@ class UserLearner(Learner):
         self._make, self._kwargs = make, kwargs
         self._as_given = self._made(kwargs)
 
-    @property
-    def name(self) -> str:
+    def __str__(self) -> str:
         return type(self._as_given).__name__
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
@@ -330,7 +285,7 @@ class UserLearner(Learner):
         return changed
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
-        counted = self._timing(state).counted(rollout.timestep, rollout.context.real)
+        counted = _timing(self.setup, state).counted(rollout.timestep, rollout.context.real)
         rollout = rollout.replace(timestep=counted)
         with blamed("learner", _LEARN):
             result = self._inner(state).learn(state, rollout)
@@ -374,6 +329,52 @@ class _Explorer:
     def __call__(self, state: State, context: Context, noise: Noise) -> Choice:
         explore = self.sharing.narrowed(functools.partial(self.explore, state))
         return self.agent.decide(state.weights, context, noise, "sample", explore)
+
+
+# Not methods, since a subclass may well have some of these names.
+
+
+def _timing(setup: Setup, state: State) -> Timing:
+    """Under a discount, a learner's values are whole: centring them is its own business."""
+    timing = setup.timing(state.hyperparameters)
+    return timing.replace(centres=timing.average)
+
+
+def _trajectory(
+    setup: Setup, state: State, batch: Transition, value: Values, next_value: Values
+) -> Trajectory:
+    agent = setup.agent
+    shape = credit_for(agent.architecture).value_shape(batch.context)
+    if not jnp.shape(value) == jnp.shape(next_value) == shape:
+        raise ConfigError(
+            f"learner's value and next_value must have the shape {shape}, not "
+            f"{jnp.shape(value)} and {jnp.shape(next_value)}"
+        )
+    trajectory = as_trajectory(batch, agent, _timing(setup, state))
+    return trajectory.replace(value=value, next_value=next_value)
+
+
+def _on_rows(
+    setup: Setup, state: State, batch: Transition, context: Context, sample: Sample | None
+) -> Outputs:
+    shape = batch.done.shape
+    rows = jax.tree.map(
+        lambda x: x.reshape(batch.done.size, *x.shape[len(shape) :]), (context, sample)
+    )
+    outputs = setup.agent.outputs(state.weights, *rows).replace(memory=None)
+    return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), outputs)
+
+
+def _sample(setup: Setup, batch: Transition) -> Sample:
+    """Clipping loses the raw draw, so that is kept wherever it still gives the action."""
+    actions, shape = setup.agent.actions, batch.log_prob.shape
+
+    def kept(drawn: jax.Array, gives: jax.Array, given: jax.Array) -> jax.Array:
+        is_real = jnp.issubdtype(drawn.dtype, jnp.floating)
+        return jnp.where(jnp.isclose(gives, given, atol=1e-4), drawn, given) if is_real else given
+
+    each = actions.to_action(batch.sample), batch.action
+    return jax.tree.map(kept, batch.sample, *(actions.to_sample(x, shape) for x in each))
 
 
 def _as_before(new: Numbers, old: jax.Array) -> jax.Array:

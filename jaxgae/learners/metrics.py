@@ -1,13 +1,17 @@
-"""What an iteration reports about its rollout. Rewards and times here are always the real ones."""
+"""What an iteration reports: its episodes, and the figures of `info` with their limits."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.types import Metrics, PerStep, PyTree, Tree
+from jaxgae.core.records import select
+from jaxgae.core.timestep import HELD
+from jaxgae.core.types import Info, MeasureKind, Metrics, Numbers, PerEnv, PerStep, PyTree, Tree
 from jaxgae.learners.transition import Rollout
 
 EPISODE_METRICS = ("return", "episode_steps", "episode_time")
@@ -19,6 +23,11 @@ _TAKEN = {
     *("learning_rate", "parameter_norm", "step", "seed", "time", "wall_time", "steps_per_second"),
 }
 _TAKEN_STARTS = "info.", "eval.", "constraint.", "multiplier.", "_"
+# Beside a figure's metric: its share when iterations are averaged, and the steps that reported it.
+WEIGHT, COUNT = "_weight.", "_count."
+# A policy sits on its limit, and so is always a little to one side of it.
+_TOLERANCE = 0.05
+_UNITS = {"sum": "episode", "last": "episode", "mean": "decision"}
 
 
 def initial_totals(num_envs: int) -> Metrics:
@@ -70,3 +79,162 @@ def as_terms(part: str, terms: object) -> Metrics:
             found = getattr(value, "shape", value)
             raise ConfigError(f"{part}'s term {name!r} must be a scalar, not {found!r}")
     return {name: jnp.asarray(value, jnp.float32) for name, value in terms.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """A figure is sum(amount) / sum(weight). A step that gives NaN has not reported it."""
+
+    key: str
+    kind: MeasureKind
+
+    @property
+    def per_episode(self) -> bool:
+        return self.kind in ("sum", "last")
+
+    @property
+    def at_start(self) -> float:
+        """What an episode has before its first report."""
+        return 0.0 if self.kind == "sum" else jnp.nan
+
+    def reported(self, rollout: Rollout) -> PerStep:
+        """Return each step's one number. A team's members may each give their own."""
+        value = self._read(rollout.timestep.info, rollout.done.shape, rollout.log_prob.shape)
+        real = rollout.context.real
+        return value if real is None else jnp.where(real, value, jnp.nan)
+
+    def shares(self, rollout: Rollout) -> tuple[PerStep, PerStep]:
+        """Return each step's amount and weight. Those of a figure per episode say if it came."""
+        value, duration = self.reported(rollout), rollout.timestep.duration
+        given = ~jnp.isnan(value)
+        value = select(given, value)
+        if self.kind == "rate":
+            return value, select(rollout.context.real, duration)
+        weight = select(given, duration if self.kind == "time_mean" else jnp.ones_like(value))
+        return value * weight, weight
+
+    def so_far(self, start: PerEnv, rollout: Rollout) -> tuple[PerEnv, PerStep, PerStep]:
+        """Follow a figure per episode. Return its carry, and its value before and after a step."""
+
+        def add(before: PerEnv, row: tuple[PerEnv, PerEnv]) -> tuple[PerEnv, tuple]:
+            value, done = row
+            after = before + value if self.kind == "sum" else value
+            after = jnp.where(jnp.isnan(value), before, after)
+            return jnp.where(done, self.at_start, after), (before, after)
+
+        carry, (before, after) = jax.lax.scan(add, start, (self.reported(rollout), rollout.done))
+        return carry, before, after
+
+    def totals(self, start: PerEnv | None, rollout: Rollout) -> tuple[PerEnv | None, jax.Array]:
+        """Return any carry, and [2] the amount and the weight of a rollout on all devices."""
+        if start is None:
+            shares = self.shares(rollout)
+        else:
+            start, _, after = self.so_far(start, rollout)
+            shares = select(rollout.done & ~jnp.isnan(after), (after, jnp.ones_like(after)))
+        return start, collectives.total(jnp.stack(shares).sum((1, 2)))
+
+    def _read(self, info: Info, shape: tuple[int, ...], by_member: tuple[int, ...]) -> jax.Array:
+        if isinstance(held := info.get(HELD), Mapping) and "duration" in held:
+            ticks = held["duration"]
+            return self._merged(self._read(held["info"], ticks.shape, ticks.shape), ticks)
+        value = jnp.asarray(self._entry(info), jnp.float32)
+        if value.shape in (shape, (*shape, 1)):
+            return value.reshape(shape)
+        if value.shape != by_member:
+            raise ConfigError(
+                f"info[{self.key!r}] must be one number, or one for each member of a team, but "
+                f"has shape {value.shape[len(shape) :]}"
+            )
+        return self._merged(value, None)
+
+    def _entry(self, info: Info) -> jax.Array:
+        entries = {
+            jax.tree_util.keystr(path, simple=True, separator="."): value
+            for path, value in jax.tree.leaves_with_path(dict(info))
+        }
+        if self.key not in entries:
+            raise ConfigError(
+                f"env.report or constraints names {self.key!r}, but the environment's info has "
+                f"{', '.join(map(repr, entries)) or 'nothing'}"
+            )
+        return entries[self.key]
+
+    def _merged(self, values: jax.Array, durations: jax.Array | None) -> jax.Array:
+        """Make one number of the last axis: of members, or of held steps with `durations`."""
+        given = ~jnp.isnan(values)
+        if self.kind in ("sum", "rate"):
+            return jnp.where(given.any(-1), jnp.nansum(values, -1), jnp.nan)
+        if durations is None or self.kind == "mean":
+            return jnp.nanmean(values, -1)
+        if self.kind == "last":
+            latest = given.cumsum(-1).argmax(-1, keepdims=True)
+            return jnp.take_along_axis(values, latest, -1)[..., 0]
+        return jnp.nansum(values * durations, -1) / durations.sum(-1, where=given)
+
+
+Measures: TypeAlias = Mapping[str, Measure]
+
+
+def initial_figures(measures: Measures, num_envs: int) -> Metrics:
+    return {
+        name: jnp.full(num_envs, measure.at_start, jnp.float32)
+        for name, measure in measures.items()
+        if measure.per_episode
+    }
+
+
+def figure_metrics(
+    measures: Measures, carried: Metrics, rollout: Rollout
+) -> tuple[Metrics, Metrics]:
+    """Carry the figures per episode on, and return each figure of this rollout under its name."""
+    carries: Metrics = {}
+    metrics: Metrics = {}
+    for name, measure in measures.items():
+        carry, (amount, weight) = measure.totals(carried.get(name), rollout)
+        carries |= {} if carry is None else {name: carry}
+        count = collectives.total((~jnp.isnan(measure.reported(rollout))).sum(dtype=jnp.int32))
+        metrics |= {name: amount / weight, WEIGHT + name: weight, COUNT + name: count}
+    return carries, metrics
+
+
+def describe_unreported(measure: Measure, when: str) -> str:
+    return f"the environment's info had no {measure.key!r} {when}: check its spelling"
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """`side` is "at_most" or "at_least"."""
+
+    measure: Measure
+    side: str
+    limit: float
+
+    @property
+    def name(self) -> str:
+        """That of its figure in a log."""
+        return f"constraint.{self.measure.key}"
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.side == "at_most" else -1
+
+    @property
+    def per(self) -> str:
+        return _UNITS.get(self.measure.kind, "time")
+
+    def excess(self, value: Numbers) -> Numbers:
+        """Return how far a value is on the wrong side of the limit."""
+        return self.sign * (value - self.limit)
+
+    def shortfall(self, value: float | None, half_width: float | None = None) -> float:
+        """Return 0 if a measured value keeps the limit, and otherwise how badly it misses."""
+        if value is None:
+            return float("inf")
+        kept = self.excess(value) <= max(_TOLERANCE * abs(self.limit), half_width or 0)
+        return 0.0 if kept else self.excess(value) / (abs(self.limit) or 1)
+
+    def __str__(self) -> str:
+        unit = "unit of time" if self.per == "time" else self.per
+        per = "on average over time" if self.measure.kind == "time_mean" else f"per {unit}"
+        return f"{self.measure.key} {self.side.replace('_', ' ')} {self.limit:g} {per}"

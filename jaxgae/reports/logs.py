@@ -10,8 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxgae.core.errors import require
-from jaxgae.learners.measures import COUNT, WEIGHT
-from jaxgae.learners.metrics import EPISODE_METRICS
+from jaxgae.learners.metrics import COUNT, EPISODE_METRICS, WEIGHT
 from jaxgae.storage.folder import Row
 
 # What each tracker needs installed.

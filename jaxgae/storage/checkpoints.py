@@ -23,6 +23,8 @@ from jaxgae.storage import format_1, store
 from jaxgae.storage.folder import Row, RunFolder
 
 _MISFIT = "the checkpoint does not fit this run"
+Step: TypeAlias = int | Literal["best"] | None
+NO_BEST = "has no best policy, since it was not evaluated while it trained: set eval.every"
 
 
 def _learned_contents(state: State) -> Contents:
@@ -133,11 +135,6 @@ class Checkpoint:
         agent = serialization.agent_of(self.description, network, model)
         arrays = {name: array[seed_index] for name, array in self.arrays.items()}
         return Policy(agent, serialization.weights_of(agent, arrays, _MISFIT, self.join))
-
-
-Step: TypeAlias = int | Literal["best"] | None
-
-NO_BEST = "has no best policy, since it was not evaluated while it trained: set eval.every"
 
 
 def best_rows(rows: list[Row]) -> dict[int, Row]:

@@ -19,7 +19,7 @@ from jaxgae.evaluation.verdicts import (
     keeps,
     summarize_constraints,
 )
-from jaxgae.learners.measures import Constraint
+from jaxgae.learners.metrics import Constraint
 from jaxgae.models.agent import Weights
 from jaxgae.reports.logs import describe_trend
 from jaxgae.storage.folder import Row

@@ -12,7 +12,7 @@ import numpy as np
 from jaxgae.core.errors import TrainingError
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.faults import describe_stray, raise_fault
-from jaxgae.learners.measures import COUNT, describe_unreported
+from jaxgae.learners.metrics import COUNT, describe_unreported
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.reports.logs import summarize

@@ -17,6 +17,7 @@ from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import State
 
 SEED_AXIS = "jaxgae_seeds"
+_MOST_SHARES_A_THREAD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +83,6 @@ def grid(algorithm: Algorithm, seeds: int, devices: int, least_rows: int) -> tup
 
 def _specs(states: State) -> PyTree:
     return states.labelled(PartitionSpec(SEED_AXIS), PartitionSpec(SEED_AXIS, ENV_AXIS))
-
-
-_MOST_SHARES_A_THREAD = 4
 
 
 @dataclasses.dataclass(frozen=True)

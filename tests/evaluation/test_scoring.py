@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from jaxgae.evaluation.evaluator import Evaluator, evaluation_key
 from jaxgae.evaluation.scores import Evaluation
-from jaxgae.learners.actors import PolicyActor
+from jaxgae.learners.collector import PolicyActor
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from tests.scripted import Counting, driven

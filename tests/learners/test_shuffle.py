@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxgae.learners.ppo.shuffle import envs_per_group, minibatch_indices
+from jaxgae.learners.ppo.update import envs_per_group, minibatch_indices
 
 DEALS = 4000
 

@@ -15,8 +15,7 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.learners.actors import PolicyActor
-from jaxgae.learners.collector import Collector
+from jaxgae.learners.collector import Collector, PolicyActor
 from jaxgae.training.runner import CompiledRunner, seed_state
 from tests.policies.making import randomized
 from tests.teams.unlike import ALLOWED, NAMES, SEEN, TAKEN, JaxCrew, Twins, ZooCrew, observations

@@ -12,7 +12,7 @@ import pytest
 import jaxgae
 from jaxgae import ConfigError
 from jaxgae.evaluation.verdicts import is_better
-from jaxgae.learners.measures import Constraint, Measure
+from jaxgae.learners.metrics import Constraint, Measure
 from jaxgae.reports import progress
 from tests.evaluation.test_comparing import Windy
 from tests.toys import Bandit, settings

@@ -20,12 +20,18 @@ from jaxgae.core.types import (
     Scalar,
     Values,
 )
-from jaxgae.learners.credit import Credit, credit_for
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import running_totals
 from jaxgae.learners.state import State
 from jaxgae.learners.timing import Timing
-from jaxgae.learners.trajectory import Trajectory, Transform, as_trajectory, transformed
+from jaxgae.learners.trajectory import (
+    Credit,
+    Trajectory,
+    Transform,
+    as_trajectory,
+    credit_for,
+    transformed,
+)
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent, Context, ValueUnits
 from jaxgae.models.encoder import newest_share

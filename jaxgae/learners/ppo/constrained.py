@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxgae.core import collectives
 from jaxgae.core.programs import identity_of
 from jaxgae.core.types import Metrics, PerDecision, PerStep, PyTree, Scalar
-from jaxgae.learners.measures import Constraint
+from jaxgae.learners.metrics import Constraint
 from jaxgae.learners.ppo.advantages import Advantages
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import critic_loss

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from jaxgae.core.programs import Program
 from jaxgae.core.types import Metrics, Scalar
-from jaxgae.learners.actors import RuleActor
-from jaxgae.learners.collector import Position
+from jaxgae.learners.collector import Position, RuleActor
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import Minibatch, critic_loss

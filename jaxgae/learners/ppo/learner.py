@@ -11,9 +11,8 @@ from jaxgae.learners.learner import Learner
 from jaxgae.learners.optimizer import adam
 from jaxgae.learners.ppo.advantages import Advantages
 from jaxgae.learners.ppo.loss import Loss
-from jaxgae.learners.ppo.shuffle import envs_per_group
 from jaxgae.learners.ppo.sparse import SparseUpdate
-from jaxgae.learners.ppo.update import Update
+from jaxgae.learners.ppo.update import Update, envs_per_group
 from jaxgae.learners.state import Settings, State
 from jaxgae.learners.trajectory import Transform
 from jaxgae.learners.transition import Rollout
@@ -45,8 +44,7 @@ class PPO(Learner):
         # Epochs of minibatches of gradient steps on the loss.
         return self.update(state, rollout, targets)
 
-    @property
-    def name(self) -> str:
+    def __str__(self) -> str:
         return self.setup.settings.algorithm.upper()
 
     @property

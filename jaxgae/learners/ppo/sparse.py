@@ -15,8 +15,7 @@ from jaxgae.core import backend, collectives
 from jaxgae.core.records import select, spread
 from jaxgae.core.types import Metrics, Params, PyTree, Tree
 from jaxgae.learners.ppo.loss import Minibatch
-from jaxgae.learners.ppo.shuffle import envs_per_group
-from jaxgae.learners.ppo.update import Sequences, Update
+from jaxgae.learners.ppo.update import Sequences, Update, envs_per_group
 from jaxgae.learners.state import State
 from jaxgae.models.agent import Agent
 
