@@ -12,14 +12,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from jaxgae.adapters.simulators import copies
 from jaxgae.adapters.simulators.driver import SimulatorDriver
-from jaxgae.adapters.simulators.groups import Group, LocalGroup
-from jaxgae.adapters.simulators.pettingzoo import ParallelTeam, TeamGroup, TeamKeys
+from jaxgae.adapters.simulators.factory import Options, from_gymnasium, from_pettingzoo, from_vector
 from jaxgae.adapters.simulators.steps import TimeKeys
-from jaxgae.adapters.simulators.vector import VectorGroup
-from jaxgae.adapters.simulators.workers import WorkerGroup
-from jaxgae.adapters.simulators.wrappers import with_padding
 from jaxgae.adapters.suites import envpool
 from jaxgae.adapters.suites import registry as suites
 from jaxgae.adapters.suites.registry import adapted
@@ -132,15 +127,20 @@ def make_driver(
         most_envs = max(min(most_envs, _MOST_SIMULATORS), section.workers)
     if not (exactly := "num_envs" in section.model_fields_set):
         section = section.model_copy(update={"num_envs": most_envs})
+    options = _options(section, sharing, exactly)
     if hasattr(env, "possible_agents"):
-        return _from_pettingzoo(section, env, make, sharing, exactly)
+        _refuse(section, "a PettingZoo environment", "hold", "reset_pool")
+        return from_pettingzoo(env, make, options)
     _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
     if envpool.is_pool(env):
-        return _from_envpool(section, env, sharing, exactly)
+        return _from_envpool(section, env, options)
     if isinstance(env, VectorEnv):
-        return _from_vector(section, env, make, sharing)
+        refused = "hold", "reset_pool", "workers", "max_episode_steps"
+        _refuse(section, "a ready-made vector environment", *refused)
+        return from_vector(env, make, options)
     if isinstance(env, gymnasium.Env):
-        return _from_gymnasium(section, env, make, sharing, exactly)
+        _refuse(section, "a Gymnasium environment", "hold", "reset_pool")
+        return from_gymnasium(env, make, options)
     return _from_jax(section, adapted(env))
 
 
@@ -202,95 +202,28 @@ def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
     return JaxDriver(env, section.num_envs, section.reward_at, wrap, section.reset_pool)
 
 
-def _from_pettingzoo(
-    section: EnvSection, env: EnvSource, make: Callable | None, sharing: Sharing, exactly: bool
-) -> SimulatorDriver:
-    keys = TeamKeys(
-        _time_keys(section), section.group_reward_key, section.deciding_key, _limits(section)
-    )
-    make_team = (lambda: ParallelTeam(make(), keys)) if make else None
-    return _from_gymnasium(section, ParallelTeam(env, keys), make_team, sharing, exactly, TeamGroup)
-
-
-def _from_gymnasium(
-    section: EnvSection,
-    env: gymnasium.Env,
-    make: Callable | None,
-    sharing: Sharing,
-    exactly: bool,
-    local_group: type[LocalGroup] = LocalGroup,
-) -> SimulatorDriver:
-    _refuse(section, "a Gymnasium or PettingZoo environment", "hold", "reset_pool")
-    keys, num_envs = _time_keys(section), sharing.each(section.num_envs)
-    borrowed = None if make else env
-    make, unused = make or copies.copier(env), [env]
-    if not (exactly or section.workers):
-        unused = [*copies.up_to(num_envs - 1, make), env]
-        num_envs = len(unused)
-    inner = env.parallel.unwrapped if isinstance(env, ParallelTeam) else env.unwrapped
-
-    def limited(env: gymnasium.Env) -> gymnasium.Env:
-        env, steps = with_padding(env, _limits(section)), section.max_episode_steps
-        return gymnasium.wrappers.TimeLimit(env, steps) if steps else env
-
-    def make_group() -> Group:
-        if section.workers:
-            make_share = functools.partial(local_group, lambda: limited(make()), keys=keys)
-            return WorkerGroup(make_share, num_envs, section.workers)
-        indices = range(num_envs)
-        return local_group(
-            lambda: limited(unused.pop() if unused else make()), indices, keys, borrowed
-        )
-
-    def alone(one: gymnasium.Env) -> Group:
-        return local_group(lambda: limited(one), [0], keys, one)
-
-    if section.workers and not borrowed:
-        env.close()
-    if copied := borrowed and (num_envs > 1 or section.workers):
-        copies.check_copies(env, inner, alone)
-    return SimulatorDriver(
-        make_group, num_envs, section.reward_at, inner if copied else None, sharing
-    )
-
-
-def _from_vector(
-    section: EnvSection, env: VectorEnv, make: Callable | None, sharing: Sharing
-) -> SimulatorDriver:
-    refused = "hold", "reset_pool", "workers", "max_episode_steps"
-    _refuse(section, "a ready-made vector environment", *refused)
-    keys, unused = _time_keys(section), [env]
-
-    def make_group() -> Group:
-        if unused:
-            return VectorGroup(unused.pop(), keys, borrowed=make is None)
-        if make is None:
-            raise ConfigError(
-                "each seed needs its own vector environment, and so does eval.every: pass a factory"
-            )
-        return VectorGroup(make(), keys, borrowed=False)
-
-    return SimulatorDriver(make_group, env.num_envs, section.reward_at, sharing=sharing)
-
-
-def _from_envpool(
-    section: EnvSection, pool: EnvSource, sharing: Sharing, exactly: bool
-) -> SimulatorDriver:
-    _refuse(section, "EnvPool, which steps in threads of its own", "hold", "workers")
+def _from_envpool(section: EnvSection, pool: EnvSource, options: Options) -> SimulatorDriver:
+    _refuse(section, "EnvPool, which steps in threads of its own", "hold", "reset_pool", "workers")
     # A pool of one is EnvPool's default, and so is nobody's choice.
-    keeps_size = not exactly and getattr(pool, "num_envs", 1) > 1
-    size = None if keeps_size else sharing.each(section.num_envs)
+    keeps_size = not options.exactly and getattr(pool, "num_envs", 1) > 1
+    size = None if keeps_size else options.sharing.each(section.num_envs)
     make = functools.partial(envpool.adapt, pool, size, section.max_episode_steps)
-    unlimited = section.model_copy(update={"max_episode_steps": None})
-    return _from_vector(unlimited, make(), make, sharing)
+    return from_vector(make(), make, options)
 
 
-def _limits(section: EnvSection) -> Limits:
-    return Limits(section.max_items, section.max_edges)
-
-
-def _time_keys(section: EnvSection) -> TimeKeys:
-    return TimeKeys(section.duration_key, section.clock_key, section.duration)
+def _options(section: EnvSection, sharing: Sharing, exactly: bool) -> Options:
+    return Options(
+        num_envs=section.num_envs,
+        exactly=exactly,
+        workers=section.workers,
+        sharing=sharing,
+        time=TimeKeys(section.duration_key, section.clock_key, section.duration),
+        reward_at=section.reward_at,
+        max_episode_steps=section.max_episode_steps,
+        limits=Limits(section.max_items, section.max_edges),
+        group_reward_key=section.group_reward_key,
+        deciding_key=section.deciding_key,
+    )
 
 
 def _refuse(section: EnvSection, subject: str, *keys: str) -> None:

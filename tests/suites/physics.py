@@ -14,7 +14,10 @@ from jaxgae.cli import app
 TINY = {
     "total_steps": 16,
     "max_devices": 1,
-    "learner": {"rollout_steps": 4, "epochs": 1, "minibatches": 1},
+    # With the discount, lambda and the entropy weight given, no survey is compiled.
+    "time": {"gamma": 0.99, "lam": 0.9},
+    "learner": {"rollout_steps": 4, "epochs": 1, "minibatches": 1, "entropy_weight": 0.01},
+    "network": {"hidden": [8]},
     "eval": {"episodes": 2},
 }
 

@@ -31,7 +31,8 @@ SMALL = {
     "total_steps": 64,
     "max_devices": 1,
     "env": {"id": f"jaxmarl:{SPREAD}", "num_envs": 2},
-    "learner": {"rollout_steps": 32, "epochs": 1, "minibatches": 1},
+    "time": {"gamma": 0.99, "lam": 0.9},
+    "learner": {"rollout_steps": 32, "epochs": 1, "minibatches": 1, "entropy_weight": 0.01},
     "network": {"hidden": [8]},
     "eval": {"episodes": 2},
 }

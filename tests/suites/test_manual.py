@@ -4,6 +4,7 @@ import tomllib
 import pytest
 
 import jaxgae
+from jaxgae.api.environments import make_driver
 from tests import test_docs
 from tests.suites import using
 
@@ -18,4 +19,4 @@ def test_the_adapter_for_another_library_trains():
 @pytest.mark.parametrize("text", CONFIGS, ids=lambda text: tomllib.loads(text)["env"]["id"])
 def test_a_config_names_figures_that_its_environment_reports(text):
     config = jaxgae.Config.load(tomllib.loads(text), *using.SMALL)
-    assert set(config.env.report) <= set(jaxgae.make_algorithm(config).driver.spec.info)
+    assert set(config.env.report) <= set(make_driver(config.env, None).spec.info)

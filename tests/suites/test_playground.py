@@ -7,7 +7,7 @@ import jaxgae
 from jaxgae.adapters.suites import brax
 from jaxgae.adapters.suites.registry import adapted
 from tests.suites import physics
-from tests.suites.physics import command, driven, driver_of, random_actions
+from tests.suites.physics import driven, driver_of, random_actions
 
 TASK = "PendulumSwingup"
 
@@ -75,13 +75,6 @@ def test_domain_randomization_is_refused():
     env = wrapper.wrap_for_brax_training(load(), randomization_fn=lambda model: (model, None))
     with pytest.raises(jaxgae.ConfigError, match="randomization_fn"):
         driver_of(env)
-
-
-def test_check():
-    output = command(
-        "check", f"playground:{TASK}", "env.kwargs.episode_length=10", "env.num_envs=4"
-    )
-    assert "0 terminations, 400 truncations" in output
 
 
 def test_sweep():

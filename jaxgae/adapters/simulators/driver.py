@@ -125,8 +125,8 @@ class SimulatorDriver(Driver):
         """
         self._kept = self._kept.including(keys, summed)
         with self.sharing.together():
-            own = {} if keys else self._trial_shapes()
-        found = {key: tuple(x) for each in self.sharing.told(own) for key, x in each.items()}
+            shapes = {} if keys else self._trial_shapes()
+        found = {key: tuple(x) for each in self.sharing.told(shapes) for key, x in each.items()}
         named = dict.fromkeys(self._kept.named, self.spec.member_shape)
         self._info_shapes = self._info_shapes | found | named
         self.spec = dataclasses.replace(self.spec, info=tuple(self._info_shapes))
@@ -186,7 +186,7 @@ class SimulatorDriver(Driver):
         return self.sharing.joined(carry), self.sharing.joined(outputs, 1)
 
     def staggered_shares(self) -> list[slice]:
-        """Return each worker's environments, if from here on `exchange` can step them."""
+        """Return each worker's environments, if `exchange` can step them."""
         if self._rehearsing or not isinstance(self._group, WorkerGroup):
             return []
         return self._group.shares if CAN_STAGGER else []
@@ -287,13 +287,13 @@ class SimulatorDriver(Driver):
         shape: tuple[int, ...] = (len(observations),)
         if self.spec.members:
             shape += (self.spec.members,)
-            observations = [own for members in observations for own in members]
+            observations = [one for members in observations for one in members]
         try:
             return _stacked(self.spec.observation_space, shape, observations)
         except ConfigError:
-            for place, own in zip(np.ndindex(shape), observations, strict=True):
+            for place, one in zip(np.ndindex(shape), observations, strict=True):
                 try:
-                    _stacked(self.spec.observation_space, (1,), [own])
+                    _stacked(self.spec.observation_space, (1,), [one])
                 except ConfigError as error:
                     raise self._bad_observation(place, f"does not fit: {error}") from None
             raise

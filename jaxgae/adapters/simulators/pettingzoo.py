@@ -73,12 +73,12 @@ class ParallelTeam(gymnasium.Env):
         self.reward_at = attribute(env, "reward_at", "start")
         seen, taken = ([*map(of, self.names)] for of in (env.observation_space, env.action_space))
         self._ragged = any(map(is_ragged, seen))
-        seen = [padded_space(own, keys.limits) for own in seen]
+        seen = [padded_space(space, keys.limits) for space in seen]
         self.roster = Roster.of(self.names, seen, taken).with_roles(attribute(env, "member_roles"))
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
         self._blanks = [
-            spaces.map_leaves(lambda leaf: np.zeros(leaf.shape, leaf.dtype), own) for own in seen
+            spaces.map_leaves(lambda leaf: np.zeros(leaf.shape, leaf.dtype), x) for x in seen
         ]
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Roll, dict]:
@@ -123,7 +123,7 @@ class ParallelTeam(gymnasium.Env):
         return Roll(
             names=self.names,
             observations=seen,
-            rows=[self.roster.observation_row(place, own) for place, own in enumerate(seen)],
+            rows=[self.roster.observation_row(place, x) for place, x in enumerate(seen)],
             rewards=[rewards.get(name, 0.0) for name in self.names],
             infos=[infos.get(name, {}) for name in self.names],
             present=np.array([name in present for name in self.names]),
@@ -238,7 +238,7 @@ class TeamGroup(LocalGroup):
         if not self._masked:
             return None
         due = [
-            self._roster.mask_row(i, own) if deciding[i] else None for i, own in enumerate(given)
+            self._roster.mask_row(i, mask) if deciding[i] else None for i, mask in enumerate(given)
         ]
         return np.array(_for_each(roll, reader.flat_mask, due))
 
@@ -282,7 +282,7 @@ def _by_member(roll: Roll, reader: Reader) -> dict[str, np.ndarray]:
     """
     assert reader.kept is not None
     each = _for_each(roll, reader.info, roll.infos)
-    arrays = stacked_infos(each, {k: np.shape(x) for own in each for k, x in own.items()})
+    arrays = stacked_infos(each, {k: np.shape(x) for one in each for k, x in one.items()})
     for key, value in named_numbers(roll.common, reader.kept.named).items():
         arrays[key] = np.array([value] + [np.nan] * (len(each) - 1), np.float32)
     return arrays

@@ -185,8 +185,8 @@ class VectorGroup:
 
     def _find_mask_method(self) -> Callable[[], Mask] | None:
         """The outermost `action_masks` counts."""
-        if own := self._stacks[0].mask_method():
-            return own
+        if method := self._stacks[0].mask_method():
+            return method
         if self._standard and self._base.call("has_wrapper_attr", "action_masks")[0]:
             return lambda: self._base.call("action_masks")
         return None
@@ -241,15 +241,15 @@ def _as_float(value: Any) -> Any:
 def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
     """Take one environment's entries from a batched `info`, where `_key` marks who has `key`."""
 
-    def own(value: Any) -> Any:
+    def entry(value: Any) -> Any:
         if isinstance(value, dict):
             return _info_of(value, index)
         is_batched = isinstance(value, list | tuple) or np.ndim(value)
         return value[index] if is_batched else value
 
-    def is_own(key: Any) -> bool:
+    def is_given(key: Any) -> bool:
         if f"_{key}" in infos:
             return bool(infos[f"_{key}"][index])
         return not (str(key).startswith("_") and str(key)[1:] in map(str, infos))
 
-    return {key: own(value) for key, value in infos.items() if is_own(key)}
+    return {key: entry(value) for key, value in infos.items() if is_given(key)}

@@ -124,8 +124,8 @@ class WorkerGroup:
         for index in sorted(self._busy):  # Another's error left these replies unread.
             with contextlib.suppress(TrainingError):
                 self._reply(index)
-        for index, own in enumerate(arguments):
-            self._request(index, method, own)
+        for index, given in enumerate(arguments):
+            self._request(index, method, given)
         return [self._reply(index) for index in range(len(arguments))]
 
     def _request(self, index: int, method: str, arguments: tuple) -> None:

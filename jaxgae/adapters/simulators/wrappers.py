@@ -12,20 +12,14 @@ from gymnasium import Space, wrappers
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from jaxgae.adapters.simulators.steps import (
-    MISSING,
-    Misreport,
-    look_up,
-    one_number,
-    warn,
-)
+from jaxgae.adapters.simulators.steps import MISSING, Misreport, look_up, one_number, warn
 from jaxgae.core import padding
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource, Info, Mask, Numbers, Observation
 
 # Of Gymnasium's own wrappers, only these take several steps at once.
 _SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
-_NORMALIZERS = {
+_NORMALIZERS: dict[Any, str] = {
     wrappers.NormalizeObservation: "are not stored with the policy",
     wrappers.NormalizeReward: "would falsify every score",
     wrappers.vector.NormalizeReward: "would falsify every score",
@@ -43,8 +37,8 @@ def layers(env: EnvSource) -> list[EnvSource]:
         if isinstance(env, gymnasium.Wrapper | VectorWrapper):
             env = env.env
         else:
-            own = getattr(env, "__dict__", {})
-            inner = (own.get(name) for name in ("env", "aec_env", "parallel"))
+            attributes = getattr(env, "__dict__", {})
+            inner = (attributes.get(name) for name in ("env", "aec_env", "parallel"))
             env = next((x for x in inner if hasattr(x, "possible_agents")), None)
     return found
 

@@ -136,7 +136,7 @@ def make_playground(name: str, /, **kwargs: object) -> Theirs:
     library = require("mujoco_playground", "playground")
     # `registry.ALL_ENVS` lacks what a user has registered.
     families = library.dm_control_suite, library.locomotion, library.manipulation
-    family = {task: own for own in families for task in own.ALL_ENVS}
+    family = {task: each for each in families for task in each.ALL_ENVS}
     check_name("playground", name, family)
     config = family[name].get_default_config(name)
     if "impl" in config:
@@ -177,7 +177,7 @@ def _without_training_wrappers(env: Theirs) -> tuple[Theirs, Episodes | None]:
     layers = [env]
     while (inner := vars(layers[-1]).get("env")) is not None:
         layers.append(inner)
-    depth = max((index + 1 for index, own in enumerate(layers) if _kind(own)), default=0)
+    depth = max((index + 1 for index, layer in enumerate(layers) if _kind(layer)), default=0)
     taken = layers[:depth]
     for layer in taken:
         _check_replaceable(layer)

@@ -37,15 +37,15 @@ class Pool(VectorEnv):
             self.single_action_space = _with_choices(_repaired(model.action_space))
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        own = model.config["max_episode_steps"]
-        limit = max_episode_steps or (None if own == _NO_LIMIT else own)
+        usual = model.config["max_episode_steps"]
+        limit = max_episode_steps or (None if usual == _NO_LIMIT else usual)
         self.spec = EnvSpec(type(model).__name__, max_episode_steps=limit)
         # A shorter limit is counted here: the pool's own enters some rewards, and it hides a
         # termination on the last step.
         self._limit = max_episode_steps or _NO_LIMIT
         self._steps = np.zeros(num_envs, int)
         self._config = model.spec.config._replace(
-            num_envs=num_envs, batch_size=num_envs, max_episode_steps=max(own, limit or 0)
+            num_envs=num_envs, batch_size=num_envs, max_episode_steps=max(usual, limit or 0)
         )
         self._model = model
         self._pool: Theirs = None

@@ -35,10 +35,12 @@ class FromJaxMarl:
         self._members = self._family.members()
         seen, _ = output_shapes(env.reset, jax.random.key(0))
         self.critic_only = (_WORLD,) if _WORLD in seen else ()
-        self.observation_spaces = {own: self._observation_space(own, seen) for own in self._members}
-        self.action_spaces = {own: _space(env.action_space(own)) for own in self._members}
+        self.observation_spaces = {
+            name: self._observation_space(name, seen) for name in self._members
+        }
+        self.action_spaces = {name: _space(env.action_space(name)) for name in self._members}
         # Opponents may have equal spaces, as "ally_0" and "enemy_0" do, but not one policy.
-        roles = {own: own.rstrip("0123456789").rstrip("_") for own in self._members}
+        roles = {name: name.rstrip("0123456789").rstrip("_") for name in self._members}
         self.member_roles = roles if len(set(roles.values())) > 1 else None
 
     def reset(self, key: Key) -> tuple[TeamState, TimeStep]:
@@ -66,23 +68,23 @@ class FromJaxMarl:
         return self._family.render(jax.device_get(state.inner))
 
     def _view(self, state: TeamState, seen: PyTree) -> TimeStep:
-        observation = {own: seen[own] for own in self._members}
+        observation = {name: seen[name] for name in self._members}
         if self.critic_only:
             world = {_WORLD: seen[_WORLD]}
-            observation = {own: {"observation": x} | world for own, x in observation.items()}
+            observation = {name: {"observation": x} | world for name, x in observation.items()}
         # Some give masks for continuous actions too.
-        choosers = [own for own, x in self.action_spaces.items() if not isinstance(x, spaces.Box)]
+        choosers = [name for name, x in self.action_spaces.items() if not isinstance(x, spaces.Box)]
         masks = self._family.masks(state.inner) if choosers else None
-        mask = None if masks is None else {own: masks[own] > 0 for own in choosers}
+        mask = None if masks is None else {name: masks[name] > 0 for name in choosers}
         return TimeStep(observation=observation, action_mask=mask, present=state.present)
 
     def _observation_space(self, name: str, seen: PyTree) -> Space:
         """Several families declare shapes and bounds that their observations do not have."""
         declared = self._env.observation_space(name)
-        own = _unbounded(seen[name]) if type(declared).__name__ == "Box" else _space(declared)
+        space = _unbounded(seen[name]) if type(declared).__name__ == "Box" else _space(declared)
         if not self.critic_only:
-            return own
-        return spaces.Dict({"observation": own, _WORLD: _unbounded(seen[_WORLD])})
+            return space
+        return spaces.Dict({"observation": space, _WORLD: _unbounded(seen[_WORLD])})
 
     def _by_member(self, value: PyTree) -> bool:
         return isinstance(value, dict) and value.keys() >= set(self._members)
