@@ -154,6 +154,10 @@ class _Totals:
         return result
 
     def _read(self, info: Info) -> dict[Entry, Numbers]:
+        if not self._figures and isinstance(info, dict):
+            duration = info.get(self._keys[0])
+            if type(duration) is float:  # The usual case, which every step pays for.
+                return {(None, self._keys[0]): duration}
         found = {}
         for member, part in [(None, info), *(info.items() if self._is_team else ())]:
             for key in self._keys:
