@@ -214,9 +214,9 @@ def test_what_cannot_be_right_is_refused_by_name(make, message):
 
 
 @pytest.mark.slow
-def test_a_config_names_a_factory_and_seeds_on_two_devices_each_draw_from_it():
+def test_a_config_names_a_factory_and_each_seed_draws_from_it():
     named = {"id": "python:tests.models.test_modules:NnxNetwork", "shared": True}
-    config = {"seeds": 2, "total_steps": 64, "network": named, "env": {"num_envs": 8}}
+    config = {"num_seeds": 2, "total_steps": 64, "network": named, "env": {"num_envs": 8}}
     config |= {"learner": {"rollout_steps": 8, "learning_rate": 0}, "eval": {"episodes": 0}}
     result = jaxgae.train(config, env=Echo())
     first, second = (result.policy(seed).params["shared_torso"]["layers"] for seed in (0, 1))
