@@ -161,13 +161,9 @@ class _Part:
     def check(self, rows: np.ndarray) -> None:
         """A Box may pass its bounds, as it may in training."""
         if not self._is_box:
-            low, high = self._bounds
-            values, may_be_fractions = (
-                rows if rows.ndim else rows.item(),
-                rows.dtype.kind not in "biu",
-            )
-            found = spaces.outside(values, low, high, may_be_fractions)
-            if b"\1" in found.tobytes() if rows.ndim else found:
+            (low, high), has_fractions = self._bounds, rows.dtype.kind not in "biu"
+            found = spaces.outside(rows if rows.ndim else rows.item(), low, high, has_fractions)
+            if _any(found) if rows.ndim else found:
                 raise ValueError(f"{self._name} holds a value outside its space, {self._leaf}")
         elif not _all(np.isfinite(rows)):
             raise ValueError(f"{self._name} holds a value that is not finite")
@@ -200,8 +196,8 @@ class Members:
             ]
         each = roster.in_order({} if mask is None else mask, "action_mask")
         each = list(map(masks.given_or_observed, each, self._seen))
-        given = {name: getattr(arguments, name) for name in _LEFT_OUT}
-        numbers = {name: self._numbers(name, x) for name, x in given.items() if x is not None}
+        passed = {name: getattr(arguments, name) for name in _LEFT_OUT}
+        numbers = {name: self._numbers(name, x) for name, x in passed.items() if x is not None}
         here = np.array([given is not None for given in seen])
         numbers["present"] = self._xp.logical_and(numbers.get("present", True), here)
         self.stacked = Arguments(
@@ -362,3 +358,7 @@ def _per_row(name: str, value: Numbers, dtype: DTypeLike, batch: Batch) -> Numbe
 def _all(flags: np.ndarray) -> bool:
     """For a few flags, this is several times as quick as `flags.all()`."""
     return b"\0" not in flags.tobytes()
+
+
+def _any(flags: np.ndarray) -> bool:
+    return b"\1" in flags.tobytes()
