@@ -34,3 +34,10 @@ def test_a_checkout_is_set_beside_a_commit():
     ratios = dict(re.findall(r"(.+), times HEAD's: (\S+)", ran.stdout))
     assert ratios.keys() == {"speed", "compile time"}
     assert all(float(ratio) > 0 for ratio in ratios.values())
+
+
+@pytest.mark.slow
+def test_a_second_call_is_set_beside_the_first():
+    command = sys.executable, "-m", "experiments.benchmarks.second_call", "--rounds=1", "--cases=1"
+    ran = subprocess.run(command, cwd=CHECKOUT, check=True, stdout=subprocess.PIPE, text=True)
+    assert re.search(r"\| a JAX environment \| [\d.]+ \| [\d.]+ \| [\d.]+ \(", ran.stdout)

@@ -28,6 +28,7 @@ commands = [
         for n, seeds in sizes
     ),
     ["first_result", *peer],
+    ["second_call"],
     ["estimator"],
     ["costs", f"--envs={sizes[0][0]}"],
     ["teams"],
