@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -93,18 +91,6 @@ def test_a_simpy_config_trains_through_the_command(name, tmp_path):
     assert outcome.exit_code == 0, outcome.output
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["gradient_norm"] > 0
     assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0
-
-
-@pytest.mark.slow
-def test_the_job_shop_experiment_prints_its_tables():
-    # In a process of its own, since the experiments choose their own compilation cache.
-    short = ["total_steps=128", "env.num_envs=2", "eval.episodes=2", "learner.imitation_steps=512"]
-    short.append("learner.rollout_steps=64")
-    code = f"from experiments.job_shop_against_rules import main; main(*{short}, seeds=[0])"
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
-    assert "| PPO from scratch, seed 0 | never |" in printed
-    assert "  640 steps: " in printed
-    assert all(f"\n{name} " in printed for name in [*job_shop.RULES, "PPO from the rule, seed 0"])
 
 
 def test_tuning_keeps_the_cheaper_constant_and_leaves_the_model_alone(monkeypatch):

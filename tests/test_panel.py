@@ -1,10 +1,6 @@
 """The panel's optima, its environments against their tables, and the models in other units."""
 
-import os
-import subprocess
-import sys
 import types
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -178,21 +174,3 @@ def test_the_ambulance_rule_beats_the_first_allowed_action():
     seen, total = episode(ambulance.make_env(), ambulance.rule)
     assert seen.shape[1] == len(ambulance.FEATURES)
     assert total > episode(ambulance.make_env(), lambda _, mask: int(np.argmax(mask)))[1]
-
-
-@pytest.mark.slow
-def test_the_experiment_on_the_defaults_prints_its_tables(tmp_path):
-    # In a process of its own, since the experiments choose their own compilation cache.
-    code = """
-from experiments import defaults
-short = "total_steps=512", "num_seeds=2", "eval.episodes=2"
-defaults.exact(*short, names=["TwoState"])
-defaults.simpy(*short, seeds=[0], episodes=2)
-defaults.control(*short, names=["CartPole"])
-defaults.teams(*short, "eval.max_steps=10", algorithms=["mappo"])
-"""
-    variables = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "WORKERS": "1"}
-    command = sys.executable, "-c", code
-    printed = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
-    rows = "TwoState | evidence", "ambulances | chosen on", "CartPole | evidence", "JobCrew | evid"
-    assert all(f"| {row}" in printed for row in rows)

@@ -4,13 +4,24 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+import jaxgae
 from jaxgae.cli import app
+from jaxgae.envs import QueueingNetwork
 
 SHIPPED = sorted(path.stem for path in Path(__file__).parents[1].glob("configs/*.toml"))
+# The shortest line and the longest stand for those between.
+BETWEEN = [f"reentrant_{stations}" for stations in range(3, 7)]
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_the_reentrant_lines_differ_only_in_their_network(name):
+    config = jaxgae.Config.load(name)
+    assert config == jaxgae.Config.load("reentrant_7", f"env.kwargs.preset={name}")
+    assert len(QueueingNetwork(**config.env.kwargs).action_space.nvec) == int(name[-1])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", [name for name in SHIPPED if name not in BETWEEN])
 def test_a_shipped_config_trains_through_the_command(name, tmp_path):
     scoring = "eval.episodes=2", "eval.max_steps=10", "eval.warmup_steps=0"
     short = "total_steps=1", "max_devices=1", *scoring
