@@ -22,8 +22,10 @@ def test_a_contestant_gives_one_figure_a_turn_after_its_first():
 
 @pytest.mark.slow
 def test_a_checkout_is_set_beside_a_commit():
-    command = "-m experiments.benchmarks.against_commit HEAD cartpole env.num_envs=4"
-    sizes = "--steps 512 --chunks 2 --rounds 1"
+    command = "-m experiments.benchmarks.against_commit HEAD two_state"
+    # With these given, there is no survey to compile.
+    given = "time.gamma=0.9 time.lam=0.9 learner.entropy_weight=0 learner.restarts=false"
+    sizes = f"{given} network.hidden=[] env.num_envs=4 --steps 512 --chunks 2 --rounds 1"
     ran = subprocess.run(
         [sys.executable, *command.split(), *sizes.split()],
         cwd=CHECKOUT,

@@ -11,6 +11,17 @@ from jaxgae.envs import QueueingNetwork
 SHIPPED = sorted(path.stem for path in Path(__file__).parents[1].glob("configs/*.toml"))
 # The shortest line and the longest stand for those between.
 BETWEEN = [f"reentrant_{stations}" for stations in range(3, 7)]
+# These learn, or at least train, in the tests of the command, teams, docs and experiments.
+ELSEWHERE = [
+    *("cartpole", "job_selection", "job_crew", "sacrifice", "constrained_jobs"),
+    *("two_state", "n_model", "job_shop"),
+]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ELSEWHERE)
+def test_a_shipped_config_brings_no_warning(name):
+    assert jaxgae.make_algorithm(name).steps_per_iteration > 0
 
 
 @pytest.mark.parametrize("name", BETWEEN)
@@ -21,7 +32,7 @@ def test_the_reentrant_lines_differ_only_in_their_network(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SHIPPED if name not in BETWEEN])
+@pytest.mark.parametrize("name", [name for name in SHIPPED if name not in BETWEEN + ELSEWHERE])
 def test_a_shipped_config_trains_through_the_command(name, tmp_path):
     scoring = "eval.episodes=2", "eval.max_steps=10", "eval.warmup_steps=0"
     short = "total_steps=1", "max_devices=1", *scoring

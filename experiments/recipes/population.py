@@ -18,7 +18,7 @@ def with_learning_rates(states, rates: jax.Array):
 
 def main(generations: int = 12) -> list[float]:
     """Return the exact reward rate of each member's policy on JobSelection, where 4/3 is best."""
-    overrides = "env.num_envs=16", "learner.learning_rate_schedule=constant"
+    overrides = "env.num_envs=16", "network.hidden=[16]", "learner.learning_rate_schedule=constant"
     algorithm = jaxgae.make_algorithm(jaxgae.Config.load("job_selection", *overrides))
     size, kept = len(FIRST_RATES), len(FIRST_RATES) // 2
 

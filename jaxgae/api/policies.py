@@ -35,7 +35,7 @@ def load_policy(
     names, so give it the `network` or `model` of a run that had its own.
 
     >>> import tempfile, jaxgae
-    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
     >>> run_dir = jaxgae.train(config, out=tempfile.mkdtemp()).run_dir
     >>> jaxgae.load_policy(run_dir).act([0, 1, 2])[0]
     array([1, 0, 0])
@@ -68,7 +68,7 @@ def plot(
         out: An image file to write.
 
     >>> import jaxgae
-    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
     >>> jaxgae.plot(jaxgae.train(config), metric="entropy").axes[0].get_ylabel()
     'entropy'
     """

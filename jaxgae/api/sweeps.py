@@ -111,7 +111,7 @@ def sweep(
     other arguments are as in `train`.
 
     >>> import jaxgae
-    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
     >>> jaxgae.sweep(config, {"learner.learning_rate": [0, 1e-3]}).table[0]["settings"]
     {'learner.learning_rate': 0.001}
     """

@@ -64,7 +64,7 @@ def train(
         progress: Whether to show progress. By default, only in a terminal or a notebook.
 
     >>> import jaxgae
-    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
     >>> jaxgae.train(config).policy().act([0, 1, 2])[0]
     array([1, 0, 0])
     """
@@ -108,10 +108,10 @@ def resume(
     The other arguments are as in `train`.
 
     >>> import jaxgae
-    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
     >>> stopped = jaxgae.train(config, callbacks=[lambda report: True])
     >>> stopped.steps, jaxgae.resume(stopped).steps
-    (1024, 131072)
+    (512, 65536)
     """
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     changes = {"total_steps": total_steps, "max_devices": max_devices, "env.num_envs": num_envs}

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 from gymnasium.spaces import Box, Discrete
 
 import jaxgae
@@ -23,7 +24,7 @@ from jaxgae.api.run_config import with_earlier_defaults
 
 
 def short(steps, *overrides):
-    brief = "eval.episodes=4", "eval.max_steps=100", "max_devices=1"
+    brief = "eval.episodes=0", "eval.max_steps=100", "max_devices=1"
     return jaxgae.Config.load({"total_steps": steps}, *brief, *overrides)
 
 
@@ -46,7 +47,7 @@ class Harvest:
         )
 
 
-@dataclasses.dataclass(frozen=True)
+@struct.dataclass
 class Mortal:
     """Pays `pay` at the start of each step of length 2, and terminates with a chance of 1 in 10."""
 
@@ -75,6 +76,14 @@ class Fuse:
         return blown, TimeStep(observation=blown, reward=(1 - state) * (1 + action / 2))
 
 
+class Rescaled(InUnits):
+    """Its units are parameters, so one program serves them all."""
+
+
+jax.tree_util.register_dataclass(Rescaled, data_fields=["time", "money"], meta_fields=["env"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "overrides"),
     [
@@ -89,11 +98,8 @@ class Fuse:
 def test_the_units_of_time_and_money_change_nothing_that_is_learned(env, overrides):
     def learned(time, money):
         given = [text.format(time=f"{time:.20f}") for text in overrides]
-        algorithm = jaxgae.make_algorithm(short(2048, *given), env=InUnits(env, time, money))
-        state, step = jax.jit(algorithm.init)(jax.random.key(0)), jax.jit(algorithm.step)
-        for _ in range(3):
-            state, _ = step(state)
-        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(state.params)])
+        result = jaxgae.train(short(1536, *given), env=Rescaled(env, time, money))
+        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(result.policy().params)])
 
     # Powers of two round alike, so that a ReLU's kink cannot part two runs that agree.
     powers = np.random.default_rng(len(repr(env))).integers(6, 20, 2) * [1, -1]
@@ -101,23 +107,27 @@ def test_the_units_of_time_and_money_change_nothing_that_is_learned(env, overrid
     np.testing.assert_allclose(learned(time, money), learned(1.0, 1.0), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("time", [60.0, 1 / 365])
 def test_a_task_that_never_ends_gets_the_best_rate(time):
-    env = InUnits(envs.JobSelection(), time, money=1000.0)
+    env = Rescaled(envs.JobSelection(), time, money=1000.0)
     assert jaxgae.train(short(65_536), env=env).policy().act([0, 1, 2])[0].tolist() == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_task_that_ends_gets_the_best_return_however_long_it_takes():
-    result = jaxgae.train(short(65_536), env=Harvest())
+    result = jaxgae.train(short(65_536, "eval.episodes=4"), env=Harvest())
     assert result.summary["eval"]["return"] == [pytest.approx(1.2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pay", [3.0, -3.0])
 def test_centring_leaves_the_value_of_a_task_that_terminates(pay):
     policy = jaxgae.train(short(65_536, "time.gamma=0.95"), env=Mortal(pay)).policy()
     assert policy.value(0) == pytest.approx(pay / (1 - 0.9 * 0.95**2), rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_constant_reward_leaves_the_policy_free_to_explore():
     class Desert(Fuse):
         def step(self, key, state, action):
@@ -137,18 +147,21 @@ def test_it_survives_a_stock_that_runs_away(objective, tuned):
     assert result.summary["trend"][0].startswith(("no longer improving", "still improving"))
 
 
+FUSES = "env.num_envs=16", "learner.rollout_steps=256", "learner.epochs=2", "network.hidden=[8]"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("restarts", [True, False])
-def test_environments_are_taken_out_of_a_state_that_they_would_never_leave(restarts, tuned):
-    result = jaxgae.train(short(2**22, f"learner.restarts={restarts}"), env=Fuse())
+def test_environments_are_taken_out_of_a_state_that_they_would_never_leave(restarts):
+    result = jaxgae.train(short(2**20, *FUSES, f"learner.restarts={restarts}"), env=Fuse())
     assert result.metrics[-1]["reward_rate"] == pytest.approx(float(restarts), abs=0.1)
     assert not any(row["episodes"] for row in result.metrics)
 
 
+@pytest.mark.slow
 def test_restarts_are_the_same_on_two_devices():
-    sizes = "env.num_envs=16", "learner.rollout_steps=256"
     one, two = (
-        jaxgae.train(short(32_768, *sizes, f"max_devices={count}"), env=Fuse()) for count in (1, 2)
+        jaxgae.train(short(32_768, *FUSES, f"max_devices={count}"), env=Fuse()) for count in (1, 2)
     )
     rates = [[row["reward_rate"] for row in result.metrics] for result in (one, two)]
     assert np.count_nonzero(rates[0]) > 1
@@ -173,6 +186,7 @@ class Backlog(gymnasium.Env):
         return np.float32([self.age]), -float(self.age), self.age == self.limit, False, {}
 
 
+@pytest.mark.slow
 def test_a_simulator_is_restarted_while_it_worsens_and_still_plays_long_episodes_out():
     sizes = "env.num_envs=1", "learner.rollout_steps=256", "log_every=1", "time.gamma=0.99"
     rows = jaxgae.train(short(8192, *sizes), env=Backlog(limit=600)).metrics
@@ -185,6 +199,7 @@ def chosen(folder, config=None, **parts):
     return json.loads((folder / "config.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_simulator_that_allows_few_copies_gets_as_many_as_it_allows(tmp_path):
     made = []
 
@@ -205,6 +220,7 @@ def test_a_simulator_that_allows_few_copies_gets_as_many_as_it_allows(tmp_path):
         assert chosen(tmp_path / "one", env=locked)["env"]["num_envs"] == 1
 
 
+@pytest.mark.slow
 def test_a_short_run_on_a_slow_simulator_spends_few_steps_on_the_survey():
     steps = []
 
@@ -213,10 +229,11 @@ def test_a_short_run_on_a_slow_simulator_spends_few_steps_on_the_survey():
             steps.append(action)
             return super().step(action)
 
-    jaxgae.train(short(2048, "eval.episodes=0"), env=Counted)
+    jaxgae.train(short(2048), env=Counted)
     assert 2048 < len(steps) <= 2048 * 17 / 16
 
 
+@pytest.mark.slow
 def test_a_run_records_what_was_chosen_and_resumes_with_it(tmp_path):
     first = chosen(tmp_path, env=Mortal(1.0))
     assert first["time"]["discount_rate"] == pytest.approx(1 / (10_000 * 2))
@@ -228,8 +245,9 @@ def test_a_run_records_what_was_chosen_and_resumes_with_it(tmp_path):
     assert json.loads((tmp_path / "config.json").read_text()) == {**first, "total_steps": 2**20}
 
 
+@pytest.mark.slow
 def test_a_sweep_measures_each_environment_and_is_still_one_program(tmp_path):
-    config = short(512, "env.id=JobSelection", "env.kwargs.work_times=[0, 0, 0]")
+    config = short(512, "env.id=JobSelection", "env.kwargs.work_times=[0, 0, 0]", "eval.episodes=4")
     found = jaxgae.sweep(config, {"env.kwargs.offer_rate": [1.0, 64.0]}, out=tmp_path)
     slow, fast = (json.loads((tmp_path / f"{i}/config.json").read_text())["time"] for i in (0, 1))
     assert fast["discount_rate"] == pytest.approx(64 * slow["discount_rate"])
@@ -270,11 +288,12 @@ def test_an_algorithm_can_be_made_under_jit_and_a_traced_environment_needs_its_d
         jax.jit(rate)(2.0)
 
 
+@pytest.mark.slow
 def test_a_warm_start_takes_the_policy_as_it_was_trained():
     plain = short(512, "network.activation=tanh", "network.compress=false")
     policy = jaxgae.train(plain, env=envs.CartPole()).policy()
     algorithm = jaxgae.make_algorithm(short(512), env=envs.CartPole(), start_from=policy)
-    same = algorithm.policy(algorithm.init(jax.random.key(0)))
+    same = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
     np.testing.assert_allclose(*(own.probabilities([0.1, 1, 0, -1]) for own in (same, policy)))
 
 

@@ -93,7 +93,7 @@ def test_the_command_checks_every_combination_before_it_trains(axis, tmp_path):
 
 
 def test_the_command_ranks_two_programs(tmp_path):
-    grid = "time.use_durations=false,true", "total_steps=131072", "eval.max_steps=500"
+    grid = "time.use_durations=false,true", "total_steps=65536", "eval.max_steps=500"
     outcome = CliRunner().invoke(app, ["sweep", "job_selection", *grid, "--out", str(tmp_path)])
     assert outcome.exit_code == 0, outcome.output
     header, best, worst = (line.split() for line in outcome.output.splitlines()[-4:-1])

@@ -113,9 +113,8 @@ def test_a_run_lowers_for_cuda_and_tpu_without_calls_to_the_host(kind):
     with backend.forced(backend.ACCELERATOR):
         programs = traced(runner_of(config, range(seeds), **parts), seeds)
     for program in programs:
-        for platform in ("cuda", "tpu"):
-            text = program.lower(lowering_platforms=(platform,)).as_text()
-            assert not any(word in text for word in ("callback", "stablehlo.send", "lapack"))
+        text = program.lower(lowering_platforms=("cuda", "tpu")).as_text()
+        assert not any(word in text for word in ("callback", "stablehlo.send", "lapack"))
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -6,12 +8,13 @@ import pytest
 import jaxgae
 from jaxgae.training import resources
 from jaxgae.training.placement import Placement, Shares
-from jaxgae.training.runner import CompiledRunner, seed_state
+from jaxgae.training.runner import CompiledRunner
 from tests.toys import Bandit, settings
 
 
-@pytest.mark.slow
-def test_devices_do_not_change_the_result():
+@functools.cache
+def learned(seeds, devices, threads=1):
+    """Return the states and the log after two iterations."""
     # Unclipped, Adam's first moment is the raw gradient, so a wrong factor would show there.
     config = settings(
         "env.id=Pendulum",
@@ -21,17 +24,17 @@ def test_devices_do_not_change_the_result():
         "learner.max_gradient_norm=1e9",
     )
     algorithm = jaxgae.make_algorithm(config)
+    runner = CompiledRunner(algorithm, range(3, 3 + seeds), jax.devices()[:devices], 0, threads)
+    states, metrics = runner.iterate(runner.start(), 2)
+    assert len(states.iteration.devices()) == devices
+    return jax.device_get(states.replace(key=None)), metrics
 
-    def first_seed(seeds, devices):
-        runner = CompiledRunner(algorithm, seeds, jax.devices()[:devices])
-        states, metrics = runner.iterate(runner.start(), 2)
-        assert len(states.iteration.devices()) == devices
-        state = seed_state(states, 0).replace(key=None)
-        return state, {name: log[0] for name, log in metrics.items()}
 
-    alone = first_seed([3], 1)
-    chex.assert_trees_all_close(first_seed([3], 2), alone, rtol=1e-3, atol=1e-5)
-    chex.assert_trees_all_close(first_seed([3, 4], 2), alone, rtol=1e-3, atol=1e-5)
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [1, 4])
+def test_devices_do_not_change_the_result(seeds):
+    shared, alone = jax.tree.map(lambda x: x[0], (learned(seeds, 2), learned(1, 1)))
+    chex.assert_trees_all_close(shared, alone, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,7 @@ def test_a_small_minibatch_is_not_split():
     assert sizes == [2, 1]
 
 
+@pytest.mark.slow
 def test_seeds_that_train_together_may_hold_empty_arrays():
     class Hollow(Bandit):
         def reset(self, key):
@@ -72,14 +76,10 @@ def test_threads_take_equal_shares_of_the_seeds(seeds, threads, shares):
 
 @pytest.mark.slow
 def test_threads_give_what_devices_give():
-    algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", "learner.epochs=1"))
-
-    def learned(devices, threads):
-        runner = CompiledRunner(algorithm, range(4), jax.devices()[:devices], threads=threads)
-        states, metrics = runner.iterate(runner.start(), 2)
-        return jax.device_get(states.params), metrics["value_loss"]
-
-    chex.assert_trees_all_close(learned(1, 2), learned(2, 1), rtol=1e-5, atol=1e-7)
+    found = (
+        (states.params, log["value_loss"]) for states, log in (learned(4, 1, 2), learned(4, 2))
+    )
+    chex.assert_trees_all_close(*found, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.slow

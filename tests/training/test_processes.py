@@ -35,6 +35,12 @@ COMMAND = (
     "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
     "from jaxgae.cli import app; app()"
 )
+# As conftest.py does. Without it, a process compiles as a user's does.
+UNTUNED = (
+    "import dataclasses, jax; from jaxgae.core import backend;"
+    "jax.config.update('jax_disable_most_optimizations', True);"
+    "backend.CPU = dataclasses.replace(backend.CPU, tunes_compiler=False);"
+)
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +48,9 @@ def start(tmp_path_factory):
     variables = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "JAX_PLATFORMS": "cpu"}
     with contextlib.ExitStack() as stack:
 
-        def launch(*arguments, devices=1, **more):
+        def launch(*arguments, devices=1, first="", **more):
             process = subprocess.Popen(
-                [sys.executable, "-c", COMMAND, *map(str, arguments)],
+                [sys.executable, "-c", first + COMMAND, *map(str, arguments)],
                 env={**os.environ, **variables, "JAX_NUM_CPU_DEVICES": str(devices), **more},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -125,19 +131,17 @@ def on_two_machines(start, *arguments, **options):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = "--coordinator", address, "--num-processes", 2, "--process-id"
-    return [
-        start(*cluster, index, *arguments, JAX_COORDINATOR_BIND_ADDRESS=address, **options)
-        for index in range(2)
-    ]
+    options |= {"first": UNTUNED, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    return [start(*cluster, index, *arguments, **options) for index in range(2)]
 
 
 def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
     both = functools.partial(on_two_machines, start)
-    train = "train", "cartpole", *SMALL, "total_steps=1024", "--out"
+    config = "cartpole", *SMALL, "total_steps=1024"
     shared, alone = tmp_path / "shared", tmp_path / "alone"
-    first, second = map(finish, both(*train, shared))
+    first, second = map(finish, both("train", *config, "--out", shared))
     assert ("run folder" in first, "run folder" in second) == (True, False)
-    finish(start(*train, alone))
+    jaxgae.train(jaxgae.Config.load(*config, "max_devices=1"), out=alone)
     # Had the second machine's parameters drifted, its environments and gradients would differ.
     chex.assert_trees_all_close(arrays(shared), arrays(alone), rtol=1e-3, atol=1e-5)
 
@@ -152,8 +156,8 @@ def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
 
 
 def test_two_machines_step_their_own_simulators_and_outlast_a_death(start, tmp_path):
-    quick = {"PYTHONPATH": str(Path(__file__).parents[2]), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    both = functools.partial(on_two_machines, start, devices=2, **quick)
+    checkout = str(Path(__file__).parents[2])
+    both = functools.partial(on_two_machines, start, devices=2, PYTHONPATH=checkout)
     shared, alone = tmp_path / "shared", tmp_path / "alone"
     config = (
         "cartpole",
