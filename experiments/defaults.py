@@ -45,6 +45,12 @@ CONTROL = {
     **{name: (name, SEEDS) for name in ("CartPole", "Acrobot", "Pendulum")},
 }
 HOUR, DAY = 3600.0, 86_400.0
+MODELS = {
+    "job shop": (job_shop, {"unit": HOUR}, job_shop.in_unit(job_shop.patient_atcs, HOUR)),
+    "inventory": (inventory, {"unit": DAY}, inventory.BEST_RULE),
+    "ambulances": (ambulance, {}, ambulance.rule),
+}
+GAMES = {"Sacrifice": ("return", 1), "JobCrew": ("reward_rate", 16 / 3)}
 # The solver does the scoring, so a token simulation is enough.
 BRIEF_EVALUATION = "eval.episodes=2", "eval.max_steps=100"
 
@@ -91,13 +97,14 @@ def exact(*overrides: str, names: Sequence[str] = tuple(EXACT)) -> None:
     print_table(("% of the optimum (worst seed)", "", *header), rows)
 
 
-def simpy(*overrides: str, seeds: Sequence[int] = (0, 1, 2), episodes: int = 200) -> None:
+def simpy(
+    *overrides: str,
+    names: Sequence[str] = tuple(MODELS),
+    seeds: Sequence[int] = (0, 1, 2),
+    episodes: int = 200,
+) -> None:
     """Every clock is in seconds."""
-    models = {
-        "job shop": (job_shop, {"unit": HOUR}, job_shop.in_unit(job_shop.patient_atcs, HOUR)),
-        "inventory": (inventory, {"unit": DAY}, inventory.BEST_RULE),
-        "ambulances": (ambulance, {}, ambulance.rule),
-    }
+    models = {name: MODELS[name] for name in names}
     configs = {
         (name, seed): config(
             f"python:{module.__name__}:make_env", f"seed={seed}", *overrides, **kwargs
@@ -131,16 +138,19 @@ def control(*overrides: str, names: Sequence[str] = tuple(CONTROL)) -> None:
     print_table(("task", "", "return of each seed", "seconds a seed"), rows)
 
 
-def teams(*overrides: str, algorithms: Sequence[str] = ("poca", "mappo")) -> None:
-    games = {"Sacrifice": ("return", 1), "JobCrew": ("reward_rate", 16 / 3)}
+def teams(
+    *overrides: str,
+    names: Sequence[str] = tuple(GAMES),
+    algorithms: Sequence[str] = ("poca", "mappo"),
+) -> None:
     configs = {
         (name, algorithm): config(name, SEEDS, f"algorithm={algorithm}", *overrides)
-        for name in games
+        for name in names
         for algorithm in algorithms
     }
     rows = []
     for (name, algorithm), run in run_all(configs).items():
-        metric, best = games[name]
+        metric, best = GAMES[name]
         shares = with_interval(100 * run.scores(metric) / best, 1)
         rows.append((name, role(name), algorithm, shares, seconds_a_seed(run)))
     print_table(("game", "", "algorithm", "% of the best", "seconds a seed"), rows)

@@ -12,11 +12,20 @@ from typer.testing import CliRunner
 
 from experiments import discounts_only_agent, job_shop, job_shop_rules, stand_alone_agent
 from jaxgae.cli import app
+from tests.toys import UNTUNED
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "experiments/notebooks"
 
 
+def shown_by(notebook, folder, first):
+    """Run a notebook in a kernel, after some code, and return the data of its outputs."""
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(first))
+    nbclient.execute(notebook, cwd=folder, timeout=600)
+    return [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+
+
+@pytest.mark.slow
 def test_the_stand_alone_agent_reaches_the_optimal_rate():
     tables, rates = stand_alone_agent.train(jax.random.key(0))
     assert (tables["logit"] > 0).tolist() == [True, False, False]
@@ -48,8 +57,8 @@ def test_the_agent_with_only_discounts_agrees_with_rlax_and_finds_the_best_size(
 )
 def test_a_notebook_runs(name, figures, bars, answer, tmp_path):
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
-    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+    # The tour is long enough to repay a user's slower compilation.
+    shown = shown_by(notebook, tmp_path, "" if name == "tour" else UNTUNED)
     assert sum("image/png" in data for data in shown) == figures
     # An evaluation gets a bar only if the machine is slow, so those are not counted.
     full = r'<progress value="(\d+)" max="\1"(?!.*evaluating)'
@@ -64,8 +73,7 @@ def test_the_job_shop_notebook_ships_the_policy_that_it_trained(tmp_path, monkey
     brief = '"env.num_envs=4", "total_steps=256", "eval.episodes=4", "learner.imitation_steps=4096"'
     (cell,) = [cell for cell in notebook.cells if "config = " in cell.source]
     cell.source += f"\nconfig = jaxgae.Config.load(config, {brief})"
-    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
-    shown = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+    shown = shown_by(notebook, tmp_path, UNTUNED)
     assert sum("image/png" in data for data in shown) == 2
     assert re.fullmatch(r"{'policy': (-\d+), 'file': \1}", shown[-1]["text/plain"])
 

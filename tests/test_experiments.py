@@ -33,14 +33,15 @@ def table(tmp_path, monkeypatch, capsys):
 
 def test_the_control_table_is_trained_by_workers(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    defaults.control(*SHORT, "max_devices=1", names=["CartPole"])
+    plain = "network.hidden=[]", "learner.restarts=false", "max_devices=1"
+    defaults.control(*SHORT, *plain, names=["CartPole"])
     assert "| CartPole | evidence" in capsys.readouterr().out
 
 
 def test_the_other_tables_on_the_defaults(table):
     defaults.exact(*SHORT, names=["TwoState"])
-    defaults.simpy(*SHORT, "num_seeds=1", seeds=[0], episodes=2)
-    defaults.teams(*SHORT, "eval.max_steps=10", algorithms=["mappo"])
+    defaults.simpy(*SHORT, "num_seeds=1", names=["ambulances"], seeds=[0], episodes=2)
+    defaults.teams(*SHORT, "eval.max_steps=10", names=["JobCrew"], algorithms=["mappo"])
     rows = ("TwoState", "evidence"), ("ambulances", "chosen on"), ("JobCrew", "evidence")
     assert set(rows) <= {tuple(row[:2]) for row in table()}
 

@@ -10,6 +10,14 @@ from gymnasium import spaces
 import jaxgae
 from jaxgae import TimeStep
 
+# Makes another process compile as quickly as conftest.py makes this one.
+UNTUNED = (
+    "import dataclasses, gc; gc.set_threshold(100_000);"
+    "import jax; from jaxgae.core import backend;"
+    "jax.config.update('jax_disable_most_optimizations', True);"
+    "backend.CPU = dataclasses.replace(backend.CPU, tunes_compiler=False);"
+)
+
 
 def settings(*overrides):
     small = {

@@ -17,6 +17,7 @@ import pytest
 
 import jaxgae
 from tests.folders import arrays, assert_same_run, log, steps_saved
+from tests.toys import UNTUNED
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses prlimit")]
 
@@ -34,12 +35,6 @@ PATIENCE = 300
 COMMAND = (
     "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
     "from jaxgae.cli import app; app()"
-)
-# As conftest.py does. Without it, a process compiles as a user's does.
-UNTUNED = (
-    "import dataclasses, jax; from jaxgae.core import backend;"
-    "jax.config.update('jax_disable_most_optimizations', True);"
-    "backend.CPU = dataclasses.replace(backend.CPU, tunes_compiler=False);"
 )
 
 
@@ -137,7 +132,7 @@ def on_two_machines(start, *arguments, **options):
 
 def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
     both = functools.partial(on_two_machines, start)
-    config = "cartpole", *SMALL, "total_steps=1024"
+    config = "cartpole", *SMALL, "total_steps=1024", "log_every=512"
     shared, alone = tmp_path / "shared", tmp_path / "alone"
     first, second = map(finish, both("train", *config, "--out", shared))
     assert ("run folder" in first, "run folder" in second) == (True, False)
