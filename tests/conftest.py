@@ -19,7 +19,7 @@ QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codege
 # Imports and tracing make millions of objects that stay, and Python searches them repeatedly.
 gc.set_threshold(100_000)
 # These start first, so that the workers end together.
-LONGEST = ("test_processes.py", "test_docs.py", "test_shipped_configs.py", "test_examples.py")
+LONGEST = ("test_processes.py", "test_docs.py", "test_experiments.py", "test_examples.py")
 
 
 def pytest_configure(config):

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import jaxgae
 
 
@@ -8,6 +10,7 @@ def run(code):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_estimators_load_no_trainer_library():
     loaded = run(
         "import sys; from jaxgae import gae; gae([1.], [0.], [0.], gamma=.9, lam=.9);"
@@ -16,6 +19,7 @@ def test_the_estimators_load_no_trainer_library():
     assert loaded.stdout.strip() == "[]"
 
 
+@pytest.mark.slow
 def test_importing_changes_no_jax_setting():
     run(
         "import jax; before = dict(jax.config.values); from jaxgae import *;"

@@ -66,6 +66,7 @@ def episode(env, rule):
 SMALL_POLLING = Polling(capacity=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "optimum"),
     [
@@ -88,12 +89,14 @@ def test_rates_of_rules(env, rule, rate):
     assert scores.reward_rate(env, as_policy(rule)) == pytest.approx(rate, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [SMALL_POLLING, Production(), BatchServer()])
 def test_the_best_policy_per_decision_is_not_the_best(env):
     actions = exact.solve(env.tables().per_step(), objective="average").policy
     assert scores.share_of_optimum(env, as_policy(lambda _: actions)) < 97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "rule"),
     [

@@ -56,7 +56,9 @@ def random_masks(random, space):
     return np.hstack([np.zeros((ROWS, 0), bool), *allowed])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.slow] * (x > 3)) for x in range(12)]
+)
 def test_every_action_is_inside_its_space_and_its_mask(seed):
     random = np.random.default_rng(seed)
     space = random_space(random)
@@ -101,6 +103,7 @@ class Signs:
         return state, timestep.replace(reward=action == (hidden > 0))
 
 
+@pytest.mark.slow
 def test_rescaling_or_shifting_an_observation_does_not_change_what_is_learned():
     env = Signs(jnp.ones(3), jnp.zeros(3))
     algorithm = jaxgae.make_algorithm(settings("learner.epochs=2", "time.gamma=0"), env=env)

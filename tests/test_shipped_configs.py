@@ -18,6 +18,7 @@ ELSEWHERE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ELSEWHERE)
 def test_a_shipped_config_brings_no_warning(name):

@@ -14,6 +14,7 @@ def rate_of(config, env=None):
     return jaxgae.make_algorithm(config, env=env).starts[0].hyperparameters.discount_rate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Windy, jaxgae.envs.CartPole])
 def test_a_fixed_duration_sets_the_time_and_the_horizon(env):
     config = settings("env.duration=5", "time.horizon_decisions=100")

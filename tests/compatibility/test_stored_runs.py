@@ -58,7 +58,7 @@ def quick_for(chosen, names):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name != chosen)) for name in names]
 
 
-@pytest.mark.parametrize("name", quick_for("clocks_ppo", cases.CASES))
+@pytest.mark.parametrize("name", quick_for("simulator", cases.CASES))
 def test_a_run_of_format_1_opens_and_acts_as_it_did(name):
     for index, numbers in enumerate(RECORDED[name]["behaviour"]):
         policy = load(FOLDERS[name], name, index)

@@ -8,6 +8,7 @@ from tests.toys import settings
 gymnax = pytest.importorskip("gymnax")
 
 
+@pytest.mark.slow
 def test_a_truncation_keeps_the_final_observation():
     config = settings("env.id=gymnax:Pendulum-v1", "env.kwargs.max_steps_in_episode=1")
     envs = make_driver(config.env, None)

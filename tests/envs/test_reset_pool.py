@@ -31,15 +31,17 @@ class Lottery:
 def restarts(env, *overrides):
     """Return the starts that two rollouts restarted from."""
     algorithm = jaxgae.make_algorithm(settings(*overrides), env=env)
-    state, found = algorithm.init(jax.random.key(0)), []
+    state, found = jax.jit(algorithm.init)(jax.random.key(0)), []
+    collect, step = jax.jit(algorithm.learner.collect), jax.jit(algorithm.step)
     for _ in range(2):
-        _, rollout = algorithm.learner.collect(state)
+        _, rollout = collect(state)
         np.testing.assert_array_equal(rollout.context.observation, rollout.timestep.reward)
         found.append(np.unique(rollout.context.observation[1:]))
-        state, _ = jax.jit(algorithm.step)(state)
+        state, _ = step(state)
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "overrides", "count"),
     [
@@ -63,6 +65,7 @@ def test_evaluation_gives_the_same_distinct_episodes_with_a_pool_as_without():
     np.testing.assert_array_equal(plain.returns, pooled.returns)
 
 
+@pytest.mark.slow
 def test_devices_share_one_pool():
     one, two = (
         jaxgae.train(settings("total_steps=512", f"max_devices={count}"), env=Lottery(2))

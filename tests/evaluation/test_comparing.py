@@ -56,6 +56,7 @@ def test_rules_earn_their_exact_rates():
     assert abs(row["gain"] - (exact[1] - exact[0])) < 2 * row["gain_half_width"]
 
 
+@pytest.mark.slow
 def test_a_rule_and_a_policy_that_act_alike_meet_the_very_same_episodes():
     algorithm = jaxgae.make_algorithm(JOBS)
     policy = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))

@@ -27,6 +27,7 @@ def changed(states, **hyperparameters):
     return states.replace(hyperparameters=states.hyperparameters.replace(**leaves))
 
 
+@pytest.mark.slow
 def test_chunks_need_no_host_transfer_and_no_second_trace(pendulum):
     runner, states = pendulum
     states, _ = runner.iterate(states, 1)
@@ -106,6 +107,7 @@ def test_the_core_can_be_vmapped_and_scanned_and_uses_no_key_twice():
     assert len(np.unique(metrics["reward_rate"])) == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_step_keeps_the_types_of_the_state(x64):
     with jax.enable_x64(x64):

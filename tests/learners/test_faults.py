@@ -38,6 +38,7 @@ def test_bad_data_is_reported_with_its_place(collected, record, field, value, me
         raise_fault(np.asarray(fault), 100, "here")
 
 
+@pytest.mark.slow
 def test_a_termination_under_the_average_objective_stops_the_run(tmp_path):
     with pytest.raises(jaxgae.TrainingError, match="tasks that never terminate"):
         jaxgae.train(settings("time.objective=average"), env=Bandit(terminates=True), out=tmp_path)

@@ -8,6 +8,7 @@ from jaxgae.learners.ppo.update import envs_per_group, minibatch_indices
 DEALS = 4000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "num_envs", "minibatches"),
     [(7, 1, 1), (7, 1, 7), (6, 2, 2), (32, 2, 4), (105, 1, 3), (10, 6, 6), (1, 8, 4)],

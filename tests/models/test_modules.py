@@ -123,6 +123,7 @@ def test_a_module_trains_resumes_reloads_and_exports(name, make, tmp_path):
     assert session.run(["action"], {"observation": cues, **memory})[0].tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_each_seed_and_tower_shuffles_the_matrices_and_keeps_all_else():
     network = NnxNetwork(nnx.Rngs(0))
     network.eye, network.units = nnx.Param(jnp.eye(3)), nnx.Param(jnp.array([-1.0, 2, 30]))

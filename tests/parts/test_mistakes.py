@@ -95,7 +95,7 @@ MISTAKES = [
         "fractions where init gave int32",
     ),
     ("optimizer", "scale_by_rprop", "no optimiser"),
-    ("start_from", 3, "must be a policy, its file, a run folder"),
+    ("start_from", 3, "must be a policy, its file, a result, a run folder"),
     ("start_from", "nowhere", "not a run folder"),
 ]
 
@@ -107,6 +107,7 @@ def test_a_part_that_does_not_fit_is_named(name, part, message):
     assert name in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [ENV, Scripted], ids=["JAX", "simulator"])
 def test_a_run_with_a_bad_part_leaves_nothing(env, tmp_path):
     with pytest.raises(jaxgae.ConfigError, match="loss must return a pair"):
@@ -141,6 +142,7 @@ def test_an_optimizer_that_ignores_the_schedule_brings_a_warning(make):
         jaxgae.make_algorithm(settings(), env=ENV, optimizer=make)
 
 
+@pytest.mark.slow
 def test_a_learner_whose_devices_drift_apart_is_stopped():
     def learn(self, state, rollout):
         own = rollout.timestep.reward.mean()
@@ -151,6 +153,7 @@ def test_a_learner_whose_devices_drift_apart_is_stopped():
         jaxgae.train(config, env=ENV, learner=learner(learn=learn))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "missed"), [("ppo", "busy members"), ("poca", "baseline")])
 def test_a_loss_that_forgets_part_of_a_teams_critic_brings_a_warning(name, missed):
     def loss(rows):

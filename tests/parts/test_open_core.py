@@ -59,6 +59,7 @@ class Small(nn.Module):
         return outputs | {"seen": inputs.features[..., 0]}
 
 
+@pytest.mark.slow
 def test_an_optimizer_gets_the_tree_the_clipped_gradient_and_the_schedule():
     def halving(rate):
         def update(gradients, state, params):
@@ -96,6 +97,7 @@ def test_info_reaches_a_transform_and_a_loss_row_by_row():
     assert {"approx_kl", "clip_fraction", "gradient_norm"} <= metrics.keys()
 
 
+@pytest.mark.slow
 def test_a_simulators_info_reaches_a_loss():
     def loss(rows):
         return 0.0, {"gap": rows.mean(jnp.abs(rows.info["d_ts"] - rows.duration))}
@@ -298,6 +300,7 @@ class Paying:
         return state, TimeStep(observation=0, reward=self.pay * (2 if self.doubled else 1))
 
 
+@pytest.mark.slow
 def test_changing_a_parameter_compiles_nothing():
     algorithm = jaxgae.make_algorithm(settings(*ONE_STEP), env=Paying(doubled=1.0))
     chex.clear_trace_counter()
@@ -317,7 +320,7 @@ def test_a_sweep_over_a_parameter_is_one_program_with_its_own_evaluation():
     ranked = jaxgae.sweep(settings(*ONE_STEP, "total_steps=48"), grid, env=Paying)
     assert [row["mean"] for row in ranked.table] == [3, 1]
     assert [result.metrics[0]["reward"] for result in ranked.results] == [3, 1]
-    assert ranked.results[0]._states is ranked.results[1]._states
+    assert len({result.summary["compile_seconds"] for result in ranked.results}) == 1
 
 
 # Parts by name, and warm starts

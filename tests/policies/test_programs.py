@@ -44,6 +44,7 @@ def saved(tmp_path, network=None, **architecture):
     return tmp_path / "policy"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [None, Scaled], ids=["built in", "a user's"])
 def test_a_second_load_compiles_nothing_and_no_load_stays_alive(network, tmp_path, compilations):
     path, references = saved(tmp_path, network, hidden=(7,)), []

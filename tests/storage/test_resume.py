@@ -14,7 +14,7 @@ import jaxgae
 from jaxgae.api.run_config import describe, stored_config
 from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import RunFolder, as_json
-from tests.folders import assert_same_run, log, steps_saved
+from tests.folders import arrays, assert_same_run, log, steps_saved
 from tests.scripted import Scripted
 from tests.toys import Bandit, settings
 
@@ -158,22 +158,24 @@ def test_loading_unpickles_nothing(whole, monkeypatch):
 
 def test_the_format_1_fixture_resumes(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/run_v1", tmp_path / "run")
-    before, result = log(folder), jaxgae.resume(folder, total_steps=768)
+    before = log(folder)
+    jaxgae.resume(folder, total_steps=768)
     assert log(folder)[:-2] == before
-    assert result._states.iteration.tolist() == [3, 3]
+    assert arrays(folder)["iteration"].tolist() == [3, 3]
 
 
 def test_a_simulators_run_keeps_what_it_learned_and_restarts_its_episodes(tmp_path):
     config = settings(
         "total_steps=1024", "checkpoint_every=256", "keep_checkpoints=2", "time.lam_per=decision"
     )
-    first = jaxgae.train(config, env=Scripted, out=tmp_path, callbacks=[lambda r: r.steps == 512])
+    jaxgae.train(config, env=Scripted, out=tmp_path, callbacks=[lambda r: r.steps == 512])
+    assert arrays(tmp_path)["optimizer.0.count"] == 80
     with pytest.raises(jaxgae.ConfigError, match="given as env="):
         jaxgae.resume(tmp_path)
-    result = jaxgae.resume(tmp_path, env=Scripted)
+    jaxgae.resume(tmp_path, env=Scripted)
     assert [row["step"] for row in log(tmp_path)] == [256, 512, 768, 1024]
     assert steps_saved(tmp_path) == [768, 1024]
-    assert result._states.optimizer[0].count == 2 * first._states.optimizer[0].count == 160
+    assert arrays(tmp_path)["optimizer.0.count"] == 160
 
 
 class Unlucky(Bandit):

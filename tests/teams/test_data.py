@@ -127,6 +127,7 @@ def test_a_policy_replays_the_rollout_and_its_bootstrap(algorithm):
         since = np.where(given["deciding"], 0, since) + np.array([earned, [state] * 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "overrides"),
     [(ZooTeam(), []), (None, ["env.id=pettingzoo:tests.teams.scripts", "env.workers=1"])],

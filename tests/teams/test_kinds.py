@@ -64,6 +64,7 @@ def test_twins_with_roles_learn_opposite_actions(algorithm):
     assert result.policy().act([0, 0])[0] == (0, 1)
 
 
+@pytest.mark.slow
 def test_roles_come_from_the_config_first_and_one_kind_is_an_ordinary_team():
     def kinds(env, *overrides):
         agent = jaxgae.make_algorithm(settings(*overrides), env=env).agent

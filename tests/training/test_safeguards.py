@@ -17,10 +17,10 @@ import jaxgae
 from jaxgae import ConfigError, TimeStep
 from jaxgae.cli import app, process
 from jaxgae.learners.faults import FAULTS, first_fault, first_stray
-from jaxgae.storage import checkpoints, orbax, store
+from jaxgae.storage import orbax, store
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import resources
-from tests.folders import log, steps_saved
+from tests.folders import arrays, log, steps_saved
 from tests.rollouts import collect_rows
 from tests.scripted import Scripted
 from tests.toys import Bandit, Counter, settings
@@ -158,6 +158,7 @@ def test_keys_of_another_generator_work():
     assert jax.eval_shape(algorithm.step, state)[0] == state
 
 
+@pytest.mark.slow
 def test_check_takes_a_config(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_text('[env]\nid = "JobSelection"\nkwargs = { pay = [7, 7, 7] }')
@@ -174,6 +175,7 @@ class Untouchable(Counter):
         return super().step(key, state, action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["jaxgae.storage.orbax", "matplotlib.figure"])
 def test_a_broken_library_is_found_before_the_first_step(module, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
@@ -222,8 +224,8 @@ def run(whole, tmp_path):
 
 @pytest.mark.slow
 def test_keys_with_dots_do_not_collide(whole):
-    arrays = checkpoints.last_good(RunFolder(whole)).arrays
-    assert [arrays[f"context.observation.{name}"][0, 0] for name in ("a%2Eb", "a.b")] == [5, 1]
+    stored = arrays(whole)
+    assert [stored[f"context.observation.{name}"][0, 0] for name in ("a%2Eb", "a.b")] == [5, 1]
 
 
 @pytest.mark.slow
@@ -247,17 +249,17 @@ def test_other_bounds_are_named(run):
 
 @pytest.mark.slow
 def test_a_run_resumes_with_more_environments(run):
-    result = jaxgae.resume(run, env=pushing(), total_steps=1500, num_envs=6)
+    jaxgae.resume(run, env=pushing(), total_steps=1500, num_envs=6)
     assert [row["step"] for row in log(run)] == [256, 512, 896, 1280, 1664]
-    assert result._states.optimizer[0].count == 5 * 4
+    assert arrays(run)["optimizer.0.count"] == 5 * 4
     assert log(run)[2]["learning_rate"] == pytest.approx(3e-3 * (1 - 1 / 4))
     assert json.loads((run / "config.json").read_text())["env"]["num_envs"] == 6
 
 
 @pytest.mark.slow
 def test_steps_are_counted_past_32_bits(run):
-    description, arrays = store.last_good(folder := RunFolder(run))
-    far = {**description, "step": 2**33}, {**arrays, "iteration": np.int32([2**25])}
+    description, stored = store.last_good(folder := RunFolder(run))
+    far = {**description, "step": 2**33}, {**stored, "iteration": np.int32([2**25])}
     store.save(folder, 2**33, *far)
     store.prune(folder, keep=1)
     with pytest.warns(UserWarning, match="the log lacks steps"):

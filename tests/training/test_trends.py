@@ -39,6 +39,7 @@ def test_a_rate_is_no_success_where_training_never_saw_an_ending():
     assert describe_trend(rows, can_terminate=True).startswith("blind to how episodes end")
 
 
+@pytest.mark.slow
 def test_a_run_ends_by_saying_so_where_progress_is_shown(capsys):
     config = jaxgae.Config.load("job_selection", "total_steps=512", "eval.episodes=0")
     (trend,) = jaxgae.train(config, progress=True).summary["trend"]

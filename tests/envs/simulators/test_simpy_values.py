@@ -75,6 +75,7 @@ def returns(rows):
     return (discounts * Timing(discount_rate=RATE, trace_rate=0).present_value(rows)).sum(0)
 
 
+@pytest.mark.slow
 def test_the_returns_of_a_model_with_sums_and_rates():
     rows = rows_of(make_machine(None), 40_000 // 8, "env.num_envs=8")
     # Every visit to a state starts afresh, so mean payments and discounts give the values.
