@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar, cast, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxgae.estimators.decay import Factor, RewardAt, rate_of
 from jaxgae.estimators.recurrence import LamPer, Method, Options, Steps
@@ -44,7 +44,7 @@ def estimate(
 
     Args:
         core: An estimator for `Steps` that have one float type and time on axis 0.
-        parameters: Its scalars, such as gamma, already checked.
+        parameters: Its factors, such as gamma, already checked. Only lam may be an array.
         options: As the user gave them.
         inputs: Fields of `Steps`, as the user gave them.
     """
@@ -56,6 +56,9 @@ def estimate(
 
     arrays = _checked_arrays(inputs)
     time_axis = checked_time_axis(options.time_axis, "rewards", arrays["rewards"])
+    for parameter in jax.tree.leaves(parameters):
+        if getattr(parameter, "ndim", 0):
+            check_shape("lam", parameter, "rewards", arrays["rewards"].shape)
     dtype = _float_type(
         array.dtype
         for name, array in arrays.items()
@@ -159,6 +162,22 @@ def as_factor(name: str, number: ArrayLike) -> Factor:
     return Factor(rate_of(factor), at_zero=jnp.where(factor == 0, factor, 0))
 
 
+def as_lam(lam: Numbers) -> Factor:
+    """Return one lam for all steps, or one for each."""
+    if type(lam) is float or not (array := as_array("lam", lam)).ndim:
+        return as_factor("lam", cast(ArrayLike, lam))
+    if (known := _on_host(array)) is None:
+        valid = (array >= 0) & (array <= 1)
+        # Any rate below 0 marks its row as bad. NaN would also reach the gradient of gamma.
+        rate = jnp.where(valid, rate_of(jnp.where(valid, array, 1)), -1e-30)
+        return Factor(rate, at_zero=jnp.where(array == 0, array, 0))
+    known = known.astype(float)
+    if not (valid := (known >= 0) & (known <= 1)).all():
+        _refuse("lam", "in [0, 1]", known, valid)
+    with np.errstate(divide="ignore"):
+        return Factor(-np.log(known))
+
+
 def as_discount(gamma: ArrayLike | None, discount_rate: ArrayLike | None) -> Factor:
     """Return gamma from whichever of its two forms was given."""
     if (gamma is None) == (discount_rate is None):
@@ -218,10 +237,15 @@ def _run(
 ) -> Result:
     if options.stop_gradient:
         arrays, parameters = jax.lax.stop_gradient((arrays, parameters))
-    fields = {}
-    for name, given in (_DEFAULTS | arrays).items():
-        array = jnp.asarray(given, bool if name in _FLAGS else dtype)
-        fields[name] = jnp.moveaxis(array, options.time_axis, 0) if array.ndim else array
-    parameters = jax.tree.map(lambda scalar: jnp.asarray(scalar, dtype), parameters)
+
+    def time_major(given: ArrayLike, dtype: DTypeLike = dtype) -> jax.Array:
+        array = jnp.asarray(given, dtype)
+        return jnp.moveaxis(array, options.time_axis, 0) if array.ndim else array
+
+    fields = {
+        name: time_major(given, bool if name in _FLAGS else dtype)
+        for name, given in (_DEFAULTS | arrays).items()
+    }
+    parameters = jax.tree.map(time_major, parameters)
     result = core(Steps(**fields), options, *parameters)
     return jax.tree.map(lambda array: jnp.moveaxis(array, 0, options.time_axis), result)

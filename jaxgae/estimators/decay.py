@@ -52,7 +52,7 @@ class Factor(NamedTuple):
     """A number in [0, 1], such as gamma, to be raised to real powers.
 
     Attributes:
-        rate: -ln(factor), or NaN for a factor that is out of range.
+        rate: -ln(factor), or NaN or negative for a factor that is out of range.
         at_zero: Always 0, but with the factor's own gradient where the factor is 0. The rate is
             infinite there and can carry none. None where that gradient is not wanted.
     """

@@ -12,7 +12,7 @@ from jaxgae.estimators.checks import (
     Numbers,
     as_array,
     as_discount,
-    as_factor,
+    as_lam,
     check_durations,
     checked_time_axis,
     estimate,
@@ -48,7 +48,7 @@ def gae(
     truncated: Numbers | None = None,
     gamma: ArrayLike | None = None,
     discount_rate: ArrayLike | None = None,
-    lam: ArrayLike,
+    lam: Numbers,
     lam_per: LamPer = "time",
     reward_at: RewardAt = "start",
     time_axis: int = 0,
@@ -75,7 +75,7 @@ def gae(
             wins where both are set.
         gamma: The discount per unit of time, in [0, 1].
         discount_rate: -ln(gamma), in [0, inf]. Give either this or `gamma`.
-        lam: The trace decay, in [0, 1].
+        lam: The trace decay in [0, 1]: a scalar, or [T, ...] with each row's lam for its c.
         lam_per: Whether `lam` applies once per unit of "time" or once per "decision".
         reward_at: When r is paid: at the step's "start" (w = 1), at its "end" (w = g) or "spread"
             evenly through it (w = (1 - g) / (discount_rate * dt)).
@@ -109,7 +109,7 @@ def gae(
     """
     return estimate(
         _gae_of_steps,
-        (as_discount(gamma, discount_rate), as_factor("lam", lam)),
+        (as_discount(gamma, discount_rate), as_lam(lam)),
         Options(lam_per, reward_at, method, time_axis, stop_gradient),
         rewards=rewards,
         values=values,
@@ -170,7 +170,7 @@ def lambda_returns(
     truncated: Numbers | None = None,
     gamma: ArrayLike | None = None,
     discount_rate: ArrayLike | None = None,
-    lam: ArrayLike,
+    lam: Numbers,
     lam_per: LamPer = "time",
     reward_at: RewardAt = "start",
     time_axis: int = 0,
@@ -192,7 +192,7 @@ def lambda_returns(
     """
     return estimate(
         _lambda_returns_of_steps,
-        (as_discount(gamma, discount_rate), as_factor("lam", lam)),
+        (as_discount(gamma, discount_rate), as_lam(lam)),
         Options(lam_per, reward_at, method, time_axis, stop_gradient),
         rewards=rewards,
         values=values,
@@ -306,11 +306,12 @@ def gae_from_rates(
 def _gae_of_steps(steps: Steps, options: Options, gamma: Factor, lam: Factor) -> Estimates:
     """Return `gae` for arguments that are already checked, with time on axis 0."""
 
-    def terms_of(rows: Steps) -> Terms:
+    def terms_of(timed: tuple[Steps, Factor]) -> Terms:
+        rows, lam = timed
         errors = nan_where_invalid(residuals(rows, gamma, options.reward_at), rows, gamma, lam)
         return errors, traces(rows, gamma, lam, options.lam_per)
 
-    advantages = solve_backward(terms_of, steps, options.method)
+    advantages = solve_backward(terms_of, (steps, lam), options.method)
     return Estimates(advantages, advantages + steps.values)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxgae.estimators.checks import Numbers, as_discount, as_factor, as_scalar, estimate
+from jaxgae.estimators.checks import Numbers, as_discount, as_lam, as_scalar, estimate
 from jaxgae.estimators.decay import Factor, RewardAt, rate_of
 from jaxgae.estimators.multistep import Estimates
 from jaxgae.estimators.recurrence import (
@@ -32,7 +32,7 @@ def vtrace(
     truncated: Numbers | None = None,
     gamma: ArrayLike | None = None,
     discount_rate: ArrayLike | None = None,
-    lam: ArrayLike = 1.0,
+    lam: Numbers = 1.0,
     lam_per: LamPer = "time",
     reward_at: RewardAt = "start",
     clip_rho: ArrayLike = 1.0,
@@ -74,7 +74,7 @@ def vtrace(
     log_levels = [-rate_of(as_scalar(name, level)) for name, level in levels.items()]
     return estimate(
         _vtrace_of_steps,
-        (as_discount(gamma, discount_rate), as_factor("lam", lam), *log_levels),
+        (as_discount(gamma, discount_rate), as_lam(lam), *log_levels),
         Options(lam_per, reward_at, method, time_axis, stop_gradient),
         rewards=rewards,
         values=values,
@@ -95,12 +95,13 @@ def _vtrace_of_steps(
     log_clip_c: jax.Array,
     log_clip_pg_rho: jax.Array,
 ) -> Estimates:
-    def terms_of(rows: Steps) -> Terms:
+    def terms_of(timed: tuple[Steps, Factor]) -> Terms:
+        rows, lam = timed
         errors = weigh(_ratios(rows, log_clip_rho), residuals(rows, gamma, options.reward_at))
         kept = weigh(traces(rows, gamma, lam, options.lam_per), _ratios(rows, log_clip_c))
         return nan_where_invalid(errors, rows, gamma, lam), kept
 
-    corrections = solve_backward(terms_of, steps, options.method)
+    corrections = solve_backward(terms_of, (steps, lam), options.method)
     next_corrections = jnp.concatenate([corrections[1:], jnp.zeros_like(corrections[:1])])
     later = weigh(traces(steps, gamma, lam, options.lam_per), next_corrections)
     unweighted = residuals(steps, gamma, options.reward_at) + later

@@ -65,7 +65,7 @@ def traces(steps: Steps, gamma: Factor, lam: Factor, lam_per: LamPer) -> jax.Arr
 
 
 def nan_where_invalid(estimates: jax.Array, steps: Steps, *factors: Factor) -> jax.Array:
-    """Put NaN on rows with a bad duration or ratio, and on all if a factor is out of range."""
+    """Put NaN on rows whose duration, ratio or factor is out of range."""
     valid = _has_valid_duration(steps)
     if steps.log_ratios is not None:
         valid &= ~jnp.isnan(steps.log_ratios)

@@ -38,6 +38,31 @@ def test_gae_and_lambda_returns(lam_per, lambdas):
     )
 
 
+@pytest.mark.parametrize(
+    ("method", "width", "lam_per"), [("scan", WIDE_BATCH, "decision"), ("associative", 1, "time")]
+)
+def test_a_lambda_for_each_step(method, width, lam_per):
+    lams = np.random.default_rng(1).uniform(-0.2, 1.2, STEPS).clip(0, 1)
+    lambdas = lams**DURATIONS if lam_per == "time" else lams
+    columns = [REWARDS, VALUES, NEXT_VALUES, LOG_RATIOS, DURATIONS, TERMINATED, lams]
+    *arguments, ratios, durations, terminated, lam = (np.tile(x, (width, 1)) for x in columns)
+    options = {"durations": durations, "terminated": terminated, "gamma": GAMMA, "time_axis": 1}
+    options |= {"method": method, "lam_per": lam_per}
+    assert_allclose(
+        gae(*arguments, lam=lam, **options).advantages[-1],
+        rlax.truncated_generalized_advantage_estimation(REWARDS, DISCOUNTS, lambdas, ALL_VALUES),
+        **TOLERANCE,
+    )
+    assert_allclose(
+        jax.jit(lambda lam: lambda_returns(*arguments, lam=lam, **options))(lam)[-1],
+        rlax.lambda_returns(REWARDS, DISCOUNTS, NEXT_VALUES, lambdas),
+        **TOLERANCE,
+    )
+    errors = rlax.vtrace(VALUES, NEXT_VALUES, REWARDS, DISCOUNTS, np.exp(LOG_RATIOS), lambdas)
+    targets = vtrace(*arguments, ratios, lam=lam, **options).targets
+    assert_allclose(targets[-1], errors + VALUES, **TOLERANCE)
+
+
 def test_discounted_returns():
     expected = rlax.discounted_returns(REWARDS, DISCOUNTS, NEXT_VALUES)
     assert_allclose(discounted_returns(REWARDS, NEXT_VALUES, **SHARED), expected, **TOLERANCE)

@@ -50,6 +50,8 @@ GOOD = ARRAYS | {"gamma": 0.9, "lam": 0.8}
         ("gamma", "0.9"),
         ("lam", np.float32(1.5)),
         ("lam", None),
+        ("lam", [1, 1.5, 1, 1]),
+        ("lam", np.ones((4, 1))),
         ("lam_per", "step"),
         ("reward_at", "middle"),
         ("method", "fast"),
@@ -132,6 +134,18 @@ def test_a_bad_traced_duration_gives_nan_up_to_its_row_in_its_episode(method):
             *sums, errors = np.isnan(results(jnp.array([1, 1, bad, 1], float), gamma))
             assert_array_equal(sums, [[False, True, True, False]] * len(sums))
             assert_array_equal(errors, [False, False, True, False])
+
+
+def test_a_bad_traced_lambda_spoils_only_the_rows_that_depend_on_it():
+    def others(gamma, lam):
+        options = {"truncated": [1, 0, 0, 0], "stop_gradient": False}
+        found = gae(**ARRAYS, gamma=gamma, lam=lam, **options).advantages
+        return found[0] + found[3], found
+
+    lam = jnp.array([0, 0.5, np.nan, 1])
+    slopes, found = jax.jit(jax.grad(others, (0, 1), has_aux=True))(0.9, lam)
+    assert_array_equal(np.isnan(found), [False, True, True, False])
+    assert np.isfinite(np.hstack(slopes)).all()
 
 
 def test_a_nan_log_ratio_gives_nan_up_to_its_row_in_its_episode():
