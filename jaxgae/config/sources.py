@@ -2,10 +2,10 @@
 
 import ast
 import contextlib
+import json
 import os
 import re
 import tomllib
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -24,18 +24,16 @@ _PACKAGE = Path(__file__).parents[1]
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _NUMBER = r"(\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?"
-# What was surely not meant as text, such as 0,5 or 1/3 or [1, 2
-_MISTYPED = re.compile(
+# What may not have been meant as text, such as 0,5 or 1/3 or [1, 2 or no
+_UNCLEAR = re.compile(
     rf"""
     [-+]?{_NUMBER} ( \s*% | \s*/\s*{_NUMBER} | , | ( [\s,;*^]+ [-+]?{_NUMBER} )+ )
     | [\[({{] ( .*[\])}}] ( \s*\*\s*\d+ | ,.* )? | [^\])}}]* )
     | ['"\u2018\u201c\u201e] .*
+    | yes | no | on | off | none | nil | 0\d+ | (true|false) \s*,.*
+    | (np|jnp|math)\.\w+ | [\w.]+\(.*\)
     """,
     re.VERBOSE | re.IGNORECASE,
-)
-# What may have been meant as text, or not.
-_DOUBTFUL = re.compile(
-    r"yes|no|on|off|none|nil|0\d+|(true|false)\s*,.*|(np|jnp|math)\.\w+|[\w.]+\(.*\)", re.IGNORECASE
 )
 
 
@@ -170,7 +168,7 @@ def _read(path: Path) -> dict[str, Any]:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise ConfigError(f"{path} is larger than a config may be (1 MiB)")
-        text = content.decode("utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
         return tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -225,40 +223,32 @@ def _parse_value(key: str, text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     if text.startswith(("[", "(", "{", "'", '"')):
         with contextlib.suppress(SyntaxError, ValueError, TypeError):
-            return _literal(ast.parse(text, mode="eval").body, keep_tuples=key.startswith("env"))
+            return _literal(ast.parse(text, mode="eval").body, key)
     value = _word(text)
     # Any other key has a type, which refuses the wrong text.
-    if isinstance(value, str) and "kwargs" in key.split("."):
-        as_text = f"put text in quotes that reach jaxgae, as in '{key}=\"{text}\"'"
-        if _MISTYPED.fullmatch(text):
-            raise ConfigError(
-                f"{key}: cannot read {text}. Write a number as 0.5 or 500_000 and a list as "
-                f"[1, 2], or {as_text}"
-            )
-        if _DOUBTFUL.fullmatch(text):
-            warnings.warn(
-                f"{key} is passed as the text {text!r}. Write true, false, null or a number if "
-                f"you mean one, or {as_text}",
-                stacklevel=2,
-            )
+    if isinstance(value, str) and "kwargs" in key.split(".") and _UNCLEAR.fullmatch(text):
+        raise ConfigError(
+            f"{key}: cannot read {text}. Write true, false, null, a number as 0.5 or 500_000, or a "
+            f"list as [1, 2]. Put text in quotes that reach jaxgae, as in '{key}=\"{text}\"'"
+        )
     return value
 
 
-def _literal(node: ast.expr | None, keep_tuples: bool) -> Any:
+def _literal(node: ast.expr | None, key: str) -> Any:
     """Read as `ast.literal_eval` does, but allow bare words, since a shell strips quotes."""
     match node:
         case ast.List(items) | ast.Tuple(items):
-            values = [_literal(item, keep_tuples) for item in items]
-            return tuple(values) if keep_tuples and isinstance(node, ast.Tuple) else values
+            values = [_literal(item, key) for item in items]
+            return tuple(values) if key.startswith("env") and type(node) is ast.Tuple else values
         case ast.Dict(keys, items):
-            pairs = zip(keys, items, strict=True)
-            return {_literal(key, keep_tuples): _literal(item, keep_tuples) for key, item in pairs}
+            pairs = zip((_literal(name, "env") for name in keys), items, strict=True)
+            return {name: _literal(item, f"{key}.{name}") for name, item in pairs}
         case ast.Constant(str() | int() | float() | None as value):
             return value
         case ast.Name(word):
-            return _word(word)
+            return _parse_value(key, word)
         case ast.UnaryOp(ast.USub(), operand):
-            return -_literal(operand, keep_tuples)
+            return -_literal(operand, key)
     raise ValueError
 
 

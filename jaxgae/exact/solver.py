@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -165,11 +164,10 @@ def _solution(
         return Solution(policy=policy, values=values, reward_rate=None, info=info)
     earned = np.abs(chain.rewards) + np.abs(rates) * chain.durations
     if not np.abs(values).max() <= _LONGEST_WAIT * earned.max():
-        warnings.warn(
+        raise ValueError(
             f"the policy needs over {_LONGEST_WAIT:.0e} steps to leave the states around "
             f"{np.abs(values).argmax()}, so rounding error may decide the result: use the "
-            "discounted objective",
-            stacklevel=3,
+            "discounted objective"
         )
     if not _is_one_rate(rates, chain):
         raise ValueError(

@@ -18,9 +18,10 @@ def test_shipped_configs_load_by_path_and_by_name(path):
     assert Config.load(path).env.id
 
 
-def test_files_as_people_save_them(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_files_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "größe 1.toml"
-    path.write_bytes("\ufefftotal_steps = 1e6\r\n[time]\r\nlam = 1 # λ\r\n".encode())
+    path.write_bytes("\ufefftotal_steps = 1e6\r\n[time]\r\nlam = 1 # λ\r\n".encode(encoding))
     config = Config.load(path)
     assert (config.total_steps, config.time.lam) == (1_000_000, 1)
 
@@ -31,7 +32,7 @@ def test_files_as_people_save_them(tmp_path):
         ("a.yaml", b"seed: 1", "is YAML"),
         ("a.toml", b"env:\n  id: CartPole", "looks like YAML"),
         ("a.toml", b"[time]\ngamma = 0,99", "`gamma = 0,99` has a comma"),
-        ("a.toml", "seed = 1".encode("utf-16"), "not UTF-8"),
+        ("a.toml", "seed = 1 # Größe".encode("cp1252"), "not UTF-8"),
         ("a.toml", b"[network]\nshared = TRUE", "`shared = TRUE`, write true or false"),
         ("a.toml", "seed =\N{NO-BREAK SPACE}1".encode(), "no-break space"),
         ("a.toml", b"#" * (2**20 + 1), "1 MiB"),
@@ -66,6 +67,7 @@ def test_a_bad_file_is_explained(tmp_path, name, content, message):
         ("env.hold.tick=null", "unknown key env.hold.tick"),
         ("env.hold.chosen_by=chance", "env.hold.ticks: Field required"),
         ("time.lam", "KEY=VALUE"),
+        ("env={kwargs: {x: no}}", "env: should be"),
         ("env.id.name=1", "id is a value"),
         ("env.id=Cartpole", r"did you mean CartPole\?"),
         ("env.id=CartPole-v1", r"did you mean gymnasium:CartPole-v1\?"),
@@ -167,6 +169,8 @@ def typed(text):
         (r"'it\'s'", "it's"),
         ('"FALSE"', "FALSE"),
         ("'0,5'", "0,5"),
+        ("'no'", "no"),
+        ("{on: ['off']}", {"on": ["off"]}),
         *[
             (text, text)
             for text in (
@@ -185,17 +189,12 @@ def test_a_value_as_people_type_it(text, meant):
     [
         *("0,5", "1,000,000", "1 000", ".5,.5", "1/3", "50%", "10**6", "[1, 2", "[1 2]", "[1;2]"),
         *("[64]*2", "[1],[2", "{1, 2}", "[1/3]", "[-a]", "'open", "\u201ca\u201d"),
+        *("no", "OFF", "none", "007", "np.pi", "range(3)", "[yes, no]", "{a: [off]}"),
     ],
 )
-def test_a_mistyped_value_is_not_passed_as_text(text):
+def test_a_mistyped_or_doubtful_value_is_not_passed_as_text(text):
     with pytest.raises(ConfigError, match=r"env\.kwargs\.x: cannot read"):
         typed(text)
-
-
-@pytest.mark.parametrize("text", ["no", "OFF", "none", "007", "np.pi", "range(3)"])
-def test_a_doubtful_value_is_text_with_a_warning(text):
-    with pytest.warns(UserWarning, match="passed as the text"):
-        assert typed(text) == text
 
 
 @pytest.mark.filterwarnings("error")

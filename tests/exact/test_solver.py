@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 
 import numpy as np
 import pytest
@@ -250,7 +249,6 @@ def test_a_slippery_corridor_has_its_closed_form_rate():
     assert solve(corridor(100, slip=0.1), **AVERAGE).reward_rate == pytest.approx(8 / 9)
 
 
-def test_halves_that_almost_never_meet_are_not_scored_silently():
-    with warnings.catch_warnings(action="error"), pytest.raises((UserWarning, ValueError)) as told:
+def test_halves_that_almost_never_meet_are_refused():
+    with pytest.raises(ValueError, match="discounted objective"):
         evaluate(corridor(100, slip=0.1), np.arange(100) >= 30, **AVERAGE)
-    told.match("discounted objective")
