@@ -33,11 +33,10 @@ _RULES = {
     "mwkr": ("work_left", True),
     "mopnr": ("operations_left", True),
 }
-# Rewards are float32, which holds whole numbers up to here.
-_MOST_WORK = 2**24
+_MOST_WORK = 2**31 - 1
+# float32 holds whole numbers of this many bits. A feature tells them apart up to fewer.
+_REWARD_BITS, _FEATURE_BITS = 24, 17
 _DEFAULT_SIZE, _POOL = 10, 64
-_NEVER = 2**30
-
 _MOST_LABELS = 300
 
 
@@ -45,7 +44,8 @@ class Floor(Record):
     """Whole numbers, for J jobs of O operations on M machines. Checkpoints store them by name.
 
     Attributes:
-        machines, times, starts: [J, O]. An operation that has no start yet has -1.
+        machines, times, starts: [J, O]. An operation that has no start yet has -1. A shorter job
+            is padded with a machine of -1 and a time of 0.
         done, job_free: [J] the operations that have a start, and when the last of them ends.
         machine_free, load: [M] when its last operation ends, and its work that has no start.
     """
@@ -73,7 +73,7 @@ class Floor(Record):
 
     @property
     def active(self) -> jax.Array:
-        return self.done < self.times.shape[1]
+        return (self.done < self.times.shape[1]) & (self.coming(self.machines) >= 0)
 
     @property
     def earliest(self) -> jax.Array:
@@ -104,7 +104,8 @@ class Floor(Record):
 
     def allowed(self, delay: Numbers) -> jax.Array:
         """[J] which can start within a share `delay` of the way to the earliest finish."""
-        finish = (self.earliest + self.coming(self.times)).min(where=self.active, initial=_NEVER)
+        ends = self.earliest + self.coming(self.times)
+        finish = ends.min(where=self.active, initial=_MOST_WORK)
         return self.active & (self.earliest - self.now <= delay * (finish - self.now))
 
     def dispatched(self, job: jax.Array) -> "Floor":
@@ -124,7 +125,10 @@ class Floor(Record):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
-    """Arrays [jobs, operations]: where each operation runs, for how long, and from when."""
+    """Arrays [jobs, operations]: where each operation runs, for how long, and from when.
+
+    After the last operation of a shorter job, the machine and the start are -1 and the time is 0.
+    """
 
     machines: np.ndarray
     times: np.ndarray
@@ -140,6 +144,8 @@ class Schedule:
         for job, rows in enumerate(zip(self.machines, self.starts, self.times, strict=True)):
             free = 0
             for index, (machine, start, time) in enumerate(zip(*rows, strict=True)):
+                if machine < 0:
+                    break
                 if not start >= free:
                     raise ValueError(
                         f"operation {index} of job {job} starts at {start}, before {free}"
@@ -164,10 +170,10 @@ class Schedule:
         rows, starts, times = self.machines[placed], self.starts[placed], self.times[placed]
         colours = colormaps["tab20"](jobs % 20)
         bars = axes.barh(rows, times, left=starts, color=colours, edgecolor="white")
-        if self.starts.size <= _MOST_LABELS:
+        if (self.machines >= 0).sum() <= _MOST_LABELS:
             axes.bar_label(bars, jobs, label_type="center", fontsize=7)
         axes.set(xlabel="time", ylabel="machine", yticks=range(count), ylim=(count - 0.5, -0.5))
-        if placed.all():
+        if placed[self.machines >= 0].all():
             axes.set_title(f"makespan {self.makespan}")
         return figure
 
@@ -184,7 +190,8 @@ class JobShop(Parameterised):
             has a new one, with whole times uniform on 1 to `max_time`.
         file: In place of those, a file in the OR-Library's or Taillard's format.
         instance: Its name or its number from 1, where that file has several.
-        machines, times: Or the instance itself: whole numbers [jobs, operations], machines from 0.
+        machines, times: Or the instance itself: a list of whole numbers for each job, with
+            machines from 0. Jobs may differ in length, and may return to a machine.
         delay: The mask allows a job that can start within this share of the time from now to the
             earliest finish. At 0 no machine waits while it has work; at 1 the optimum is in reach.
 
@@ -224,8 +231,7 @@ class JobShop(Parameterised):
             self._keep(*read_instance(self.file, self.instance))
         elif listed:
             self._keep(self.machines, self.times)
-        most = sum(map(sum, self.times)) if self.times else np.prod(self._shape) * self.max_time
-        if most > _MOST_WORK:
+        if self._work > _MOST_WORK:
             raise ValueError(f"times may add up to at most {_MOST_WORK:,}: use a coarser unit")
 
     def replace(self, **changes: Any) -> "JobShop":
@@ -252,7 +258,7 @@ class JobShop(Parameterised):
     @property
     def max_episode_steps(self) -> int:
         """The number of operations, which is the length of every episode."""
-        return self._shape[0] * self._shape[1]
+        return sum(map(len, self.times)) if self.times else self._shape[0] * self._shape[1]
 
     @property
     def reset_pool(self) -> int:
@@ -262,20 +268,20 @@ class JobShop(Parameterised):
     def reset(self, key: Key) -> tuple[Floor, TimeStep]:
         """Start with no operation scheduled."""
         if self.times:
-            machines, times = jnp.array([self.machines, self.times], jnp.int32)
+            machines, times = _padded(self.machines, -1), _padded(self.times, 0)
         else:
             order, length = jax.random.uniform(key, (2, *self._shape))
             machines, times = order.argsort(1), 1 + jnp.floor(length * self.max_time)
-        count = np.max(self.machines) + 1 if self.times else self._shape[1]
+        count = max(map(max, self.machines)) + 1 if self.times else self._shape[1]
         floor = Floor.of(machines.astype(jnp.int32), times.astype(jnp.int32), count)
         return floor, self._seen(floor)
 
     def step(self, key: Key, state: Floor, action: jax.Array) -> tuple[Floor, TimeStep]:
         """Start the next operation of the job `action`."""
         floor = state.dispatched(action)
-        paid = jnp.where(state.done.any(), state.bound(), 0)
+        paid = jnp.where(state.done.any(), self._owed(state), 0)
         return floor, self._seen(floor).replace(
-            reward=(paid - floor.bound()).astype(jnp.float32),
+            reward=(paid - self._owed(floor)).astype(jnp.float32),
             duration=(floor.now - state.now).astype(jnp.float32),
             terminated=~floor.active.any(),
             info={"makespan": floor.job_free.max()},
@@ -327,39 +333,65 @@ class JobShop(Parameterised):
     @property
     def _shape(self) -> tuple[int, int]:
         if self.times:
-            return len(self.times), len(self.times[0])
+            return len(self.times), max(map(len, self.times))
         return self.num_jobs or _DEFAULT_SIZE, self.num_machines or _DEFAULT_SIZE
+
+    @property
+    def _work(self) -> int:
+        """The most that all times add up to."""
+        return sum(map(sum, self.times)) if self.times else self.max_episode_steps * self.max_time
 
     def _keep(self, machines: Numbers, times: Numbers) -> None:
         for name, table in (("machines", machines), ("times", times)):
-            self._store(name, table)
-            self._check_numbers("non-negative", name, shape=(None, None))
-        if self.machines.shape != self.times.shape:
-            raise ValueError(f"machines has shape {self.machines.shape}, times {self.times.shape}")
-        if (self.machines % 1).any() or (self.times % 1).any() or not self.times.any():
-            raise ValueError("machines and times must be whole numbers, and some time above 0")
-        for name in ("machines", "times"):
-            self._store(name, tuple(tuple(map(int, row)) for row in getattr(self, name)))
+            try:
+                rows = [[float(number) for number in row] for row in table]
+            except (TypeError, ValueError):
+                rows = []
+            if not rows or not all(row and all(x >= 0 and x % 1 == 0 for x in row) for row in rows):
+                raise ValueError(f"{name} must list whole numbers of at least 0 for each job")
+            self._store(name, tuple(tuple(map(int, row)) for row in rows))
+        lengths = [list(map(len, table)) for table in (self.machines, self.times)]
+        if lengths[0] != lengths[1]:
+            raise ValueError(f"the jobs have {lengths[0]} machines, but {lengths[1]} times")
+        if not self._work:
+            raise ValueError("some time must be above 0")
+
+    def _owed(self, floor: Floor) -> jax.Array:
+        """The bound, rounded down until the last step so that every reward is exact in float32."""
+        bound, unit = floor.bound(), 1 << (int(self._work - 1) >> _REWARD_BITS).bit_length()
+        return bound if unit == 1 else bound - floor.active.any() * (bound % unit)
 
     def _seen(self, floor: Floor) -> TimeStep:
-        allowed = floor.allowed(self.delay)
-        return TimeStep(observation={"jobs": _features(floor, allowed)}, action_mask=allowed)
+        allowed, (jobs, operations) = floor.allowed(self.delay), self._shape
+        lengths = np.int32([*map(len, self.times)] if self.times else [operations] * jobs)
+        longest = max(map(max, self.times)) if self.times else self.max_time
+        fine = longest * max(jobs, operations) > 2**_FEATURE_BITS
+        features = _features(floor, allowed, lengths, fine)
+        return TimeStep(observation={"jobs": features}, action_mask=allowed)
 
 
-def _features(floor: Floor, allowed: jax.Array) -> Features:
-    """Return [J, COLUMNS], free of the shop's size and unit of time. A finished job has zeros."""
+def _padded(rows: tuple[tuple[int, ...], ...], filler: int) -> jax.Array:
+    return jnp.asarray(np.int32([*itertools.zip_longest(*rows, fillvalue=filler)]).T)
+
+
+def _features(floor: Floor, allowed: jax.Array, lengths: Numbers, fine: bool) -> Features:
+    """Return [J, COLUMNS], free of the shop's size and unit of time. A finished job has zeros.
+
+    `lengths` are the jobs' numbers of operations, and `fine` says that float32 may blur two times.
+    """
     now, earliest, work, active = floor.now, floor.earliest, floor.work_left, floor.active
     machine, later = floor.coming(floor.machines), floor.coming(floor.machines, 1)
-    time, left = floor.coming(floor.times), floor.times.shape[1] - floor.done
+    time, left = floor.coming(floor.times), lengths - floor.done
     job_ends, machine_ends = floor.finishes()
     bound, load = floor.bound(), floor.load / jnp.maximum(floor.load.max(), 1)
     horizon = jnp.maximum(bound - now, 1)
     rivals = (machine[:, None] == machine) & active & ~jnp.eye(len(work), dtype=bool)
     queued = jnp.where((later[:, None] == machine) & active, time, 0).sum(1)
     critical = jnp.where(floor.starts < 0, floor.times * (load**4)[floor.machines], 0).sum(1)
+    mean_time = floor.times.mean() * (floor.times.size / int(lengths.sum()))
 
     def span(duration: jax.Array) -> jax.Array:
-        return jnp.arcsinh(duration / floor.times.mean())
+        return jnp.arcsinh(duration / mean_time)
 
     columns = {
         "time": span(time),
@@ -381,6 +413,10 @@ def _features(floor: Floor, allowed: jax.Array) -> Features:
         "bottleneck_share": critical / jnp.maximum(work, 1),
         "horizon": jnp.broadcast_to(horizon / jnp.maximum(bound, 1), work.shape),
     }
+    if fine:
+        # The rules rank by these, so a larger number must stay larger after rounding.
+        for name, exact in ("time", time), ("work_left", work), ("waited", now - floor.job_free):
+            columns[name] *= 1 + 2.0**-21 * (exact[:, None] > exact).sum(1)
     table = jnp.stack([columns[name].astype(jnp.float32) for name in COLUMNS], axis=1)
     return jnp.where(active[:, None], table, 0)
 

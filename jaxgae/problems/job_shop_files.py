@@ -1,50 +1,61 @@
 """Reading job-shop instances in the formats of the OR-Library and of Taillard."""
 
 import dataclasses
+import json
 import os
 import re
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from jaxgae.core.errors import nearest
 
-Row = tuple[int, list[int]]
+# A list for each job.
+Table = list[list[int]]
 
+_WORD = re.compile(r"""[^\s,;"']+""")
+# A spreadsheet's #N/A or #REF! is a bad cell.
+_COMMENT = re.compile(r"#(?!N/A\b|[A-Z/0]+[!?]).*")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 _NAMED = re.compile(r"instance\s+(\S+)", re.I)
 _SECTIONS = ("times", "machines")
+_FLEXIBLE = "a flexible job shop, whose operations have a choice of machines. JobShop has one each"
+
+
+class _Row(NamedTuple):
+    line: int
+    numbers: list[int]
+    separators: set[str]
 
 
 @dataclasses.dataclass
 class _Block:
-    """One instance: the line of its size, then its rows, each with its line's number."""
+    """One instance: the line of its size, then its rows."""
 
     line: int
     jobs: int
     machines: int
     name: str | None
-    rows: list[Row] = dataclasses.field(default_factory=list)
+    skipped: str = ""
+    rows: list[_Row] = dataclasses.field(default_factory=list)
     sections: list[str] = dataclasses.field(default_factory=list)
 
-    @property
-    def missing(self) -> int:
-        return 2 * self.jobs * self.machines - sum(len(numbers) for _, numbers in self.rows)
+    def takes(self, words: list[str]) -> bool:
+        """The OR-Library has a row of pairs for each job. Taillard has two tables of such rows."""
+        if len(self.rows) == self.jobs and not self.sections:
+            return len(words) == len(self.rows[0].numbers) == self.machines
+        return len(self.rows) < 2 * self.jobs
 
 
-def read_instance(
-    path: str | os.PathLike[str], instance: str | int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return machines and times [jobs, operations]. `instance` is a name, or a number from 1."""
+def read_instance(path: str | os.PathLike[str], instance: str | int | None) -> tuple[Table, Table]:
+    """Return each job's machines and times. `instance` is a name, or a number from 1."""
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it in that encoding") from None
+        content = Path(path).expanduser().read_bytes()
+        # Only digits matter, so a title may be in any encoding.
+        text = content.decode(json.detect_encoding(content), errors="replace")
+        return _tables(_chosen(_blocks(text), instance))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        return _arrays(_chosen(_blocks(text), instance))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -53,31 +64,38 @@ def _blocks(text: str) -> list[_Block]:
     blocks: list[_Block] = []
     name, skipped = None, ""
     for line, content in enumerate(text.splitlines(), 1):
-        words = re.findall(r"""[^\s,;"']+""", content.partition("#")[0])
+        words = _WORD.findall(content := _COMMENT.sub("", content))
+        others = [word for word in words if not _NUMBER.fullmatch(word)]
+        while not others and list(map(float, words[-2:])) == [-1, -1]:
+            del words[-2:]
         if not words:
             continue
-        within = bool(blocks) and blocks[-1].missing > 0
-        if all(map(_NUMBER.fullmatch, words)):
-            numbers = _whole(words, line)
-            if within:
-                blocks[-1].rows.append((line, numbers))
-            # Taillard follows the size with two seeds and two bounds.
-            elif len(numbers) in (2, 6) and min(numbers[:2]) > 0:
-                blocks.append(_Block(line, numbers[0], numbers[1], name))
-                name, skipped = None, ""
-            else:
-                raise ValueError(_no_size(line, blocks) + skipped)
-        elif within and (section := words[0].lower().rstrip(":")) in _SECTIONS:
-            blocks[-1].sections.append(section)
-        elif within and (blocks[-1].rows or _NUMBER.fullmatch(words[0])):
-            word = next(word for word in words if not _NUMBER.fullmatch(word))
-            raise ValueError(f"line {line} has {word!r} where a number is due")
+        block = blocks[-1] if blocks and blocks[-1].takes(words) else None
+        if block and not others:
+            gaps = _WORD.split(re.sub(r"[ \t]+", " ", content))[1 : len(words)]
+            block.rows.append(_Row(line, _whole(words, line), set(gaps)))
+        # Taillard follows the size with two seeds and two bounds.
+        elif not others and len(words) in (2, 6) and min(size := _whole(words, line)[:2]) > 0:
+            blocks.append(_Block(line, size[0], size[1], name))
+            name, skipped = None, ""
+        elif not others:
+            raise ValueError(_no_size(line, words, blocks) + skipped)
+        elif block and (section := words[0].lower().rstrip(":")) in _SECTIONS:
+            block.sections.append(section)
+        elif block and (len(block.rows) % block.jobs or _is_data(words, others)):
+            raise ValueError(f"line {line} has {others[0]!r} where a number is due")
         elif named := _NAMED.fullmatch(" ".join(words)):
             name = named[1]
         elif any(map(_NUMBER.fullmatch, words[:2])):
-            word = next(word for word in words if not _NUMBER.fullmatch(word))
-            skipped = f" (line {line} counts as a title, since it has {word!r})"
+            skipped = f" (line {line} counts as a title, since it has {others[0]!r})"
+            if block:
+                block.skipped = skipped
     return blocks
+
+
+def _is_data(words: list[str], others: list[str]) -> bool:
+    """Tell a row with a bad cell from a heading, such as "machine 1, time 1"."""
+    return words[0] != others[0] or 2 * len(others) < len(words)
 
 
 def _whole(words: list[str], line: int) -> list[int]:
@@ -91,15 +109,21 @@ def _whole(words: list[str], line: int) -> list[int]:
     return [int(float(word)) for word in words]
 
 
-def _no_size(line: int, blocks: list[_Block]) -> str:
-    if not blocks:
-        return f"line {line} should give the number of jobs and the number of machines"
-    return f"line {line} is one too many for the {blocks[-1].jobs} jobs of line {blocks[-1].line}"
+def _no_size(line: int, words: list[str], blocks: list[_Block]) -> str:
+    if blocks:
+        last = blocks[-1]
+        return f"line {line} is one too many for the {last.jobs} jobs of line {last.line}"
+    third = f". A third number marks {_FLEXIBLE}" * (len(words) == 3)
+    return f"line {line} should give the number of jobs and the number of machines{third}"
 
 
 def _chosen(blocks: list[_Block], instance: str | int | None) -> _Block:
     if not blocks:
-        raise ValueError("no line gives the number of jobs and the number of machines")
+        raise ValueError(
+            "no line gives the number of jobs and the number of machines as plain text"
+        )
+    if len(blocks) > 1 and not blocks[-1].rows:
+        raise ValueError(_no_size(blocks[-1].line, [], blocks[:-1]))
     names = [block.name for block in blocks if block.name]
     if instance is None and len(blocks) == 1:
         return blocks[0]
@@ -112,27 +136,57 @@ def _chosen(blocks: list[_Block], instance: str | int | None) -> _Block:
     raise ValueError(f"set instance to one of {choices}{nearest(str(instance or ''), names)}")
 
 
-def _arrays(block: _Block) -> tuple[np.ndarray, np.ndarray]:
-    jobs, count = block.jobs, block.machines
-    # The OR-Library has a row of pairs for each job. Taillard has all times, then all machines.
-    in_pairs = not block.sections and bool(block.rows) and len(block.rows[0][1]) != count
-    width = 2 * count if in_pairs else count
-    for line, numbers in block.rows:
-        if len(numbers) != width:
-            raise ValueError(f"line {line} has {len(numbers)} numbers instead of {width}")
-    if block.missing:
-        raise ValueError(f"it ends before the {jobs} jobs that line {block.line} announces")
-    table = np.array([numbers for _, numbers in block.rows])
+def _tables(block: _Block) -> tuple[Table, Table]:
+    jobs, count, rows = block.jobs, block.machines, block.rows
+    in_pairs = not block.sections and len(rows) <= jobs
+    if len(rows) != (jobs if in_pairs else 2 * jobs):
+        raise ValueError(f"it ends before the {jobs} jobs of line {block.line}{block.skipped}")
+    table = [row.numbers for row in rows]
     if in_pairs:
-        machines, times = table[:, ::2], table[:, 1::2]
-    elif block.sections[:1] == ["machines"]:
-        machines, times = table[:jobs], table[jobs:]
+        _check_pairs(block)
+        machines, times = [row[::2] for row in table], [row[1::2] for row in table]
     else:
-        times, machines = table[:jobs], table[jobs:]
-    machines = machines - (machines.min() > 0)
-    if machines.max() >= count:
-        raise ValueError(
-            f"its {count} machines must be numbered from 0 or from 1, and come "
-            + ("first in each pair" if in_pairs else "after the times")
-        )
-    return machines, times
+        for line, numbers, _ in rows:
+            if len(numbers) != count:
+                raise ValueError(f"line {line} has {len(numbers)} numbers instead of {count}")
+        at = 0 if block.sections[:1] == ["machines"] else jobs
+        machines, times, rows = table[at:][:jobs], table[jobs - at :][:jobs], rows[at:]
+    first = int(min(map(min, machines)) > 0 and max(map(max, machines)) >= count)
+    for row, visited in zip(rows, machines, strict=False):
+        if max(visited) >= first + count:
+            raise ValueError(
+                f"line {row.line} has machine {max(visited)}, but the {count} machines must be "
+                "numbered from 0 or from 1, and come "
+                + ("first in each pair" if in_pairs else "after the times")
+            )
+    return [[machine - first for machine in visited] for visited in machines], times
+
+
+def _check_pairs(block: _Block) -> None:
+    count, table = block.machines, [row.numbers for row in block.rows]
+    choices = [_most_choices(numbers, count) for numbers in table]
+    are_pairs = all(len(numbers) % 2 == 0 and max(numbers[::2]) <= count for numbers in table)
+    if all(choices) and (max(choices) > 1 or not are_pairs):
+        raise ValueError(f"it is in the format of {_FLEXIBLE}")
+    # Where jobs may have any length, nothing else shows an empty cell, or 1,500 read as 1 and 500.
+    any_length = any(len(numbers) != 2 * count for numbers in table)
+    for line, numbers, separators in block.rows:
+        if any_length and len(separators) > 1:
+            raise ValueError(
+                f"line {line} separates numbers by {' and by '.join(map(repr, sorted(separators)))}"
+                ": fill any empty cell, and write whole numbers as 1500"
+            )
+        if len(numbers) % 2:
+            raise ValueError(
+                f"line {line} has {len(numbers)} numbers, but needs pairs of a machine and a time"
+            )
+
+
+def _most_choices(numbers: list[int], machines: int) -> int:
+    """Read a flexible job: its operations, then for each a count of pairs and those. 0 if not."""
+    at, counts = 1, []
+    while at < len(numbers) and 0 < (count := numbers[at]) <= machines:
+        if max(numbers[at + 1 : at + 2 * count : 2], default=0) > machines:
+            return 0
+        at, counts = at + 1 + 2 * count, [*counts, count]
+    return max(counts, default=0) if (at, len(counts)) == (len(numbers), numbers[0]) else 0

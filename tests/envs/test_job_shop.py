@@ -58,6 +58,10 @@ def read(tmp_path, text, **kwargs):
         ("2 3\nMachines:\n1 2 3\n3 1 2\nTimes:\n3 12 2\n4 1 7", None),
         (TAILLARD.replace("12  2", "11  2") + TAILLARD, 2),
         (COLLECTION, "two"),
+        ("2 3\n3 12 2\n4 1 7\nMachines\n1 2 3\n3 1 2", None),
+        ("2 3\nmachine 1,time 1\n0,3,,1,12,,2,2\n2,4,,0,1,,1,7\n", None),
+        (f"Größe\n{PAIRS}".encode("cp1252"), None),
+        (PAIRS.encode("utf-16"), None),
     ],
 )
 def test_a_file_gives_its_instance_however_it_is_saved(text, instance, tmp_path):
@@ -72,19 +76,44 @@ def test_a_file_gives_its_instance_however_it_is_saved(text, instance, tmp_path)
         ("0 3 1 12\n", "line 1 should give"),
         (PAIRS + "0 3 1 1 2 2\n", "line 4"),
         (PAIRS[:-12], "ends before the 2 jobs"),
-        (PAIRS.replace(" 12", ""), "line 2 has 5 numbers instead of 6"),
+        (PAIRS.replace(" 12", ""), "line 2 has 5 numbers, but needs pairs"),
         (PAIRS.replace("12", "l2"), "line 2 has 'l2'"),
         (PAIRS.replace("12", "1.5"), "line 2 has 1.5"),
-        ("2 3\n3 0 12 1 2 2\n4 2 1 0 7 1\n", "first in each pair"),
+        ("2 3\n3 0 12 1 2 2\n4 2 1 0 7 1\n", "line 2 has machine 12, .* first in each pair"),
         (PAIRS.replace("12", "1.000"), "line 2 has 1.000, which is unclear: write 1 or 1000"),
         (PAIRS.replace("2 3", "2 jobs, 3 machines"), "line 1 counts as a title.* 'jobs'"),
         (COLLECTION, "set instance to one of one, two"),
-        (PAIRS.encode("utf-16"), "not UTF-8"),
+        (PAIRS + "1 1\n", "line 4 is one too many"),
+        (PAIRS.replace("0 3", "O 3"), "line 2 has 'O'"),
+        ("2 3\nO 3\n1 1\n", "line 2 counts as a title, since it has 'O'"),
+        (PAIRS.replace("1 7", "#N/A #N/A"), "line 3 has '#N/A'"),
+        (PAIRS.replace("1 7", "1 -1"), "line 3 has -1"),
+        (TAILLARD.replace("3  1  2", "3  1  5"), "line 8 has machine 5"),
+        ("2 3\n0,1\n2,,0,1,,2\n", "line 3 separates numbers by ',' and by ',,'"),
+        ("2 3\n0 1,001,002\n2 4\n", "line 2 separates"),
+        ("2 3\n0;1\n2;1,2;0;1,2\n", "line 3 separates"),
+        ("2 3 1.5\n1 2 1 5 2 6\n1 1 3 4\n", "flexible job shop"),
+        ("2 3\n1 2 1 2 2 3\n1 1 3 4\n", "flexible job shop"),
+        ("2 3\n2 1 0 5 1 2 6\n1 1 1 4\n", "flexible job shop"),
     ],
 )
 def test_a_bad_file_is_named(text, message, tmp_path):
     with pytest.raises(ValueError, match=f"shop.txt.*{message}"):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "3 4\n0 2 1 3\n1 1\n2 5 0 1 2 4\n",
+        "3 4\n0 2 1 3 -1 -1\n1\t1 -1 -1\n2 5 0 1 2 4 -1 -1\n",
+        "3,4,,,,\n0,2,1,3,,\n1,1,-1,-1,-1,-1\n2,5,0,1,2,4\n",
+    ],
+)
+def test_jobs_may_differ_in_length_and_return_to_a_machine(text, tmp_path):
+    shop = read(tmp_path, text)
+    assert (shop.machines, shop.times) == (((0, 1), (1,), (2, 0, 2)), ((2, 3), (1,), (5, 1, 4)))
+    assert shop.max_episode_steps == 6
 
 
 def test_mistakes_in_the_arguments_are_named(tmp_path):
@@ -94,6 +123,10 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
         read(tmp_path, PAIRS, num_jobs=10)
     with pytest.raises(ValueError, match="use a coarser unit"):
         read(tmp_path, PAIRS.replace("12", "1e30"))
+    with pytest.raises(ValueError, match=r"have \[2, 1\] machines, but \[1, 2\] times"):
+        JobShop(machines=[[0, 1], [0]], times=[[1], [1, 1]])
+    with pytest.raises(ValueError, match="times must list whole numbers"):
+        JobShop(machines=[[0]], times=[[0.5]])
     with pytest.raises(ValueError, match="expected a policy or a rule"):
         JobShop().schedule("spt")
 
@@ -101,14 +134,14 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
 def dispatched(machines, times, rule):
     """An independent dispatcher, which never lets a machine wait."""
     done, job_free, machine_free = [0] * len(times), [0] * len(times), {}
-    starts = np.zeros_like(times)
-    while left := [job for job, count in enumerate(done) if count < times.shape[1]]:
+    starts, lengths = np.full_like(times, -1), (machines >= 0).sum(1)
+    while left := [job for job, count in enumerate(done) if count < lengths[job]]:
         can = {j: max(job_free[j], machine_free.get(machines[j, done[j]], 0)) for j in left}
         keys = {
             "fcfs": lambda j: job_free[j],
             "spt": lambda j: times[j, done[j]],
             "mwkr": lambda j: -times[j, done[j] :].sum(),
-            "mopnr": lambda j: done[j],
+            "mopnr": lambda j: done[j] - lengths[j],
         }
         job = min((j for j in left if can[j] == min(can.values())), key=keys[rule])
         starts[job, done[job]] = can[job]
@@ -124,6 +157,31 @@ def test_a_rule_gives_the_schedule_of_an_independent_dispatcher(name):
     for seed in range(5):
         found = shop.schedule(rule, seed)
         np.testing.assert_array_equal(found.starts, dispatched(found.machines, found.times, name))
+
+
+def uneven_shop_in_milliseconds():
+    """Its times are too close for float32 to tell apart, and add up to almost 2 ** 31."""
+    rng, lengths = np.random.default_rng(0), (3, 1, 5, 3, 2, 3, 4)
+    machines = [rng.integers(3, size=length) for length in lengths]
+    return JobShop(machines=machines, times=[10**8 + rng.integers(4, size=n) for n in lengths])
+
+
+@pytest.mark.parametrize("name", ["fcfs", "spt", "mwkr", "mopnr"])
+def test_the_rules_are_exact_on_unequal_jobs_in_milliseconds(name):
+    shop = uneven_shop_in_milliseconds()
+    found = shop.schedule(shop.rules()[name])
+    np.testing.assert_array_equal(found.starts, dispatched(found.machines, found.times, name))
+
+
+@pytest.mark.slow
+def test_the_return_is_exactly_the_makespan_in_milliseconds():
+    shop = uneven_shop_in_milliseconds()
+    rule = shop.rules()["spt"]
+    scores, schedule = jaxgae.evaluate(rule, {"eval.episodes": 2}, env=shop), shop.schedule(rule)
+    assert int(np.float32(schedule.makespan)) != schedule.makespan
+    assert (scores.mean_return, *scores.steps) == (-schedule.makespan, 21, 21)
+    (axes,) = schedule.plot().axes
+    assert (len(axes.patches), axes.get_title()) == (21, f"makespan {schedule.makespan}")
 
 
 def test_random_play_is_feasible_and_is_paid_its_makespan():
