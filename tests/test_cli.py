@@ -25,6 +25,7 @@ def run(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "größe [b] 1"
     outcome = invoke("train", "job_selection", *BRIEF, "--out", out)
     assert outcome.exit_code == 0, outcome.output
+    assert "training on 2 devices: cpu" in outcome.output
     assert "100%" in outcome.output
     assert str(out) in outcome.output
     assert "seed 6: no longer improving" in outcome.output

@@ -24,7 +24,7 @@ class Profile:
         rows_at_once: Seeds are batched up to this many rows of rollout, if memory allows.
         least_rows: Devices share a seed only while each keeps this much of a minibatch.
         threads_seeds: On one device, a thread for each core takes a share of the seeds.
-        batches_extras: Seeds are also batched to be initialised and evaluated.
+        batches_extras: Seeds are also batched to be evaluated, and initialised on their devices.
         batches_factoring: So are the QR factorisations that make their first weights.
         chunk_steps: The host takes over after at most this many steps of a seed.
         donates: A chunk overwrites its state, and the last good one is kept by the host.

@@ -120,8 +120,18 @@ class Tracer:
 
 
 def output_shapes(function: Callable, *arguments: PyTree) -> PyTree:
-    """`jax.eval_shape`, such that a `Tracer` need not trace the same jitted helpers again."""
-    return _jitted_afresh(function).eval_shape(*arguments)
+    """`jax.eval_shape` of an environment, whose jitted helpers need not then be traced again."""
+    return _jitted_afresh(in_float32(function)).eval_shape(*arguments)
+
+
+def in_float32(function: Callable) -> Callable:
+    """An accelerator would round the factors of matrix products, and so change the dynamics."""
+
+    def exact(*arguments: PyTree) -> PyTree:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments)
+
+    return exact
 
 
 def identity_of(*reads: Hashable) -> Hashable:

@@ -12,7 +12,14 @@ from gymnasium import Space
 
 from jaxgae.core import backend, masks, spaces
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.programs import Fingerprint, Program, Tracer, identity_of, output_shapes
+from jaxgae.core.programs import (
+    Fingerprint,
+    Program,
+    Tracer,
+    identity_of,
+    in_float32,
+    output_shapes,
+)
 from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
@@ -169,10 +176,12 @@ class JaxDriver(Driver):
     def _traced(self, parameters: EnvParameters) -> Dynamics:
         env, wrap, spec, traced = self.bare, self._wrap, self.spec, Tracer()
 
+        @in_float32
         def reset(parameters: EnvParameters, key: Key) -> tuple[EnvState, TimeStep]:
             state, timestep = wrap(with_parameters(env, parameters)).reset(key)
             return state, conformed(timestep.replace(info={}), spec)
 
+        @in_float32
         def step(parameters: EnvParameters, *arguments: PyTree) -> tuple[EnvState, TimeStep]:
             state, timestep = _pair(wrap(with_parameters(env, parameters)).step(*arguments))
             return state, conformed(timestep, spec)

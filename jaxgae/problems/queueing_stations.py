@@ -140,7 +140,7 @@ def standard_rules(
 
     def pressure(queues: jax.Array) -> jax.Array:
         weights = holding_costs * queues
-        return rates * (weights - routing @ weights)[served]
+        return rates * (weights - jnp.matmul(routing, weights, precision="highest"))[served]
 
     indices: dict[str, Callable[[jax.Array], Numbers]] = {
         "c_mu": lambda queues: rates * holding_costs[served],

@@ -3,10 +3,11 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -44,6 +45,12 @@ def wait_display(text: str, wanted: bool | None) -> Iterator[Callable[[float], N
         yield show
         if bars:
             show(1)
+
+
+def show_devices(devices: Sequence[jax.Device]) -> None:
+    """JAX falls back to the CPU if an accelerator's package is missing, so say what is used."""
+    count = f"{len(devices)} devices" if len(devices) > 1 else "1 device"
+    print(f"training on {count}: {devices[0].device_kind}", file=sys.stderr)
 
 
 def show_trends(summary: dict[str, Any], wanted: bool | None) -> None:

@@ -16,7 +16,7 @@ from jaxgae.learners.metrics import COUNT, describe_unreported
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.reports.logs import summarize
-from jaxgae.reports.progress import progress_display, wait_display
+from jaxgae.reports.progress import progress_display, show_devices, wait_display
 from jaxgae.storage.folder import Row, write_json
 from jaxgae.training import machines
 from jaxgae.training.callbacks import Callbacks
@@ -103,6 +103,8 @@ class Run:
         """
         total_steps = self._schedule.total * self._algorithm.steps_per_iteration + self._left_over
         progress = machines.is_writer() and progress
+        if progress:
+            show_devices(self._runner.devices)
         try:
             with progress_display(self._steps, total_steps, progress) as show:
                 self._loop(Callbacks(callbacks, self._algorithm.driver), show, interrupts)

@@ -42,6 +42,12 @@ class Placement:
     def shardings(self, states: State) -> PyTree:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), _specs(states))
 
+    def by_seed(self, seeds: int) -> NamedSharding:
+        """Spread whole seeds over this machine's devices."""
+        local = self.mesh.local_devices
+        mesh = Mesh(np.array(local[: largest_divisor(seeds, len(local))]), (SEED_AXIS,))
+        return NamedSharding(mesh, PartitionSpec(SEED_AXIS))
+
     def distribute(self, advance: Callable) -> Callable:
         """Run `advance(states, count) -> (states, metrics)` on each device's share."""
         if self.mesh.size == 1:

@@ -12,7 +12,7 @@ import psutil
 from jaxgae.core.errors import ConfigError
 
 _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_TRAINING_KEYS = "env.num_envs, learner.rollout_steps, num_seeds or network.hidden"
+TRAINING_KEYS = "env.num_envs, learner.rollout_steps, num_seeds or network.hidden"
 
 
 def capacity(devices: int) -> float:
@@ -23,7 +23,7 @@ def capacity(devices: int) -> float:
     return min([psutil.virtual_memory().total, *limits]) * jax.process_count()
 
 
-def check_fits(needed: float, devices: int = 1, keys: str = _TRAINING_KEYS) -> None:
+def check_fits(needed: float, devices: int = 1, keys: str = TRAINING_KEYS) -> None:
     """`needed` must be a lower bound in bytes, so that no run that would fit is refused."""
     if needed > (available := capacity(devices)):
         raise ConfigError(

@@ -1,5 +1,7 @@
 """Advancing several seeds by many iterations."""
 
+import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgae.core import backend
-from jaxgae.core.errors import TrainingError
+from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.programs import Program
 from jaxgae.core.records import as_keys, is_key, select
 from jaxgae.core.types import Flags, Metrics, Numbers, PyTree, Tree
@@ -45,6 +47,11 @@ class Runner:
 
     def __init__(self, algorithm: Algorithm, seeds: Sequence[int]) -> None:
         self.algorithm, self._seeds, self._driver = algorithm, seeds, algorithm.driver
+
+    @property
+    def devices(self) -> list[jax.Device]:
+        """Those that train."""
+        return jax.local_devices()[:1]
 
     @property
     def rows_to_evaluate(self) -> int:
@@ -145,18 +152,14 @@ class CompiledRunner(Runner):
     ) -> State:
         seeds = np.array(self._seeds, np.uint32)
         start = stacked(starts or [self.algorithm.starts[0]] * len(seeds))
-        quickly = backend.compiler_options(0)
-        init = Program(self.init, self.algorithm.identity, self.together).trace(seeds, start)
+        init = self.traced_init(seeds, start)
         states = restore.fill(init.out_info) if restore and restore.episodes else None
-        with ThreadPoolExecutor(2) as pool:  # The two programs compile side by side.
-            compiling = None if states else pool.submit(init.lower().compile, quickly)
-            program = pool.submit(self.traced(init.out_info).lower().compile, self._options)
-            meanwhile()
-        self.program = self._fitted(program.result(), init.out_info)
-        if compiling:
-            states = compiling.result()(seeds, start)
+        while not (programs := self._compiled(init, not states, meanwhile)):
+            init, meanwhile = self.traced_init(seeds, start), lambda: None
+        self.program = programs[-1]
+        if not states:
+            states = programs[0](seeds, start)
             states = restore.fill(states) if restore else states
-        assert states
         return jax.tree.map(_place, restarted(states, start), self._placement.shardings(states))
 
     def advance(
@@ -184,12 +187,26 @@ class CompiledRunner(Runner):
             states = jax.jit(_unchanged, out_shardings=self._everywhere)(states)
         return jax.tree.map(_copy_on_host, states) if self._profile.donates else states
 
-    def init(self, seeds: jax.Array, starts: Start) -> State:
+    def traced_init(self, seeds: Numbers, starts: Start) -> jax.stages.Traced:
+        """Trace the program that makes the first states."""
+        batched, sharding = self._profile.batches_extras, self._placement.by_seed(len(seeds))
+        mesh, spec = sharding.mesh, sharding.spec
+        together = largest_divisor(len(seeds) // mesh.size, self.together if batched else 1)
+        spread = batched and mesh.size > 1
+
         def init_seed(seed: tuple[jax.Array, Start]) -> State:
             return self.algorithm.init(jax.random.key(seed[0]), seed[1])
 
-        together = self.together if self._profile.batches_extras else 1
-        return map_in_groups(init_seed, (seeds, starts), together)
+        def init(*seeds: PyTree) -> State:
+            each = functools.partial(map_in_groups, init_seed, together=together)
+            if spread:
+                each = jax.shard_map(
+                    each, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+                )
+            return each(seeds)
+
+        reads = self.algorithm.identity, together, spread and mesh
+        return Program(init, *reads).trace(seeds, starts)
 
     def traced(self, states: State) -> jax.stages.Traced:
         """Trace the program for one thread's share of states, which need have only shapes."""
@@ -204,28 +221,46 @@ class CompiledRunner(Runner):
         ).trace(self._shares.one_of(states), np.int32(0))
 
     @property
+    def devices(self) -> list[jax.Device]:
+        return list(self._placement.mesh.devices.flat)
+
+    @property
     def rows_to_evaluate(self) -> int:
         batched = self._profile.batches_extras and self.together > 1
         trained = self.together * self.algorithm.rows_per_iteration
         return batched * max(trained, self._profile.critic_rows)
 
-    @property
-    def _options(self) -> backend.CompilerOptions:
-        return backend.compiler_options(self._driver.compiler_effort)
-
-    def _fitted(self, program: jax.stages.Compiled, states: State) -> jax.stages.Compiled:
-        """Compile again, with fewer seeds together for as long as they overfill the memory."""
-        devices = self._placement.mesh.size
-        while True:
-            usage = program.memory_analysis()
+    def _compiled(
+        self, init: jax.stages.Traced, with_init: bool, meanwhile: Chore
+    ) -> list[jax.stages.Compiled] | None:
+        """Compile both programs. If they overfill the memory, put fewer seeds together instead."""
+        options, devices = backend.compiler_options, self._placement.mesh.size
+        with ThreadPoolExecutor(2) as pool:  # They compile side by side.
+            jobs = [pool.submit(init.lower().compile, options(0))] if with_init else []
+            lowered = self.traced(init.out_info).lower()
+            jobs.append(pool.submit(lowered.compile, options(self._driver.compiler_effort)))
+            meanwhile()
+        try:
+            programs = [job.result() for job in jobs]
+        except jax.errors.JaxRuntimeError as error:
+            # A TPU's compiler refuses what does not fit, and a GPU's tries out kernels.
+            if not re.search("RESOURCE_EXHAUSTED|(out of|enough) memory", str(error), re.I):
+                raise
+            if self.together == 1:
+                keys = resources.TRAINING_KEYS
+                raise ConfigError(f"compiling ran out of memory: lower {keys}") from error
+            fitting = self.together // 2
+        else:
+            usage = programs[-1].memory_analysis()
             each = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
             needed = each * devices * self._shares.threads
             room = _USABLE_MEMORY * resources.capacity(devices)
             if needed <= room or self.together == 1:
                 resources.check_fits(needed, devices)
-                return program
-            self.together = largest_divisor(self._own_seeds, int(self.together * room / needed))
-            program = self.traced(states).lower().compile(self._options)
+                return programs
+            fitting = int(self.together * room / needed)
+        self.together = largest_divisor(self._own_seeds, fitting)
+        return None
 
     def _iterations(self, states: State, count: jax.Array) -> tuple[State, Metrics]:
         """`count` is traced, so that runs and chunks of any length have one program."""

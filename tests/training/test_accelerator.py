@@ -1,6 +1,8 @@
 """All that can be shown of an accelerator without one."""
 
 import dataclasses
+import re
+from pathlib import Path
 
 import chex
 import jax
@@ -12,6 +14,7 @@ import jaxgae
 from jaxgae.core import backend
 from jaxgae.evaluation.evaluator import Evaluator
 from jaxgae.training import resources
+from jaxgae.training.placement import grid
 from jaxgae.training.runner import CompiledRunner, stacked
 from tests.toys import Bandit, Everything, settings
 
@@ -28,7 +31,7 @@ def runner_of(config, seeds=(0, 1), **parts):
 
 def traced(runner, seeds=2):
     starts = stacked([runner.algorithm.starts[0]] * seeds)
-    init = jax.jit(runner.init).trace(np.arange(seeds, dtype=np.uint32), starts)
+    init = runner.traced_init(np.arange(seeds, dtype=np.uint32), starts)
     return init, runner.traced(init.out_info)
 
 
@@ -129,6 +132,75 @@ def test_only_as_many_seeds_train_together_as_fit_in_memory(monkeypatch):
         states, _ = runner.iterate(runner.start(), 1)
     assert runner.together == 2
     assert states.iteration.tolist() == [1] * 4
+
+
+@pytest.mark.slow
+def test_fewer_seeds_train_together_if_compiling_runs_out_of_memory(monkeypatch):
+    compile_, most = jax.stages.Lowered.compile, 2
+
+    def on_a_small_tpu(lowered, options):
+        if runner.together > most:
+            raise jax.errors.JaxRuntimeError(message)
+        return compile_(lowered, options)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", on_a_small_tpu)
+    with backend.forced(ON_A_CPU):
+        runner = runner_of(settings(*SHORT, "env.id=CartPole", "env.num_envs=64"), range(4))
+        with pytest.raises(jax.errors.JaxRuntimeError, match=(message := "INTERNAL: a bug")):
+            runner.start()
+        message = "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error"
+        states, _ = runner.iterate(runner.start(), 1)
+        assert (runner.together, states.iteration.tolist()) == (2, [1] * 4)
+        most = 0
+        with pytest.raises(jaxgae.ConfigError, match=r"out of memory: lower env\.num_envs"):
+            runner.start()
+
+
+@pytest.mark.slow
+def test_each_device_initialises_its_seeds():
+    config, made = settings(*PENDULUM), []
+    with backend.forced(ON_A_CPU):
+        for devices in 1, 2:
+            runner = runner_of(jaxgae.Config.load(config, f"max_devices={devices}"))
+            arguments = np.arange(2, dtype=np.uint32), stacked([runner.algorithm.starts[0]] * 2)
+            init = runner.traced_init(*arguments)
+            made.append(init.lower().compile()(*arguments))
+    for platform in ("cuda", "tpu"):
+        assert "num_partitions = 2" in init.lower(lowering_platforms=(platform,)).as_text()
+    for leaf in jax.tree.leaves(made[1]):
+        assert [len(shard.data) for shard in leaf.addressable_shards] == [1, 1]
+    chex.assert_trees_all_close(*jax.device_get([x.replace(key=None) for x in made]), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_an_environments_products_are_float32_whatever_the_networks():
+    class Linear(Bandit):
+        def reset(self, key):
+            return jax.random.normal(key, (7, 7)) @ jnp.ones(7), super().reset(key)[1]
+
+        def step(self, key, state, action):
+            moved = jax.jit(jnp.matmul)(jax.random.normal(key, (7, 7)), state)
+            return moved, super().step(key, (), action)[1]
+
+    with backend.forced(backend.ACCELERATOR):
+        config = settings(*SHORT, "network.precision=bfloat16")
+        programs = traced(runner_of(config, env=Linear((0, 1), (1, 1))))
+    for program in programs:
+        for platform in ("cuda", "tpu"):
+            lines = program.lower(lowering_platforms=(platform,)).as_text().splitlines()
+            products = [line for line in lines if "dot_general" in line and "7x7xf32" in line]
+            assert {"precision = [HIGHEST, HIGHEST]" in line for line in products} == {True}
+
+
+@pytest.mark.slow
+def test_the_manuals_examples_use_four_gpus_as_it_says():
+    page = (Path(__file__).parents[2] / "docs/scaling.md").read_text("utf-8")
+    found, least_rows = [], backend.ACCELERATOR.least_rows
+    for command in re.findall(r"^jaxgae train (.*)", page, re.M):
+        config = jaxgae.Config.load(*command.split(), "time.gamma=0.99")
+        algorithm = jaxgae.make_algorithm(config)
+        found.append(grid(algorithm, config.num_seeds, config.max_devices or 4, least_rows))
+    assert found == [(4, 4, 1), (4, 1, 4), (1, 1, 1)]
 
 
 def test_a_chunk_on_an_accelerator_has_many_iterations():
