@@ -70,6 +70,15 @@ def with_sizes_and_rates(
     return _unless_given(config, chosen)
 
 
+def with_info_kinds(config: Config, spec: Spec) -> Config:
+    """Report a limited key as the environment says, so that a level is not limited as a rate."""
+    kinds = {key: kind for key, kind in spec.info_kinds if key in config.constraints}
+    for key, kind in kinds.items():
+        if config.env.report.get(key) in ("sum", "rate"):
+            raise ConfigError(f'{key!r} has no total or rate: set env.report.{key} = "{kind}"')
+    return updated(config, {"env.report": kinds | config.env.report}) if kinds else config
+
+
 def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Measure) -> Config:
     """Choose the rest. The environment is surveyed only if that is needed."""
     if "entropy_weight" not in config.learner.model_fields_set:

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from jaxgae.api.defaults import with_info_kinds
 from jaxgae.api.environments import make_driver, make_rendering_driver
-from jaxgae.api.limits import check_evaluation_memory
+from jaxgae.api.limits import check_actions, check_evaluation_memory
 from jaxgae.api.plan import constraints_of, watched_measures
 from jaxgae.api.run_config import stored_config
 from jaxgae.config import Config, ConfigSource
@@ -18,7 +19,7 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvSource, PyTree
-from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key, film
+from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key, film, without_unheard
 from jaxgae.evaluation.scores import Evaluation
 from jaxgae.evaluation.verdicts import COLUMNS, MEASURES, doubts_about_returns, paired_table
 from jaxgae.learners.collector import Actor, PolicyActor, RuleActor
@@ -58,7 +59,7 @@ def evaluate(
     >>> round(jaxgae.evaluate(short_jobs_only, config).reward_rate, 1)
     1.3
     """
-    return evaluate_all([policy], config_of(config, env), env, explore, seed, gif, progress)[0]
+    return evaluate_all([policy], config_of(config, env), env, explore, seed, gif, progress)[0][0]
 
 
 def config_of(source: ConfigSource | None, env: EnvSource, *overrides: str) -> Config:
@@ -75,8 +76,8 @@ def evaluate_all(
     seed: int,
     gif: str | os.PathLike[str] | None,
     progress: bool | None,
-) -> list[Evaluation]:
-    """Score each on the same episodes. The first is filmed."""
+) -> tuple[list[Evaluation], list[Constraint]]:
+    """Score each on the same episodes. The first is filmed. Also return the limits to judge by."""
     check_evaluation_memory(config)
     if gif is not None:
         with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
@@ -90,6 +91,7 @@ def evaluate_all(
         contextlib.closing(make_driver(config.env, env)) as driver,
         wait_display("evaluating", progress) as show,
     ):
+        config = with_info_kinds(config, driver.spec)
         measures = watched_measures(config, driver)
         # All are checked before the first is scored.
         for actor, weights in [_player(each, driver.spec, explore) for each in contestants]:
@@ -98,6 +100,10 @@ def evaluate_all(
             )
             own = weights, driver.parameters, evaluation_key(seed)
             scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
+        if not all(isinstance(each, Policy) for each in contestants):
+            driver.check_readings()
+    heard = set().union(*(each.heard for each in evaluators))
+    scores = [without_unheard(each, measures, heard) for each in scores]
     for doubt in doubts_of(evaluators):
         warnings.warn(doubt, stacklevel=3)
     if config.eval.warmup_steps and any(own.terminates for own in scores):
@@ -106,13 +112,13 @@ def evaluate_all(
             "earned: that setting is for tasks that never end",
             stacklevel=3,
         )
-    return scores
+    return scores, constraints_of(config)
 
 
 def _player(contestant: Contestant, spec: Spec, explore: Explore | None) -> tuple[Actor, PyTree]:
     if isinstance(contestant, Policy):
         agent = _agent_for(contestant, spec)
-        way = exploration_of(agent.architecture.constrained if explore is None else explore)
+        way = exploration_of(contestant._explore(explore))
         return PolicyActor(agent, way), contestant._weights
     if not callable(contestant):
         hint = ": use its policy()" * hasattr(contestant, "policy")
@@ -133,13 +139,7 @@ def _agent_for(policy: Policy, spec: Spec) -> Agent:
     for name, own in trained.items():
         if not spaces.interchangeable(own, given := getattr(spec, name)):
             raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
-    if difference := spaces.first_difference(agent.actions.space, spec.action_space, "action"):
-        warnings.warn(f"{difference}, but the policy keeps to the first", stacklevel=4)
-    if agent.architecture.masked and not spec.masked:
-        warnings.warn(
-            "the policy was trained with action masks, but this environment gives none",
-            stacklevel=4,
-        )
+    check_actions(agent.actions.space, agent.architecture, spec, "the policy", may_widen=True)
     if (team is None) != (agent.architecture.members is None):
         kinds = ("one agent", "a team") if team else ("a team", "one agent")
         raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")
@@ -168,7 +168,8 @@ class Comparison:
     `table` has a dict for each contestant, in the order given: its `name`, its `mean` with the
     `half_width` of the 95% interval, its `gain` on the first with the paired `gain_half_width`,
     and whether that gain is `within_noise`. `info`, `info_half_width`, `info_gain` and
-    `info_gain_half_width` hold the same by reported key, and `unmet` the constraints it breaks.
+    `info_gain_half_width` hold the same by reported key. `verdicts` has "met", "broken" or
+    "undecided" for each limited key, and `unmet` lists those that are not met.
     """
 
     measure: str
@@ -227,10 +228,11 @@ def compare(
     if measure not in (None, *MEASURES):
         raise ConfigError(f'measure must be "return" or "reward_rate", not {measure!r}')
     config = config_of(config, env)
-    scored = evaluate_all([*policies.values()], config, env, explore, seed, None, progress)
+    scored, constraints = evaluate_all(
+        [*policies.values()], config, env, explore, seed, None, progress
+    )
     scores = dict(zip(map(str, policies), scored, strict=True))
     measure = measure or ("return" if any(own.ended.any() for own in scored) else "reward_rate")
     for doubt in doubts_about_returns(scores) if measure == "return" else ():
         warnings.warn(doubt, stacklevel=2)
-    constraints = constraints_of(config)
     return Comparison(measure, paired_table(scores, measure, constraints), scores, constraints)

@@ -151,7 +151,7 @@ def _judge(config: Config, algorithm: Algorithm) -> Judge:
         actor = PolicyActor(algorithm.agent, "sample" if config.constraints else "greedy")
         limits = section.episodes, section.max_steps, algorithm.measures, section.warmup_steps
         evaluator = Evaluator(algorithm.driver, actor, *limits)
-    return Judge(evaluator, constraints_of(config))
+    return Judge(evaluator, constraints_of(config), algorithm.measures)
 
 
 def _schedule(config: Config, steps_per_iteration: int, done: int) -> Schedule:

@@ -4,6 +4,7 @@ import itertools
 import math
 
 import jax
+from gymnasium import Space
 from gymnasium.spaces import Box
 
 from jaxgae.config import Config
@@ -11,6 +12,7 @@ from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.models.agent import Agent
+from jaxgae.models.architecture import Architecture
 from jaxgae.training import resources
 
 MOST_CHOICES = 200_000
@@ -34,6 +36,25 @@ def check_spaces(spec: Spec) -> None:
         check_limit(parts, MOST_PARTS, f"parts of the {kind}", "join some into one array")
         remedy = "split a large Discrete into a MultiDiscrete, or make a count a Box"
         check_limit(choices, MOST_CHOICES, f"discrete choices of the {kind}", remedy)
+
+
+def check_actions(
+    trained: Space, architecture: Architecture, spec: Spec, subject: str, may_widen: bool = False
+) -> None:
+    """Refuse an environment in which trained weights would choose other or forbidden actions.
+
+    A policy that is only played keeps its own bounds, so the environment's `may_widen` them.
+    """
+    if difference := spaces.first_difference(trained, spec.action_space, "action", may_widen):
+        raise ConfigError(
+            f"{difference}, so the actions of {subject} do not fit: keep the first space, and "
+            "rescale or clip inside the environment"
+        )
+    if architecture.masked and masks.branch_sizes(trained) and not spec.masked:
+        raise ConfigError(
+            f"{subject} was trained with action masks, but this environment gives none: give "
+            "them again, or a mask that is all True if nothing is forbidden here"
+        )
 
 
 def check_warmup(config: Config, spec: Spec) -> None:

@@ -10,13 +10,19 @@ import jax
 import numpy as np
 
 from jaxgae.api.agents import make_agent
-from jaxgae.api.defaults import most_envs, with_measured_settings, with_sizes_and_rates
+from jaxgae.api.defaults import (
+    most_envs,
+    with_info_kinds,
+    with_measured_settings,
+    with_sizes_and_rates,
+)
 from jaxgae.api.environments import make_driver, make_shared_driver
 from jaxgae.api.limits import check_memory, check_spaces, check_warmup
 from jaxgae.api.parts import Parts
 from jaxgae.api.survey import Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
+from jaxgae.core import spaces
 from jaxgae.core.types import EnvParameters, MeasureKind
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.parameters import named_leaves, numeric_parameters, traceable
@@ -97,6 +103,9 @@ def make_plan(
     earlier = policies[0]._agent.architecture if policies else stored
     parameters = _env_parameters(configs, parts, driver)
     configs = [with_sizes_and_rates(config, parts, driver, earlier) for config in configs]
+    if stored is None:
+        spaces.check_resolution(driver.spec.action_space)
+        configs = [with_info_kinds(config, driver.spec) for config in configs]
     survey = Survey(configs[0], driver)
     configs = [
         with_measured_settings(config, parts, driver.spec, functools.partial(survey, values))
@@ -107,7 +116,7 @@ def make_plan(
     conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)
     setup = _setup(configs[0], parts, driver, conventions)
     learner, scalars = _learner(configs[0], parts, setup, driver), _hyperparameters(configs)
-    weights = [weights_for(setup.agent, policy) for policy in policies]
+    weights = [weights_for(setup.agent, driver.spec, policy) for policy in policies]
 
     def planned(kwargs: EnvParameters) -> Plan:
         starts = [

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgae.api.limits import check_actions
 from jaxgae.api.parts import KEYS, Parts
 from jaxgae.api.run_config import given_parts, runnable, stored_config
 from jaxgae.config import Config
@@ -107,9 +108,9 @@ def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Re
                 f"the checkpoint does not fit this run: its {kind} space is {old}, but the "
                 f"environment's is {new}"
             )
-        if difference := spaces.first_difference(old, new, kind):
-            if kind == "action":
-                raise ConfigError(f"{difference}, so the policy's actions would change")
+        if kind == "action":
+            check_actions(old, checkpoint.architecture, spec, "the run")
+        elif difference := spaces.first_difference(old, new, kind):
             _tell(difference)
     check_same_kinds(checkpoint.kinds, algorithm.agent, "the checkpoint")
     if checkpoint.step >= config.total_steps + max(
@@ -118,8 +119,6 @@ def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Re
         raise ConfigError(
             f"total_steps is {config.total_steps:,}, but the run is already at {checkpoint.step:,}"
         )
-    if checkpoint.architecture.masked and not spec.masked:
-        _tell("the run was trained with action masks, but this environment gives none")
     same_size = checkpoint.num_envs == config.env.num_envs
     episodes = same_size and algorithm.driver.compiled
 

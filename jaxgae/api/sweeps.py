@@ -326,24 +326,26 @@ def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str |
                 "half_width": half_width,
                 "scores": scores[by],
                 "failed_seeds": sum(map(bool, result.summary["failures"])),
-                "unmet_seeds": _unmet_seeds(result),
+                "unmet_seeds": _seeds_with(result, "met", False),
+                "broken_seeds": _seeds_with(result, "verdict", "broken"),
                 "folder": result.run_dir and result.run_dir.name,
             }
         )
 
-    def badness(index: int) -> tuple[int, int, float]:
+    def badness(index: int) -> tuple[int, int, int, float]:
         # A mean over the surviving seeds alone would flatter settings that diverge.
         row = table[index]
         loss = math.inf if row["mean"] is None else -row["mean"]
-        return row["failed_seeds"], row["unmet_seeds"], loss
+        return row["failed_seeds"], row["broken_seeds"], row["unmet_seeds"], loss
 
     order = sorted(range(len(table)), key=badness)
     return Sweep(by, [table[i] for i in order], [results[i] for i in order])
 
 
-def _unmet_seeds(result: Result) -> int:
-    verdicts = [own["met"] for own in result.summary.get("constraints", {}).values()]
-    return sum(False in seed for seed in zip(*verdicts, strict=True))
+def _seeds_with(result: Result, name: str, value: object) -> int:
+    """Count the seeds for which some constraint's summary has that value."""
+    verdicts = [own[name] for own in result.summary.get("constraints", {}).values()]
+    return sum(value in seed for seed in zip(*verdicts, strict=True))
 
 
 def _write(ranked: Sweep, path: Path) -> None:

@@ -7,12 +7,14 @@ import warnings
 import jax
 import numpy as np
 
+from jaxgae.api.limits import check_actions
 from jaxgae.api.parts import Parts
 from jaxgae.config import Config
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.programs import Program
 from jaxgae.core.records import misfit
+from jaxgae.core.spec import Spec
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.faults import raise_fault
 from jaxgae.learners.optimizer import Optimizer
@@ -61,7 +63,7 @@ def starting_policies(parts: Parts) -> list[Policy]:
         raise ConfigError(f"start_from: {error}") from None
 
 
-def weights_for(agent: Agent, policy: Policy) -> Weights:
+def weights_for(agent: Agent, spec: Spec, policy: Policy) -> Weights:
     """Return a policy's weights, if they mean the same to this agent."""
     theirs = policy._agent.fitted_to(agent.observation_space)
     check_same_kinds(kinds_of(theirs), agent, "start_from")
@@ -72,10 +74,7 @@ def weights_for(agent: Agent, policy: Policy) -> Weights:
     for name, (old, new) in pairs.items():
         if not spaces.interchangeable(old, new):
             raise ConfigError(f"start_from has the {name} {old}, but the environment has {new}")
-    if difference := spaces.first_difference(theirs.actions.space, agent.actions.space, "action"):
-        warnings.warn(
-            f"under start_from {difference}, so actions are stretched to fit", stacklevel=2
-        )
+    check_actions(theirs.actions.space, theirs.architecture, spec, "start_from")
     if theirs.encoder.layouts != agent.encoder.layouts:
         raise ConfigError(f"start_from was trained with network.images as {theirs.encoder.layouts}")
     for name in _SAME_FOR_ANY_MODEL + _SAME_FOR_OURS * (not agent.has_own_model):

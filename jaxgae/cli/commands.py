@@ -112,7 +112,6 @@ def evaluate(
 ) -> None:
     """Score every seed of a run on fresh episodes."""
     from jaxgae.api.evaluation import evaluate_all
-    from jaxgae.api.plan import constraints_of
     from jaxgae.api.run_config import stored_config
     from jaxgae.cli import contestants
     from jaxgae.evaluation.scores import summarize_scores
@@ -123,10 +122,12 @@ def evaluate(
         changes = contestants.evaluation_overrides(overrides or (), episodes)
         config = stored_config(RunFolder(run_dir).read_config(), *changes)
         good, failures = contestants.policies_of(run_dir, step)
-        scored = evaluate_all([*good.values()], config, None, _WAYS[explore], seed, gif, True)
+        scored, constraints = evaluate_all(
+            [*good.values()], config, None, _WAYS[explore], seed, gif, True
+        )
     scores = list(map(dict(zip(good, scored, strict=True)).get, range(len(failures))))
     seeds = range(config.seed, config.seed + len(failures))
-    limits = summarize_constraints(constraints_of(config), scores)
+    limits = summarize_constraints(constraints, scores)
     typer.echo(tables.seed_scores(seeds, summarize_scores(scores), failures, limits))
 
 

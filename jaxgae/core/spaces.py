@@ -14,6 +14,7 @@ Leaf: TypeAlias = Annotated[Any, "a Box, Discrete, MultiDiscrete or MultiBinary"
 
 # Test for these first: Dict and Tuple are abstract collections, which `isinstance` is slow on.
 _LEAF_SPACES = Box, Discrete, MultiDiscrete, MultiBinary
+_FEWEST_ACTIONS = 64
 
 
 class Joint(MultiDiscrete):
@@ -191,16 +192,32 @@ def interchangeable(first: Space, second: Space) -> bool:
     return bool(map_leaves(layout, first) == map_leaves(layout, second))
 
 
-def first_difference(old: Space, new: Space, whole: str) -> str | None:
+def first_difference(old: Space, new: Space, whole: str, may_widen: bool = False) -> str | None:
     """Say where two interchangeable spaces differ in bounds or in being whole, if they do."""
     for (name, first), (_, second) in zip(named_leaves(old), named_leaves(new), strict=True):
-        if isinstance(first, Box) and not all(
-            np.allclose(a.astype(float), b.astype(float), rtol=1e-6, atol=0)
-            and (a.dtype.kind == "f") == (b.dtype.kind == "f")
-            for a, b in ((first.low, second.low), (first.high, second.high))
-        ):
+        if not isinstance(first, Box):
+            continue
+        before, now = (np.array(bounds(box), float) for box in (first, second))
+        fits = np.allclose(before, before.clip(*now) if may_widen else now, rtol=1e-6, atol=0)
+        is_whole, stays_whole = (box.dtype.kind != "f" for box in (first, second))
+        if not (fits and (is_whole == stays_whole or (may_widen and is_whole))):
             return f"{part(name, whole)} had the space {first}, and now has {second}"
     return None
+
+
+def is_coarse(low: np.ndarray, high: np.ndarray, values: int) -> np.ndarray:
+    """Flag the intervals that have a width, but hold fewer than that many values of float32."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (low < high) & (high - low < values * np.spacing(np.float32(abs(high))))
+
+
+def check_resolution(actions: Space) -> None:
+    for name, leaf in named_leaves(actions):
+        if leaf.dtype == np.float64 and is_coarse(leaf.low, leaf.high, _FEWEST_ACTIONS).any():
+            raise ConfigError(
+                f"{part(name, 'action')} is computed in float32, which has few values inside "
+                f"{leaf}: start the space at 0, and let the environment add the offset"
+            )
 
 
 def to_json(space: Space) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from gymnasium import Space
 
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.roster import Roster
+from jaxgae.core.types import MeasureKind
 from jaxgae.estimators.decay import RewardAt
 
 
@@ -21,6 +22,7 @@ class Spec:
         masked: The environment gives action masks.
         fillers: The row after an episode's end is spent on a reset, and so is not real.
         info: The keys of `TimeStep.info`.
+        info_kinds: How those add up that the environment knows to be no plain amounts.
         max_episode_steps: The time limit, if one is known.
         reward_at: When in a step its reward is paid.
         critic_only: The keys of the observation that the environment keeps from the actor.
@@ -34,6 +36,7 @@ class Spec:
     masked: bool = False
     fillers: bool = False
     info: tuple[str, ...] = ()
+    info_kinds: tuple[tuple[str, MeasureKind], ...] = ()
     max_episode_steps: int | None = None
     reward_at: RewardAt = "start"
     critic_only: tuple[str, ...] = ()

@@ -7,6 +7,8 @@ from jaxgae.core.types import Flags, Info, Mask, Numbers, Observation
 
 # Under this key of `info`, a step that is made of several has their "info" and "duration".
 HELD = "held"
+# A compiled step cannot raise. It takes this duration if casting its observation changed a value.
+LOSSY_CAST = -(2.0**100)
 
 
 class TimeStep(Record):

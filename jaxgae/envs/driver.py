@@ -9,6 +9,7 @@ from typing import Self
 import jax
 import numpy as np
 
+from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
@@ -156,6 +157,17 @@ class Driver(abc.ABC):
     def expose_info(self, keys: Sequence[str] = (), summed: Sequence[str] = ()) -> None:
         """Fill `TimeStep.info` from now on."""
         return None
+
+    def check_readings(self, suspects: Sequence[str] = ()) -> None:
+        """Refuse observations whose differences so far were lost in float32.
+
+        JAX never has the exact values, so there the parts that are `suspects` are refused.
+        """
+        for name in suspects:
+            raise ConfigError(
+                f"{spaces.part(name)} is large and has hardly varied, so float32 loses its "
+                "differences: subtract a fixed offset in the environment"
+            )
 
     def rehearsal(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile, steps and resets leave the environments alone."""

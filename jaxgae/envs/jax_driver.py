@@ -22,13 +22,13 @@ from jaxgae.core.programs import (
 )
 from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
-from jaxgae.core.timestep import TimeStep
+from jaxgae.core.timestep import LOSSY_CAST, TimeStep
 from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree, Tree
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.members import roster_of
 from jaxgae.envs.parameters import is_count, numeric_parameters, traceable, with_parameters
 from jaxgae.envs.protocol import Env, declared, render
-from jaxgae.envs.validation import conformed, warn_of_casts
+from jaxgae.envs.validation import conformed, is_bytes
 from jaxgae.envs.wrappers import TimeLimit, with_time_limit
 from jaxgae.estimators.decay import RewardAt
 
@@ -90,7 +90,10 @@ class JaxDriver(Driver):
         self._dynamics = dynamics = traceable(numeric_parameters(env), self._traced)
         self.parameters = dynamics.parameters
         self.spec = dataclasses.replace(
-            self.spec, info=tuple(dynamics.timestep.info), roster=roster_of(env, self.spec)
+            self.spec,
+            info=tuple(dynamics.timestep.info),
+            info_kinds=tuple(declared(env).info_kinds.items()),
+            roster=roster_of(env, self.spec),
         )
         leaves = jax.tree.leaves((dynamics.state, dynamics.start))
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
@@ -134,6 +137,11 @@ class JaxDriver(Driver):
             state, seen = restarted()
         else:
             state, seen = jax.lax.cond(done.any(), restarted, lambda: (state, going_on))
+        duration = seen.pop("duration")
+        if any(is_bytes(leaf) for (leaf,) in spaces.leaves(self.spec.observation_space)):
+            # No rollout has a row for a reset, so the step before it takes the blame.
+            duration = jnp.where(duration == LOSSY_CAST, duration, timestep.duration)
+            timestep = timestep.replace(duration=duration)
         return state, timestep, TimeStep(**seen)
 
     def scan(self, step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
@@ -264,7 +272,6 @@ def _read_spec(env: Env, reward_at: RewardAt | None, critic_only: tuple[str, ...
 
     def given(key: Key) -> PyTree:
         start = _pair(env.reset(key))[1]
-        warn_of_casts(env.observation_space, start.observation)
         mask = masks.given_or_observed(start.action_mask, start.observation)
         found.append(masks.with_joints(env.action_space, mask, (members,) if members else ()))
         return tuple(None if field is None else () for field in (mask, start.deciding))
@@ -296,5 +303,5 @@ def _pair(result: PyTree) -> tuple[EnvState, TimeStep]:
 
 
 def _for_next_decision(timestep: TimeStep) -> dict[str, PyTree]:
-    names = "observation", "action_mask", "present", "deciding"
+    names = "observation", "action_mask", "present", "deciding", "duration"
     return {name: getattr(timestep, name) for name in names}

@@ -1,6 +1,7 @@
 """What a JAX environment must provide and what it may, and saying what an object lacks."""
 
 import inspect
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import gymnasium
@@ -8,7 +9,7 @@ from gymnasium import Space
 
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Action, EnvSource, EnvState, Key, Numbers
+from jaxgae.core.types import Action, EnvSource, EnvState, Key, MeasureKind, Numbers
 from jaxgae.estimators.decay import RewardAt
 
 _SPACES = "observation_space", "action_space"
@@ -30,6 +31,7 @@ class Env(Protocol):
     - `observation_spaces`, `action_spaces`: a team's spaces by member, in place of those three.
     - `member_roles`: members share a policy only if they have the same role.
     - `critic_only`: keys of a Dict observation that the actor never sees, unless the config says.
+    - `info_kinds`: by key of `info`, the kind of figure that a limit takes it for.
     - `reset_pool`: each rollout draws this many starts, and restarts its episodes from those.
     - `render(state)`: returns a picture [height, width, 3] of bytes. It is never compiled.
 
@@ -69,6 +71,7 @@ class Declared(NamedTuple):
     num_members: int | None = None
     critic_only: tuple[str, ...] = ()
     reset_pool: int = 0
+    info_kinds: Mapping[str, MeasureKind] = {}
 
 
 def declared(env: Env) -> Declared:

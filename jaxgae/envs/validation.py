@@ -1,19 +1,18 @@
 """From a TimeStep as a JAX environment wrote it to arrays of fixed shapes, or to a clear error."""
 
-import warnings
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from gymnasium import Space
 from gymnasium.spaces import Box
 from jax.typing import DTypeLike
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.records import select
 from jaxgae.core.spec import Spec
-from jaxgae.core.timestep import TimeStep
-from jaxgae.core.types import Info, Numbers, Observation
+from jaxgae.core.timestep import LOSSY_CAST, TimeStep
+from jaxgae.core.types import Info, Numbers
 
 _TEAM_HINTS = {
     "observation": "a team sets num_members, and gives one for each member",
@@ -24,7 +23,7 @@ _TEAM_HINTS = {
 
 
 def conformed(timestep: TimeStep, spec: Spec) -> TimeStep:
-    members = spec.member_shape
+    members, changed = spec.member_shape, []
 
     def leaf_array(leaf: spaces.Leaf, value: Numbers) -> jax.Array:
         dtype, array = spaces.observed_dtype(leaf), jnp.asarray(value)
@@ -32,21 +31,35 @@ def conformed(timestep: TimeStep, spec: Spec) -> TimeStep:
             # A fraction is no choice. Cutting it off would hide that from the search for strays.
             outside = spaces.categories(leaf)[1].min() - 1
             array = jnp.where(array == jnp.round(array), array, outside)
-        return _checked("observation", array, members + leaf.shape, dtype)
+        cast = _checked("observation", array, members + leaf.shape, dtype)
+        if is_bytes(leaf) and array.dtype not in (dtype, bool):
+            differs = cast.astype(jnp.float32) != array.astype(jnp.float32)
+            changed.append(differs.reshape(*members, -1).any(-1))
+        return cast
 
     mask = masks.given_or_observed(timestep.action_mask, timestep.observation)
     if (mask is not None) != spec.masked:
         raise ConfigError("reset and step must both give an action_mask, or neither")
     timestep = with_checked_payments(_with_team_fields(timestep, spec))
+    observation = spaces.map_leaves(leaf_array, spec.observation_space, timestep.observation)
+    duration = _checked("duration", timestep.duration, (), jnp.float32)
+    if changed:
+        # A terminal observation is never used.
+        is_lossy = select(timestep.present, jnp.stack(changed).any(0)).any()
+        duration = jnp.where(is_lossy & jnp.logical_not(timestep.terminated), LOSSY_CAST, duration)
     return timestep.replace(
-        observation=spaces.map_leaves(leaf_array, spec.observation_space, timestep.observation),
+        observation=observation,
         reward=_checked("reward", timestep.reward, members, jnp.float32),
-        duration=_checked("duration", timestep.duration, (), jnp.float32),
+        duration=duration,
         terminated=_checked("terminated", timestep.terminated, (), bool),
         truncated=_checked("truncated", timestep.truncated, (), bool),
         action_mask=masks.flatten(spec.action_space, mask, members, jnp) if spec.masked else None,
         info=info_arrays(timestep.info),
     )
+
+
+def is_bytes(leaf: spaces.Leaf) -> bool:
+    return isinstance(leaf, Box) and spaces.observed_dtype(leaf).itemsize == 1
 
 
 def with_checked_payments(timestep: TimeStep) -> TimeStep:
@@ -64,23 +77,6 @@ def with_checked_payments(timestep: TimeStep) -> TimeStep:
         reward_offsets=_broadcast("reward_offsets", offsets, shape),
         reward_spans=None if spans is None else _broadcast("reward_spans", spans, shape),
     )
-
-
-def warn_of_casts(space: Space, observation: Observation) -> None:
-    """A picture in [0, 1] would turn black."""
-    pairs = zip(spaces.named_leaves(space), spaces.leaves(space, observation), strict=True)
-    for (name, leaf), (_, value) in pairs:
-        dtype = spaces.observed_dtype(leaf)
-        if (
-            isinstance(leaf, Box)
-            and dtype.kind in "iu"
-            and jnp.issubdtype(jnp.asarray(value).dtype, jnp.floating)
-        ):
-            warnings.warn(
-                f"{spaces.part(name)} comes as floats, which are cut down to {dtype}: cast it in "
-                "the environment if that is meant, or else give its space a float dtype",
-                stacklevel=2,
-            )
 
 
 def info_arrays(info: Info | None) -> Info:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import gymnasium
@@ -15,7 +15,7 @@ from gymnasium import Space, spaces
 from jaxgae.core import masks
 from jaxgae.core.records import Record
 from jaxgae.core.timestep import HELD, TimeStep
-from jaxgae.core.types import Action, EnvState, Key, Numbers
+from jaxgae.core.types import Action, EnvState, Key, MeasureKind, Numbers
 from jaxgae.envs.parameters import Parameterised, is_count, static
 from jaxgae.envs.protocol import Env, declared, render
 from jaxgae.envs.validation import info_arrays, with_checked_payments
@@ -123,6 +123,11 @@ class _Hold(Parameterised):
     def reset_pool(self) -> int:
         """That of `env`."""
         return declared(self.env).reset_pool
+
+    @property
+    def info_kinds(self) -> Mapping[str, MeasureKind]:
+        """Those of `env`."""
+        return declared(self.env).info_kinds
 
     def _reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         state, first = with_time_limit(self.env).reset(key)

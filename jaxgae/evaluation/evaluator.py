@@ -1,5 +1,6 @@
 """Playing a policy or a rule on fresh episodes, through the same rollout as training."""
 
+import dataclasses
 from collections.abc import Callable, Collection
 from operator import itemgetter
 from pathlib import Path
@@ -102,7 +103,8 @@ class Evaluator:
     ) -> None:
         agent = actor.agent
         self.doubts: dict[str, None] = {}
-        self.heard: set[Measure] = set()
+        # A JAX environment's keys are checked when it is traced.
+        self.heard = set(measures.values() if driver.compiled else ())
         self._exactly, self._measures = bool(episodes), measures
         self._space, self._warmup_steps = agent.observation_space, warmup_steps
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
@@ -226,6 +228,13 @@ class Evaluator:
         if not any_ended:
             self.doubts[f"{measure.key!r} is a figure per episode, but no episode ended"] = None
         return Ratio(amounts, any_ended * ((reports > 0) | (measure.kind == "sum")).astype(float))
+
+
+def without_unheard(score: Evaluation, measures: Measures, heard: set[Measure]) -> Evaluation:
+    """A key that has never been reported may be misspelt, so its figures have no value."""
+    blank = Ratio(*np.zeros((2, len(score.returns))))
+    unknown = {name: blank for name, measure in measures.items() if measure not in heard}
+    return dataclasses.replace(score, figures=score.figures | unknown)
 
 
 def doubts_of(evaluators: Collection[Evaluator]) -> list[str]:

@@ -2,43 +2,61 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from jaxgae.evaluation.scores import Evaluation, Ratio, half_width, standard_error
-from jaxgae.learners.metrics import Constraint
+from jaxgae.learners.metrics import Constraint, Verdict
 from jaxgae.storage.folder import Row
 
 COLUMNS = "mean", "half_width", "gain", "gain_half_width"
 MEASURES = "return", "reward_rate"
 
 
-def keeps(constraint: Constraint, score: Evaluation) -> bool:
-    figure = score.figures[constraint.name]
-    return constraint.shortfall(figure.value, figure.half_width) == 0
+def verdicts_on(constraints: Sequence[Constraint], score: Evaluation) -> dict[str, Verdict]:
+    """Return each key's verdict. That of a range is the worse of its two sides'."""
+    found: dict[str, Verdict] = {}
+    for constraint in constraints:
+        key, figure = constraint.measure.key, score.figures[constraint.name]
+        verdict = constraint.verdict(figure.value, figure.half_width)
+        found[key] = max(verdict, found.get(key, "met"), key=get_args(Verdict).index)
+    return found
 
 
 def summarize_constraints(
     constraints: Sequence[Constraint], scores: Sequence[Evaluation | None]
 ) -> dict[str, dict[str, Any]]:
-    """Return each key's limits, and by seed its `value`, `half_width` and whether it is `met`."""
+    """Return each key's limits, and by seed its `value`, `half_width`, `verdict` and `met`."""
     summary: dict[str, dict[str, Any]] = {}
     for constraint in constraints:
         figures = [score and score.figures[constraint.name] for score in scores]
         sides = [other for other in constraints if other.name == constraint.name]
-        summary[constraint.measure.key] = {
+        key = constraint.measure.key
+        verdicts = [score and verdicts_on(sides, score)[key] for score in scores]
+        summary[key] = {
             **{own.side: own.limit for own in sides},
             "per": constraint.per,
             "value": [figure and figure.value for figure in figures],
             "half_width": [figure and figure.half_width for figure in figures],
-            "met": [score and all(keeps(own, score) for own in sides) for score in scores],
+            "verdict": verdicts,
+            "met": [verdict and verdict == "met" for verdict in verdicts],
         }
     return summary
 
 
-def describe_miss(constraint: Constraint, score: Evaluation) -> str:
-    value = score.figures[constraint.name].value
-    found = "could not be measured" if value is None else f"came to {value:.4g}"
-    return f"the constraint is not met: {constraint} {found}"
+def describe_misses(constraints: Sequence[Constraint], score: Evaluation) -> Iterator[str]:
+    for constraint in constraints:
+        figure = score.figures[constraint.name]
+        verdict = constraint.verdict(figure.value, figure.half_width)
+        if figure.value is None:
+            yield f"the constraint is undecided: {constraint} could not be measured"
+        elif verdict == "undecided":
+            found = f"{constraint} came to {figure.value:.4g}"
+            yield f"the constraint is undecided: {found}, within noise of it. Raise eval.episodes"
+        elif verdict == "broken":
+            yield (
+                f"the constraint is not met: {constraint} came to {figure.value:.4g}. It may be "
+                "out of reach, or need more steps"
+            )
 
 
 def as_row(score: Evaluation, episodic: bool) -> Row:
@@ -75,7 +93,8 @@ def paired_table(
         for column in COLUMNS:
             label = "info" if column == "mean" else f"info_{column}"
             row[label] = {key: own[column] for key, own in figures.items()}
-        row["unmet"] = [own.measure.key for own in constraints if not keeps(own, score)]
+        row["verdicts"] = verdicts_on(constraints, score)
+        row["unmet"] = [key for key, verdict in row["verdicts"].items() if verdict != "met"]
         table.append(row)
     return table
 

@@ -141,7 +141,9 @@ class Collector:
             pending = driver.send(position.env, choice.action, env_noise)
             return self._recorded(context, choice, *driver.receive(pending))
 
-        if len(shares := driver.staggered_shares()) > 1:
+        # Staggering also asks the actor about rows that are not due, which a memory would note.
+        remembers = isinstance(self.actor, RuleActor) and self.actor.rule.remembers
+        if not remembers and len(shares := driver.staggered_shares()) > 1:
             loop = functools.partial(self._staggered, driver, shares, given)
             position, rollout = driver.on_own_rows(loop, position, noise)
         else:

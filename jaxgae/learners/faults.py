@@ -12,7 +12,7 @@ from gymnasium.spaces import Box
 from jaxgae.core import collectives, spaces
 from jaxgae.core.errors import TrainingError
 from jaxgae.core.records import select
-from jaxgae.core.timestep import TimeStep
+from jaxgae.core.timestep import LOSSY_CAST, TimeStep
 from jaxgae.core.types import Flags, Observation, PerStep, PyTree
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent
@@ -28,6 +28,8 @@ FAULTS = (
     "is for tasks that never terminate: leave time.objective out",
     "reward_parts that do not add up to its reward",
     "reward_offsets or reward_spans that are negative or not finite",
+    "an observation with a fraction, or too large a number, for its space's dtype of one byte: "
+    "scale and cast it in the environment, or give the space a float dtype",
 )
 # No row is to blame for this one.
 DRIFT = 100
@@ -43,14 +45,16 @@ def first_fault(agent: Agent, rollout: Rollout, may_terminate: bool = True) -> F
     ended = timestep.terminated
     if agent.architecture.members and agent.architecture.critic == "own":
         ended = ended | _anywhere(context.present & ~timestep.present, shape)
+    lossy = timestep.duration == LOSSY_CAST
     found = (
         _not_finite(context.observation, shape)
         | (_not_finite(timestep.observation, shape) & ~timestep.terminated),
         _anywhere(nothing_allowed, shape),
         _not_finite((timestep.reward, timestep.reward_parts, timestep.group_reward), shape),
-        _not_finite(timestep.duration, shape) | (timestep.duration < 0),
+        _not_finite(timestep.duration, shape) | ((timestep.duration < 0) & ~lossy),
         ended & (not may_terminate),
-        *_bad_payments(timestep),
+        *(bad & ~lossy for bad in _bad_payments(timestep)),
+        lossy,
     )
     # One number orders the faults by step, then environment, then kind.
     extent = shape[0], shape[1] * collectives.devices(), len(FAULTS)
@@ -86,7 +90,7 @@ def raise_fault(fault: np.ndarray, steps_before: int, place: str) -> None:
 
 def _bad_payments(timestep: TimeStep) -> tuple[PerStep, ...]:
     if (parts := timestep.reward_parts) is None:
-        return ()
+        return (jnp.zeros_like(timestep.terminated),) * 2
     gap = jnp.abs(parts.sum(-1) - timestep.reward)
     times = jnp.stack(jax.tree.leaves((timestep.reward_offsets, timestep.reward_spans)))
     # A slot that pays nothing may be padding.
@@ -106,9 +110,13 @@ def _anywhere(flags: jax.Array, shape: tuple[int, ...]) -> PerStep:
 
 
 def first_stray(space: Space, rollout: Rollout) -> jax.Array:
-    """Return the index of the first leaf that lies outside its space where it counted, or -1."""
+    """Return the index of a leaf that lies outside its space where it counted, or -1.
+
+    That is the first discrete one if there is any, and otherwise the first Box.
+    """
     context, timestep = rollout.context, rollout.timestep
-    none = len(spaces.leaves(space))
+    count = len(spaces.leaves(space))
+    none = 2 * count
     # A terminal observation is never used, and is often the very step over a bound.
     used = select(timestep.present, ~jnp.zeros_like(context.first))
     used = select(context.real, select(~timestep.terminated, used))
@@ -116,13 +124,16 @@ def first_stray(space: Space, rollout: Rollout) -> jax.Array:
     first = collectives.least(
         jnp.minimum(before, _least_outside(space, timestep.observation, used, none))
     )
-    return jnp.where(first < none, first, -1).astype(jnp.int32)
+    return jnp.where(first < none, first % count, -1).astype(jnp.int32)
 
 
 def describe_stray(space: Space, index: int) -> str:
+    """A Box is encoded as well outside its bounds as inside. Any other leaf is refused."""
     name, leaf = spaces.named_leaves(space)[index]
-    effect = "" if isinstance(leaf, Box) else ", where all values look alike to the policy"
-    return f"{spaces.part(name)} lies outside its space, {leaf}{effect}"
+    text = f"{spaces.part(name)} lies outside its space, {leaf}"
+    if isinstance(leaf, Box):
+        return text
+    raise TrainingError(f"{text}, where all values look alike: widen the space, or make it a Box")
 
 
 def _least_outside(space: Space, seen: Observation, where: Flags, none: int) -> jax.Array:
@@ -139,7 +150,8 @@ def _least_outside(space: Space, seen: Observation, where: Flags, none: int) -> 
             batch = rows.shape[: rows.ndim - len(leaf.shape)]
             bounds = np.clip([low, high], info.min, info.max).astype(info.dtype)
             flat = rows.reshape(*batch, math.prod(leaf.shape))
-            groups.setdefault(rows.dtype, []).append((flat, *bounds, np.full(len(low), index)))
+            rank = index + none // 2 * isinstance(leaf, Box)
+            groups.setdefault(rows.dtype, []).append((flat, *bounds, np.full(len(low), rank)))
     least = jnp.int32(none)
     for group in groups.values():
         flat, *constants = zip(*group, strict=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ WEIGHT, COUNT = "_weight.", "_count."
 # A policy sits on its limit, and so is always a little to one side of it.
 _TOLERANCE = 0.05
 _UNITS = {"sum": "episode", "last": "episode", "mean": "decision"}
+
+Verdict: TypeAlias = Literal["met", "undecided", "broken"]
 
 
 def initial_totals(num_envs: int) -> Metrics:
@@ -227,12 +229,19 @@ class Constraint:
         """Return how far a value is on the wrong side of the limit."""
         return self.sign * (value - self.limit)
 
-    def shortfall(self, value: float | None, half_width: float | None = None) -> float:
-        """Return 0 if a measured value keeps the limit, and otherwise how badly it misses."""
+    def shortfall(self, value: float | None) -> float:
+        """Return 0 if a value keeps the limit, and otherwise how badly it misses."""
         if value is None:
             return float("inf")
-        kept = self.excess(value) <= max(_TOLERANCE * abs(self.limit), half_width or 0)
+        kept = self.excess(value) <= _TOLERANCE * abs(self.limit)
         return 0.0 if kept else self.excess(value) / (abs(self.limit) or 1)
+
+    def verdict(self, value: float | None, half_width: float | None) -> Verdict:
+        """A limit is met if all of an interval keeps it, and broken if none of it does."""
+        if value is None or half_width is None:
+            return "undecided"
+        misses = [self.shortfall(end) != 0 for end in (value - half_width, value + half_width)]
+        return "broken" if all(misses) else "undecided" if any(misses) else "met"
 
     def __str__(self) -> str:
         unit = "unit of time" if self.per == "time" else self.per

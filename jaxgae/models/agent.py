@@ -156,6 +156,10 @@ class Agent:
         return bool(jax.tree.leaves(jax.eval_shape(lambda: self.model.initial_memory(()))))
 
     @property
+    def needs_mask(self) -> bool:
+        return self.architecture.masked and self.actions.num_choices > 0
+
+    @property
     def rules_out_padding(self) -> bool:
         """Whether the model alone, and no mask, keeps the action off the padding of a set."""
         return self.architecture.choose_from is not None and not self.architecture.masked

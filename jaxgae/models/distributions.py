@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -23,7 +22,6 @@ FORBIDDEN = -1e30
 _IMITATED_CHANCE = 0.05
 # Bounds such as finfo.max are a common way to write "none".
 _UNBOUNDED = 1e18
-_FEWEST_STEPS = 64
 # Gauss-Hermite quadrature: the entropy of a squashed Gaussian has no closed form.
 _NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.hermite_e.hermegauss(16))
 # No raw sample is squashed onto a bound.
@@ -285,8 +283,6 @@ class Intervals:
             centre = np.where(one_sided, bound + np.where(self.has_low, radius, -radius), centre)
             if self._whole:
                 low, high, centre = self._counted_from_middle(box, low, high, centre)
-            else:
-                _warn_if_coarse(box, centre[self.free], radius[self.free])
             low, high = _float32_inside(low, high)
         self.low, self.high, self.centre, self.radius = np.array(
             [low, high, centre, radius], np.float32
@@ -339,18 +335,6 @@ def _float32_inside(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.n
     inner_high = np.where(most > high, np.nextafter(most, np.float32(-np.inf)), most)
     fits = inner_low <= inner_high
     return np.where(fits, inner_low, least), np.where(fits, inner_high, most)
-
-
-def _warn_if_coarse(box: Box, centre: np.ndarray, radius: np.ndarray) -> None:
-    if (
-        box.dtype == np.float64
-        and (2 * radius < _FEWEST_STEPS * np.spacing(np.float32(abs(centre)))).any()
-    ):
-        warnings.warn(
-            f"actions are computed in float32, which has few values inside {box}: let the "
-            "environment add the offset",
-            stacklevel=2,
-        )
 
 
 def _over_last_axis(reduce: Callable, combine: Callable, array: jax.Array) -> jax.Array:

@@ -134,19 +134,15 @@ class Encoder:
             rows = statistics.without_outliers(rows, where)
         return statistics.update(rows, where)
 
-    def warn_if_coarse(self, statistics: Moments | None) -> None:
-        """Name a part so large that float32 skips whole numbers, if it has hardly varied."""
+    def coarse_parts(self, statistics: Moments | None) -> list[str]:
+        """Name the parts that float32 rounds, and that are large and have hardly varied."""
         if statistics is None:
-            return
+            return []
         size, spread = np.abs(statistics.mean), np.sqrt(np.asarray(statistics.variance))
-        names = compress((name for name, _ in spaces.named_leaves(self._space)), self._measured)
         coarse = (size > 2**24) & (spread < _FEWEST_VALUES * np.spacing(size))
-        for name in dict.fromkeys(np.repeat([*names], self._sizes)[coarse].tolist()):
-            warnings.warn(
-                f"{spaces.part(name)} is large and has hardly varied, so float32 may have lost its "
-                "differences: subtract a fixed offset in the environment",
-                stacklevel=2,
-            )
+        leaves = compress(spaces.named_leaves(self._space), self._measured)
+        each = zip(leaves, np.split(coarse, np.cumsum(self._sizes)[:-1]), strict=True)
+        return [name for (name, leaf), flags in each if flags.any() and leaf.dtype != np.float32]
 
     def real_rows(self, seen: Observation) -> tuple[Flags, ...]:
         """There are no sets here, and so no rows."""
@@ -213,9 +209,9 @@ class Encoders(abc.ABC):
             for name, encoder in self._encoders.items()
         }
 
-    def warn_if_coarse(self, statistics: Statistics) -> None:
-        for name, encoder in self._encoders.items():
-            encoder.warn_if_coarse(statistics[name])
+    def coarse_parts(self, statistics: Statistics) -> list[str]:
+        each = self._encoders.items()
+        return [part for name, encoder in each for part in encoder.coarse_parts(statistics[name])]
 
     @abc.abstractmethod
     def _part(self, name: str, seen: Observation, where: Flags) -> tuple[Observation, Flags]:

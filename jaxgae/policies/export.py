@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import export
 
-from jaxgae.core import spaces
+from jaxgae.core import masks, spaces
 from jaxgae.core.records import select
 from jaxgae.core.types import Action, Memory, Numbers, Observation, PyTree
 from jaxgae.models.agent import Agent
@@ -17,7 +17,7 @@ Shapes = dict[str, jax.ShapeDtypeStruct]
 
 
 def one_row(
-    act: Act, agent: Agent, masked: bool, **randomness: PyTree
+    act: Act, agent: Agent, masked: bool | None, **randomness: PyTree
 ) -> tuple[Callable[..., PyTree], Observation, Shapes]:
     """Return `act` for one row, with its memory as one vector, and the shapes that it takes.
 
@@ -28,6 +28,8 @@ def one_row(
     observation = spaces.map_leaves(
         lambda leaf: shaped(leaf.shape, spaces.observed_dtype(leaf)), agent.actor_space
     )
+    if masked is None:
+        masked = agent.needs_mask and masks.given_or_observed(None, observation) is None
     inputs = {"action_mask": shaped((agent.actions.num_choices,), bool)} if masked else {}
     if architecture.own_clocks:
         inputs["deciding"] = shaped((), bool)
@@ -49,7 +51,9 @@ def one_row(
     return act_once, observation, inputs
 
 
-def export_policy(act: Act, agent: Agent, explore: bool | str, masked: bool) -> export.Exported:
+def export_policy(
+    act: Act, agent: Agent, explore: bool | str, masked: bool | None
+) -> export.Exported:
     def act_with_bits(*arguments: PyTree, key: Numbers = None, **given: Numbers) -> PyTree:
         key = None if key is None else jax.random.wrap_key_data(key, impl="threefry2x32")
         return act(*arguments, explore=explore, key=key, **given)

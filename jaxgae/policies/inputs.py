@@ -4,9 +4,7 @@ A deployed policy pays for the Python here at every decision. So `Reader` only m
 checks their values, and all that depends on shapes alone waits for `context_of`, which is compiled.
 """
 
-import inspect
 import math
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -124,10 +122,10 @@ class Reader:
         self, mask: Mask, observation: Observation, batch: Batch, deciding: Flags
     ) -> FlatMask:
         actions, mask = self._agent.actions, masks.given_or_observed(mask, observation)
-        if mask is None and self._agent.architecture.masked:
-            warn_caller(
-                "this policy was trained with action masks, so without action_mask= it may choose "
-                "what is forbidden. (An export takes a mask only with masked=True.)"
+        if mask is None and self._agent.needs_mask:
+            raise ValueError(
+                "this policy was trained with action masks, and without one it may choose what is "
+                "forbidden: pass action_mask=, and export it without masked=False"
             )
         if mask is None or not actions.num_choices:
             return None
@@ -170,7 +168,7 @@ class _Part:
         elif self.dtype.itemsize == 1 and not (
             rows.dtype == self.dtype or _all(rows == rows.astype(self.dtype))
         ):
-            warn_caller(
+            raise ValueError(
                 f"{self._name} is changed by the cast to its space's {self.dtype}: "
                 f"give it as the environment does, inside {self._leaf}"
             )
@@ -307,14 +305,6 @@ def context_of(agent: Agent, given: Given) -> tuple[Batch, Context]:
         present=present,
         deciding=deciding,
     ).blanked()
-
-
-def warn_caller(message: str) -> None:
-    """Warn at the first line outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def _check_memory(memory: Memory, batch: Batch, arrays: int) -> None:

@@ -6,6 +6,7 @@ call, so policies that compute alike use the same programs.
 
 import functools
 import os
+import secrets
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Literal
@@ -46,7 +47,6 @@ from jaxgae.policies.inputs import (
     Reader,
     context_of,
     row_counts,
-    warn_caller,
 )
 from jaxgae.policies.onnx.export import as_onnx
 
@@ -58,8 +58,8 @@ _PROGRAMS: weakref.WeakKeyDictionary[Agent, dict[tuple, Program]] = weakref.Weak
 class Policy:
     """Acts on raw observations, one or any batch, with the normalisation that training ended on.
 
-    The methods are pure, so they also work under `jax.jit` and `jax.vmap`. `memory` is None at the
-    start of an episode, and afterwards what the last `act` returned.
+    The methods also work under `jax.jit` and `jax.vmap`. `memory` is None at the start of an
+    episode, and afterwards what the last `act` returned.
 
     For a team the last batch axis is the members', and `present` and `deciding` have the batch's
     shape. A member that is not deciding repeats its action and keeps its memory.
@@ -141,18 +141,22 @@ class Policy:
         memory: Memory = None,
         *,
         action_mask: Mask = None,
-        explore: Explore = False,
+        explore: Explore | None = None,
         key: Key | None = None,
         previous_reward: Numbers = None,
         previous_duration: Numbers = None,
         present: Flags = None,
         deciding: Flags = None,
     ) -> tuple[Action, Memory]:
-        """Return `(action, memory)`: greedy, or with a key sampled (True) or uniform ("random")."""
+        """Return `(action, memory)`: greedy (False), or with a key sampled (True) or "random".
+
+        By default a policy acts as it was scored. That is greedily, unless it was trained under
+        constraints: then it samples, and without a key it draws fresh random numbers.
+        """
         arguments = Arguments(
             observation, memory, action_mask, previous_reward, previous_duration, present, deciding
         )
-        action, _, memory = self._choose(arguments, self._exploration(explore), key)
+        action, _, memory = self._choose(arguments, explore, key)
         return action, memory
 
     def choose(
@@ -161,7 +165,7 @@ class Policy:
         memory: Memory = None,
         *,
         action_mask: Mask = None,
-        explore: Explore = False,
+        explore: Explore | None = None,
         key: Key | None = None,
         previous_reward: Numbers = None,
         previous_duration: Numbers = None,
@@ -172,9 +176,7 @@ class Policy:
         arguments = Arguments(
             observation, memory, action_mask, previous_reward, previous_duration, present, deciding
         )
-        action, log_prob, memory = self._choose(
-            arguments, self._exploration(explore), key, scored=True
-        )
+        action, log_prob, memory = self._choose(arguments, explore, key, scored=True)
         return Choice(action=action, log_prob=log_prob, memory=memory)
 
     def probabilities(
@@ -242,16 +244,20 @@ class Policy:
         return Policy(self._agent.with_rows(tuple(counts)), self._weights)
 
     def export(
-        self, *, explore: Explore = False, masked: bool = False, member: str | int | None = None
+        self,
+        *,
+        explore: Explore | None = None,
+        masked: bool | None = None,
+        member: str | int | None = None,
     ) -> jax.export.Exported:
         """Return `act` for a batch of any size, as a program that runs without this package.
 
-        Its `serialize()` gives bytes for `jax.export.deserialize`. With `masked` it takes a flat
-        `action_mask`. docs/policies.md lists its arguments. A team with several kinds needs
-        `member`, and gives the policy of that member's kind.
+        Its `serialize()` gives bytes for `jax.export.deserialize`. It takes a flat `action_mask` if
+        `masked`, which by default is as the policy was trained, and a `key` if it explores.
+        docs/policies.md lists its arguments. A team with several kinds needs `member`, and gives
+        the policy of that member's kind.
         """
-        exploration_of(explore)
-        policy = self._of(member)
+        policy, explore = self._of(member), self._explore(explore)
         return export_policy(policy.act, policy._agent, explore, masked)
 
     def to_onnx(
@@ -259,17 +265,16 @@ class Policy:
         path: str | os.PathLike[str],
         *,
         masked: bool | None = None,
-        explore: Explore = False,
+        explore: Explore | None = None,
         member: str | int | None = None,
     ) -> None:
         """Write `act` for a batch of any size as an ONNX file. It needs the extra `onnx`.
 
-        The file takes "observation" and gives "action". It takes "action_mask" if `masked`, which
-        by default is as the policy was trained. With `explore` it draws its own random numbers.
-        docs/policies.md lists the other inputs. `member` is as in `export`.
+        The file takes "observation" and gives "action". If it explores, it draws its own random
+        numbers. docs/policies.md lists the other inputs. The arguments are as in `export`.
         """
-        policy = self._of(member)
-        act = functools.partial(policy._act_on_noise, self._exploration(explore))
+        policy, explore = self._of(member), self._explore(explore)
+        act = functools.partial(policy._act_on_noise, explore)
         files.write_bytes(path, as_onnx(act, policy._agent, bool(explore), masked))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -310,33 +315,37 @@ class Policy:
             self._readers[agent] = Reader(agent)
         return agent, self._readers[agent](arguments, chooses), members
 
-    def _exploration(self, explore: Explore) -> Exploration:
-        if not explore and self._agent.architecture.constrained:
-            warn_caller(
-                "this policy was trained under constraints, which its greedy actions may break: "
-                "pass explore=True to sample, as it was scored"
-            )
-        return exploration_of(explore)
+    def _explore(self, explore: Explore | None) -> Explore:
+        """Only the sampled actions of a constrained policy keep its limits."""
+        return self._agent.architecture.constrained if explore is None else explore
 
     def _act_on_noise(
-        self, exploration: Exploration, *arguments: PyTree, noise: Noise, **given: Numbers
+        self, explore: Explore, *arguments: PyTree, noise: Noise, **given: Numbers
     ) -> tuple[Action, Memory]:
-        action, _, memory = self._choose(Arguments(*arguments, **given), exploration, None, noise)
+        action, _, memory = self._choose(Arguments(*arguments, **given), explore, None, noise)
         return action, memory
 
     def _choose(
         self,
         arguments: Arguments,
-        exploration: Exploration,
+        explore: Explore | None,
         key: Key | None,
         noise: Noise = None,
         scored: bool = False,
     ) -> tuple[Action, Numbers, Memory]:
+        exploration, seed = exploration_of(self._explore(explore)), None
         if exploration != "greedy" and key is None and noise is None:
-            raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
+            if explore is not None:
+                raise ValueError("exploring needs a key, such as key=jax.random.key(0)")
+            seed = np.uint32(secrets.randbits(32))
         agent, given, members = self._read(arguments, chooses=True)
         choose = _program(agent, _choice, exploration, scored)
-        parts, log_prob, memory = choose(self._placed, given, key, noise)
+        parts, log_prob, memory = choose(self._placed, given, key, seed, noise)
+        if seed is not None and is_traced(parts):  # Every call would repeat this one draw.
+            raise ValueError(
+                "this policy was trained under constraints, and so samples: under jit or vmap, "
+                "pass it key="
+            )
         action = spaces.map_leaves(functools.partial(_take, parts), agent.actions.space)
         if members:
             return members.unstacked(action), members.unstacked(log_prob, by_entry=False), memory
@@ -398,10 +407,12 @@ def _choice(
     placed: _Placed,
     given: Given,
     key: Key | None,
+    seed: Numbers,
     noise: Noise,
 ) -> tuple[list[jax.Array], Numbers, Memory]:
     """Return the action's parts, its log-probability if `scored`, and the memory."""
     batch, context = context_of(agent, given)
+    key = key if seed is None else jax.random.key(seed)
     # An ONNX graph draws its noise itself, and has no key.
     noise = noise if key is None else agent.actions.noise(key, context.first.shape)
     choice = agent.decide(placed.weights, context, noise, exploration)

@@ -1,5 +1,6 @@
 """A user's plain function for one decision, applied to batches of them and checked."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -16,6 +17,7 @@ from jaxgae.core.roster import Roster, taken
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, FlatMask, Numbers, Observation
 from jaxgae.models.agent import Context
+from jaxgae.policies.rule_memory import RuleMemory
 
 RuleFunction: TypeAlias = Callable[[Observation, FlatMask], Action]
 
@@ -35,15 +37,20 @@ class Rule:
         self._sizes = masks.branch_sizes(action_space)
         is_jitted = isinstance(function, jax.stages.Wrapped)
         self._batched = Program(jax.vmap(function), None) if is_jitted else None
+        self._memory = None if is_jitted else RuleMemory(function, self._name)
+        self.remembers = bool(self._memory and self._memory.places)
         self._by_entry = {}
         if roster and not roster.alike:
             for entry, places in roster.entries.items():
                 self._by_entry[entry] = Rule(function, roster.action_spaces[places[0]])
 
-    def __call__(self, context: Context) -> Action:
-        """Return an action for each context. Where none is decided, it is any that is valid."""
+    def __call__(self, context: Context, steps: int = 1) -> Action:
+        """Return an action for each context. Where none is decided, it is any that is valid.
+
+        The contexts are of one step, or have a first axis of `steps`.
+        """
         if self._roster and self._by_entry:
-            return self._for_unlike(self._roster, context)
+            return self._for_unlike(self._roster, context, steps)
         batch = context.first.shape
         count = math.prod(batch)
         observation, mask, decided = jax.tree.map(
@@ -52,15 +59,18 @@ class Rule:
         )
         if mask is None and self._sizes:
             mask = np.ones((count, sum(self._sizes)), bool)
+        turns = None
+        if self.remembers:
+            turns = np.column_stack([np.arange(count) % (count // steps), np.ravel(context.first)])
         if decided is None:
-            action = self._checked(observation, mask)
+            action = self._checked(observation, mask, turns)
         else:
             action = masks.first_allowed(self._space, mask, (count,))
             # A jitted rule gets every row, or it would compile for each number of them.
             rows = np.where(decided, np.arange(count), decided.argmax())
             rows = rows if self._batched else np.flatnonzero(decided)
             if decided.any():
-                chosen = self._checked(*jax.tree.map(lambda x: x[rows], (observation, mask)))
+                chosen = self._checked(*jax.tree.map(lambda x: x[rows], (observation, mask, turns)))
                 for _, every, part in spaces.leaves(self._space, action, chosen):
                     every[rows] = part
 
@@ -71,7 +81,7 @@ class Rule:
 
         return spaces.map_leaves(shaped, self._space, action)
 
-    def _for_unlike(self, roster: Roster, context: Context) -> Action:
+    def _for_unlike(self, roster: Roster, context: Context, steps: int) -> Action:
         """Ask each member in its own spaces."""
         context = jax.device_get(context.replace(memory=None, previous={}))
         action, mask = (
@@ -86,13 +96,17 @@ class Rule:
                 observation=context.observation[entry],
                 action_mask=mask[..., choices] if is_masked else None,
             )
-            chosen = self._by_entry[entry](taken(view, places, axis))
+            chosen = self._by_entry[entry](taken(view, places, axis), steps)
             for every, part in zip(*map(jax.tree.leaves, (action[entry], chosen)), strict=True):
                 every[(slice(None),) * axis + (np.array(places),)] = part
         return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
 
-    def _checked(self, observation: Observation, mask: FlatMask) -> Action:
+    def _checked(self, observation: Observation, mask: FlatMask, turns: Numbers) -> Action:
+        """`turns` has each row's lane and whether it starts an episode, if the rule remembers."""
         columns, tree = jax.tree.flatten(observation)
+        calls: list[Callable] = [self._function] * len(columns[0])
+        if self._memory and turns is not None:
+            calls = [functools.partial(self._memory, *turn) for turn in turns.tolist()]
         with blamed(self._name, _FORM):
             if self._batched:
                 answers = self._batched(observation, mask)
@@ -101,8 +115,8 @@ class Rule:
                 rows = zip(*map(np.copy, columns), strict=True)
                 each = [None] * len(columns[0]) if mask is None else mask.copy()
                 answers = [
-                    self._function(jax.tree.unflatten(tree, row), allowed)
-                    for row, allowed in zip(rows, each, strict=True)
+                    call(jax.tree.unflatten(tree, row), allowed)
+                    for call, row, allowed in zip(calls, rows, each, strict=True)
                 ]
         try:
             return self._valid(answers, mask, len(columns[0]))
@@ -155,6 +169,7 @@ class Rule:
 
 
 def rule_for(function: RuleFunction, spec: Spec) -> Rule:
+    spaces.check_resolution(spec.action_space)
     return Rule(function, spec.action_space, spec.roster)
 
 

@@ -212,6 +212,7 @@ class JobShop(Parameterised):
     delay: float = 0.3
 
     columns: ClassVar[tuple[str, ...]] = COLUMNS
+    info_kinds: ClassVar[dict[str, str]] = {"makespan": "last"}
 
     def __post_init__(self) -> None:
         self._check_count("num_jobs", optional=True)

@@ -158,6 +158,11 @@ class QueueingNetwork(Parameterised):
         return spaces.MultiDiscrete(self._layout.sizes)
 
     @property
+    def info_kinds(self) -> dict[str, str]:
+        """The numbers of jobs in its info are levels."""
+        return dict.fromkeys(["jobs", *numbered("queue", self.stations)], "time_mean")
+
+    @property
     def load(self) -> float:
         """The share of its time that the busiest station must work, with work shared at best."""
         onward = np.eye(len(self.stations)) - np.asarray(self.routing, float).T

@@ -6,6 +6,8 @@ from typing import Any
 from jaxgae.evaluation.scores import half_width, mean_and_half_width
 
 _SCORES, _SIDES = ("return", "reward_rate"), ("at_least", "at_most")
+_VERDICTS = {"met": "met", "undecided": "undecided", "broken": "NOT met"}
+_MISSES = {"broken": "breaks the limit on", "undecided": "may break the limit on"}
 
 
 def interval(mean: float | None, spread: float | None, sign: str = "") -> str:
@@ -59,7 +61,7 @@ def seed_scores(
                 f"{side.replace('_', ' ')} {limit[side]:g}" for side in _SIDES if side in limit
             ]
             found = interval(limit["value"][index], limit["half_width"][index])
-            verdict = "met" if limit["met"][index] else "NOT met"
+            verdict = _VERDICTS[limit["verdict"][index]]
             lines.append(
                 f"  {key} {' and '.join(bounds)} per {limit['per']}: {verdict}, at {found}"
             )
@@ -74,7 +76,11 @@ def ranking(ranked_by: str, table: list[dict[str, Any]]) -> str:
     keys = list(dict.fromkeys(key for row in table for key in row["settings"]))
     lines = [["folder", *keys, ranked_by, ""]]
     for row in table:
-        faults = {"failed": row["failed_seeds"], "missed a constraint": row["unmet_seeds"]}
+        faults = {
+            "failed": row["failed_seeds"],
+            "missed a constraint": row["broken_seeds"],
+            "left a constraint undecided": row["unmet_seeds"] - row["broken_seeds"],
+        }
         note = ", ".join(f"{count} seed(s) {fault}" for fault, count in faults.items() if count)
         values = [str(row["settings"].get(key, "")) for key in keys]
         lines.append([row["folder"], *values, interval(row["mean"], row["half_width"]), note])
@@ -100,7 +106,7 @@ def comparison(
         gain = [interval(row["gain"], row["gain_half_width"], "+"), verdict] if index else ["", ""]
         figures = [interval(row["info"][key], row["info_half_width"][key]) for key in keys]
         figures += [interval(values[index], None) for values in limited.values()]
-        unmet = f"breaks the limit on {', '.join(row['unmet'])}" if row["unmet"] else ""
+        unmet = ", ".join(f"{_MISSES[row['verdicts'][key]]} {key}" for key in row["unmet"])
         lines.append(
             [row["name"], interval(row["mean"], row["half_width"]), *gain, *figures, unmet]
         )

@@ -49,6 +49,9 @@ class Journal:
     def has_unsaved_best(self) -> bool:
         return any(own.step > self.saved_step for own in self.best.values())
 
+    def has_value(self, name: str) -> bool:
+        return any(row.get(name) is not None for row in self.rows)
+
     def log(self, step: int, chunks: dict[int, Row], seconds: float, speed: float) -> list[Row]:
         """Add a row for each seed that has a summarised chunk in `chunks`, by slot."""
         timing = {"wall_time": self.seconds + seconds, "steps_per_second": speed}

@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
-from jaxgae.evaluation.evaluator import Evaluator, evaluation_key
+from jaxgae.evaluation.evaluator import Evaluator, evaluation_key, without_unheard
 from jaxgae.evaluation.scores import Evaluation, summarize_scores
 from jaxgae.evaluation.verdicts import (
     as_row,
-    describe_miss,
+    describe_misses,
     is_better,
-    keeps,
     summarize_constraints,
 )
-from jaxgae.learners.metrics import Constraint
+from jaxgae.learners.metrics import Constraint, Measures
 from jaxgae.models.agent import Weights
 from jaxgae.reports.logs import describe_trend
 from jaxgae.storage.folder import Row
@@ -36,6 +35,7 @@ class Judge:
 
     evaluator: Evaluator | None
     constraints: Sequence[Constraint]
+    measures: Measures
 
     def __post_init__(self) -> None:
         self._last: dict[tuple[int, int], Evaluation] = {}
@@ -101,13 +101,8 @@ class Judge:
             return error
         if best:
             self._best[place] = last
-        for constraint in self.constraints:
-            if not keeps(constraint, self._last[place]):
-                warnings.warn(
-                    f"with seed {seed}, {describe_miss(constraint, self._last[place])}. It may be "
-                    "out of reach, or need more steps",
-                    stacklevel=2,
-                )
+        for miss in describe_misses(self.constraints, self._last[place]):
+            warnings.warn(f"with seed {seed}, {miss}", stacklevel=2)
         return None
 
     def trend(self, journal: Journal, seed: int) -> str:
@@ -133,7 +128,8 @@ class Judge:
         self, journal: Journal, seed: int, weights: Weights, occasion: Occasion, show: Callable
     ) -> Evaluation:
         assert self.evaluator
-        if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is not None:
-            return score
-        key = evaluation_key(seed, occasion == "periodic")
-        return self.evaluator(weights, journal.starts[0].env_parameters, key, show)
+        self.evaluator.heard |= {x for name, x in self.measures.items() if journal.has_value(name)}
+        if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is None:
+            key = evaluation_key(seed, occasion == "periodic")
+            score = self.evaluator(weights, journal.starts[0].env_parameters, key, show)
+        return without_unheard(score, self.measures, self.evaluator.heard)

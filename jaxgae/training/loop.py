@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
+from jaxgae.evaluation.evaluator import doubts_of
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.faults import describe_stray, raise_fault
 from jaxgae.learners.metrics import COUNT, describe_unreported
@@ -140,7 +141,7 @@ class Run:
                     *own, lambda x, done=done: show((done + x) / len(alive))
                 ):
                     errors[slot] = error
-        self._adviser.tell(self._judge.evaluator.doubts if self._judge.evaluator else ())
+        self._adviser.tell(doubts_of([self._judge.evaluator] if self._judge.evaluator else ()))
         self._fail(errors)
 
     def _loop(self, callbacks: Callbacks, show: Callable, interrupts: Interrupts) -> None:
@@ -176,9 +177,9 @@ class Run:
             states = self._runner.merge(good, states, self._readable)
             readable = self._runner.readable(states)
         if not self._done and chunks:
-            self._algorithm.agent.encoder.warn_if_coarse(
-                seed_state(readable.statistics, min(chunks))
-            )
+            statistics = seed_state(readable.statistics, min(chunks))
+            suspects = self._algorithm.agent.encoder.coarse_parts(statistics)
+            self._algorithm.driver.check_readings(suspects)
         steps = iterations * self._algorithm.steps_per_iteration
         step, speed = self._steps + steps, steps * len(alive) / seconds
         rows = []
@@ -224,11 +225,15 @@ class Run:
                 if isinstance(log, TrainingError):
                     raise log
                 check_chunk(log, self._algorithm.learner.must_be_finite, seed, self._done, shape)
+                self._adviser.on_chunk(log)
             except TrainingError as error:
                 errors[slot] = error
                 continue
             chunks[slot] = summarize(log)
-            self._adviser.on_chunk(log)
+            # A key that has never been reported may be misspelt, so it does not count as 0.
+            for name in () if self._algorithm.driver.compiled else self._algorithm.measures:
+                if not (log[COUNT + name].any() or chunks[slot][name] or journal.has_value(name)):
+                    chunks[slot][name] = None
             if not self._done and slot == journal.slots[0]:
                 self._adviser.on_first_chunk(log, self._starts[slot])
         return chunks, errors

@@ -75,7 +75,7 @@ def test_only_the_first_calls_compile(compilations):
     ],
     ids=["simulator", "constraints", "part"],
 )
-@pytest.mark.filterwarnings("ignore:.*the constraint is not met")
+@pytest.mark.filterwarnings("ignore:.*the constraint is")
 def test_a_second_run_of_any_kind_compiles_nothing(config, parts, compilations):
     jaxgae.train(tiny(config), **parts)
     compilations.clear()

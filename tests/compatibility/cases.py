@@ -252,7 +252,7 @@ def behaviour(policy, case):
     for step in range(case.steps):
         observation, mask, given = case.show(step)
         _note(found, "value", policy.value(observation, memory, **given))
-        action, memory = policy.act(observation, memory, action_mask=mask, **given)
+        action, memory = policy.act(observation, memory, action_mask=mask, explore=False, **given)
         # Nothing is promised of an absent member's action.
         _note(found, "greedy action", action, given.get("present", ...))
     return found
@@ -261,7 +261,7 @@ def behaviour(policy, case):
 def draws(policy, case, count):
     """Return [count, n] what a policy samples at its second step, the squares and the log_prob."""
     observation, mask, given = case.show(0)
-    _, memory = policy.act(observation, action_mask=mask, **given)
+    _, memory = policy.act(observation, action_mask=mask, explore=False, **given)
     observation, mask, given = case.show(1)
 
     def draw(key):

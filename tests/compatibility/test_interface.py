@@ -68,6 +68,6 @@ def behaviour(policy):
     for _ in range(2):
         previous = {"previous_reward": 0.5, "previous_duration": 1.5}
         value = policy.value(observation, memory, **previous)
-        action, memory = policy.act(observation, memory, **previous)
+        action, memory = policy.act(observation, memory, action_mask=[True] * 5, **previous)
         numbers.append([float(value), *action["branches"].tolist(), *action["force"].tolist()])
     return numbers

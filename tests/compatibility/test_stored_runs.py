@@ -67,7 +67,6 @@ def test_a_run_of_format_1_opens_and_acts_as_it_did(name):
     assert_close(cases.exported_behaviour(policy, CASES[name]), POLICIES[name]["exported"])
 
 
-@pytest.mark.filterwarnings("ignore:this policy was trained under constraints")
 @pytest.mark.parametrize("name", quick_for("job_shop", cases_2.CASES))
 def test_a_run_of_format_2_and_its_saved_policy_open_and_act_as_they_did(name):
     policies = load(FOLDERS[name], name), load(FOLDERS[name].with_suffix(".policy"), name)

@@ -120,6 +120,30 @@ def test_a_figure_that_cannot_be_read_is_named(report, message):
         trace()
 
 
-def test_a_key_that_a_simulator_never_gives_brings_a_warning():
-    with pytest.warns(UserWarning, match="had no 'lat' in evaluation"):
-        jaxgae.evaluate(idle, settings("env.report.lat=sum"), env=ReportingSimulator)
+def test_a_key_that_a_simulator_never_gives_has_no_value():
+    config = settings("env.report.lat=sum", "constraints.Rate.at_most=1")
+    with pytest.warns(UserWarning, match="had no '(lat|Rate)' in evaluation"):
+        (row,) = jaxgae.compare({"idle": idle}, config, env=ReportingSimulator).table
+    assert (row["info"], row["verdicts"]) == ({"lat": None, "Rate": None}, {"Rate": "undecided"})
+
+
+class Spilling(ReportingSimulator):
+    def step(self, action):
+        return *super().step(action)[:4], {"spills": 1} if action else {}
+
+
+def test_a_key_that_only_another_contestant_brings_about_is_0():
+    rules, config = {"idle": idle, "rash": lambda seen, mask: 1}, settings("env.report.spills=sum")
+    table = jaxgae.compare(rules, config, env=Spilling).table
+    assert [row["info"]["spills"] for row in table] == [0, 4]
+
+
+@pytest.mark.slow
+def test_a_run_gives_no_value_for_a_key_that_was_never_reported():
+    sizes = "learner.rollout_steps=6", "log_every=48", "total_steps=96", "learner.epochs=1"
+    config = settings("env.report.spills=sum", "env.report.spils=sum", *sizes)
+    with pytest.warns(UserWarning, match="had no 'spils'"):
+        result = jaxgae.train(config, env=Spilling)
+    found = result.summary["eval"]["info"]
+    assert [row["info.spils"] for row in result.metrics] + found["spils"] == [None] * 3
+    assert found["spills"][0] in range(5)

@@ -7,6 +7,10 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae import ConfigError, TimeStep, exact
+from jaxgae.api.plan import constraints_of
+from jaxgae.evaluation.scores import Evaluation, Ratio
+from jaxgae.evaluation.verdicts import paired_table, summarize_constraints
+from jaxgae.reports import tables
 from tests.toys import settings
 
 KINDS = {
@@ -96,11 +100,42 @@ def test_a_slack_limit_costs_nothing_and_one_out_of_reach_is_reported():
     assert (limits["x"]["met"], limits["so_far"]["met"]) == ([False], [True])
     assert last["multiplier.so_far"] == 0
     assert np.isfinite(last["multiplier.x"])
-    with pytest.warns(UserWarning, match="trained under constraints"):
-        result.policy().act(0)
     config = settings("constraints.x.at_least=0.9")
     comparison = jaxgae.compare({"ppo": result.policy()}, config, env=Tempting)
     assert "breaks the limit on x" in str(comparison)
+
+
+@pytest.mark.parametrize(
+    ("limit", "amounts", "verdict", "text"),
+    [
+        ({"at_most": 1}, [1.01, 1.02, 1.03], "met", ""),
+        ({"at_most": 1}, [0, 0, 36], "undecided", "may break the limit on x"),
+        ({"at_most": 1}, [0, 0, 2], "undecided", "may break the limit on x"),
+        ({"at_most": 1}, [0], "undecided", "may break the limit on x"),
+        ({"at_least": 1}, [0.5, 0.6, 0.7], "broken", "breaks the limit on x"),
+        ({"at_least": 1, "at_most": 2}, [2.9, 3, 3.1], "broken", "breaks the limit on x"),
+    ],
+)
+def test_a_verdict_goes_by_the_whole_interval(limit, amounts, verdict, text):
+    constraints, ones = constraints_of(settings({"constraints.x": limit})), np.ones(len(amounts))
+    score = Evaluation(ones, ones, ones, ones > 0, {"constraint.x": Ratio(np.array(amounts), ones)})
+    summary = summarize_constraints(constraints, [score, None])["x"]
+    assert (summary["verdict"], summary["met"]) == ([verdict, None], [verdict == "met", None])
+    table = paired_table({"a": score}, "return", constraints)
+    assert table[0]["unmet"] == ["x"] * (verdict != "met")
+    assert tables.comparison(table, "return", 3, {}).splitlines()[1].endswith(text)
+
+
+def test_a_built_in_problem_says_which_figures_are_levels_and_running_totals():
+    def limited(env, key, *overrides):
+        config = settings(f"constraints.{key}.at_most=1", *overrides)
+        return jaxgae.make_algorithm(config, env=env).measures[f"constraint.{key}"].kind
+
+    queue = jaxgae.envs.QueueingNetwork(arrival_rates=[0.1], service_rates=[0.2])
+    assert limited(jaxgae.envs.RandomHold(queue), "queue_1") == "time_mean"
+    assert limited(jaxgae.envs.JobShop(num_jobs=2, num_machines=2), "makespan") == "last"
+    with pytest.raises(ConfigError, match=r'set env.report.jobs = "time_mean"'):
+        limited(queue, "jobs", "env.report.jobs=rate")
 
 
 @pytest.mark.parametrize(

@@ -170,11 +170,6 @@ def test_actions_beyond_32_bits_are_refused(space):
         Actions(space, Architecture())
 
 
-def test_an_interval_that_float32_cannot_resolve_is_named():
-    with pytest.warns(UserWarning, match="float32, which has few values inside"):
-        Actions(Box(1e9, 1e9 + 10, (1,), np.float64), Architecture())
-
-
 @pytest.mark.parametrize("dtype", [np.int16, np.int32, np.int64])
 def test_a_half_bounded_whole_action_starts_inside_even_after_storage(dtype):
     space = spaces.from_json(spaces.to_json(Box(10, np.inf, (1,), dtype)))

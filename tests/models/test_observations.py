@@ -120,9 +120,11 @@ def test_dict_key_order_does_not_change_the_network():
     assert first == second
 
 
-def test_differences_that_float32_loses_are_named():
-    with pytest.warns(UserWarning, match="hardly varied, so float32 may have lost"):
-        PAIR.warn_if_coarse(after([1.8e9 + RANDOM.integers(50, size=(50, 2))]))
+def test_large_whole_numbers_that_hardly_vary_are_named():
+    encoder = Encoder(Dict(a=Box(0, 2e9, (1,)), b=Box(0, 2e9, (1,), np.int32)), Architecture())
+    moments = Moments(mean=jnp.full(2, 1.8e9), variance=jnp.zeros(2), batches=jnp.int32(1))
+    assert encoder.coarse_parts(moments) == ["b"]
+    assert encoder.coarse_parts(moments.replace(variance=jnp.full(2, 1e8))) == []
 
 
 def test_statistics_forget_a_runaway_and_otherwise_weigh_all_batches_alike():

@@ -154,13 +154,12 @@ def test_a_learner_whose_devices_drift_apart_is_stopped():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "missed"), [("ppo", "busy members"), ("poca", "baseline")])
-def test_a_loss_that_forgets_part_of_a_teams_critic_brings_a_warning(name, missed):
-    def loss(rows):
-        return rows.mean((rows.value - rows.value_target) ** 2), {}
-
-    with pytest.warns(UserWarning, match=f"loss does not train .*{missed}"):
-        jaxgae.make_algorithm(settings(f"algorithm={name}"), env=JaxTeam(), loss=loss)
+@pytest.mark.parametrize("name", ["ppo", "poca"])
+def test_the_part_of_a_teams_critic_that_a_loss_forgets_is_still_trained(name):
+    config = settings(f"algorithm={name}", "learner.rollout_steps=4", "network.attention_size=4")
+    algorithm = jaxgae.make_algorithm(config, env=JaxTeam(), loss=lambda rows: (0.0, {}))
+    _, metrics = jax.jit(lambda key: algorithm.step(algorithm.init(key)))(jax.random.key(0))
+    assert metrics["gradient_norm"] > 0
 
 
 def test_a_keyword_cannot_override_a_key_that_is_swept():

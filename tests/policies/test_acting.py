@@ -78,11 +78,29 @@ def test_only_members_that_count_are_checked():
         TEAM.act([[0], [0]], action_mask=mask)
 
 
-def test_a_warning_points_at_the_caller():
+def test_a_forgotten_mask_and_a_value_that_is_no_byte_are_refused():
     policy = random_policy(Box(0, 255, (1,), np.uint8), Discrete(2), masked=True)
-    with pytest.warns(UserWarning, match="changed by the cast|trained with action masks") as told:
-        policy.act([0.5])
-    assert [warning.filename for warning in told] == [__file__] * 2
+    for method in (policy.act, policy.choose, policy.probabilities):
+        with pytest.raises(ValueError, match="pass action_mask="):
+            method([1])
+        for value in 0.5, 300:
+            with pytest.raises(ValueError, match="changed by the cast to its space's uint8"):
+                method([value], action_mask=[1, 1])
+    assert policy.act([2.0], action_mask=[0, 1])[0] == 1
+    masks = np.eye(2, dtype=bool)
+    assert policy.export().call(np.uint8([[1], [1]]), action_mask=masks).tolist() == [0, 1]
+
+
+def test_a_constrained_policy_samples_unless_it_is_told_otherwise():
+    policy, seen = random_policy(Discrete(1), Discrete(2), constrained=True), np.zeros(4000, "i")
+    chance = pytest.approx(float(policy.probabilities(0)[1]), abs=0.05)
+    first, second = (policy.act(seen)[0] for _ in range(2))
+    keys = jax.random.key_data(jax.random.split(jax.random.key(0), 4000))
+    assert [x.mean() for x in (first, second, policy.export().call(seen, key=keys))] == [chance] * 3
+    assert (first != second).any()
+    assert policy.act(seen, explore=False)[0].std() == 0
+    with pytest.raises(ValueError, match="under jit or vmap, pass it key="):
+        jax.jit(lambda: policy.act(0))()
 
 
 def test_a_policy_that_first_acts_under_a_transform_still_acts_outside():

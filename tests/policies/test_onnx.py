@@ -187,9 +187,14 @@ def test_a_mask_is_taken_as_in_training(export):
     session = export(random_policy(space, Discrete(3), masked=True))
     seen = {"action_mask": np.eye(3, dtype=np.int8), "level": samples(VECTOR, 3)}
     assert run(session, named("observation", space, seen))["action"].tolist() == [0, 1, 2]
-    with pytest.warns(UserWarning, match="trained with action masks"):
-        session = export(random_policy(VECTOR, Discrete(3), masked=True), masked=False)
-    assert [x.name for x in session.get_inputs()] == ["observation"]
+    with pytest.raises(ValueError, match="trained with action masks"):
+        export(random_policy(VECTOR, Discrete(3), masked=True), masked=False)
+
+
+def test_a_constrained_policy_samples(export):
+    policy = random_policy(Discrete(1), Discrete(2), constrained=True)
+    actions = run(export(policy), {"observation": np.zeros(4000, np.int32)})["action"]
+    assert actions.mean() == pytest.approx(float(policy.probabilities(0)[1]), abs=0.05)
 
 
 def test_a_row_of_zeros_starts_an_episode_beside_rows_that_go_on(export):

@@ -1,10 +1,10 @@
 """What would otherwise be a silent wrong answer, or a run that is lost at its end."""
 
+import contextlib
 import json
 import shutil
 import signal
 import sys
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxgae.storage import orbax, store
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import resources
 from tests.folders import arrays, log, steps_saved
+from tests.policies.making import random_policy
 from tests.rollouts import collect_rows
 from tests.scripted import Scripted
 from tests.toys import Bandit, Counter, settings
@@ -76,12 +77,19 @@ def test_an_observation_outside_its_space_is_found(seen, terminated, part):
 
 
 @pytest.mark.slow
-def test_training_names_the_part_that_left_its_space_once():
-    env = Gives(spaces.Dict(queue=spaces.Discrete(2)), start={"queue": 0}, observation={"queue": 2})
-    with pytest.warns(UserWarning, match="part 'queue' lies outside its space") as told:
+def test_training_names_a_box_that_left_its_space_once_and_refuses_a_discrete_part():
+    space = spaces.Dict(level=spaces.Box(0, 1, ()), queue=spaces.Discrete(2))
+    start = {"level": 0.0, "queue": 0}
+    env = Gives(space, start=start, observation={"level": 2.0, "queue": 1})
+    with pytest.warns(UserWarning, match="part 'level' lies outside its space") as told:
         policy = jaxgae.train(SHORT, env=env).policy()
     assert len(told) == 1
-    with pytest.warns(UserWarning, match="part 'queue' lies outside its space"):
+    with pytest.warns(UserWarning, match="part 'level' lies outside its space"):
+        jaxgae.evaluate(policy, SHORT, env=env)
+    env = Gives(space, start=start, observation={"level": 2.0, "queue": 2})
+    with pytest.raises(jaxgae.TrainingError, match="part 'queue' lies outside its space"):
+        jaxgae.train(SHORT, env=env)
+    with pytest.raises(jaxgae.TrainingError, match="part 'queue' lies outside its space"):
         jaxgae.evaluate(policy, SHORT, env=env)
 
 
@@ -118,18 +126,49 @@ def test_a_hold_reads_a_mask_in_any_form(mask):
     assert [held.step(KEY, (), {"a": jnp.array(x)})[1].duration for x in ([1, 0], [1, 1])] == [4, 1]
 
 
-def test_a_forgotten_mask_and_a_lossy_cast_bring_warnings():
-    space = spaces.Box(0, 255, (2,), np.uint8)
-    with pytest.warns(UserWarning, match="comes as floats, which are cut down to uint8"):
-        algorithm, state = fresh(Gives(space, start=jnp.full(2, 0.5), action_mask=[1, 0]))
-    policy = algorithm.policy(state)
-    with pytest.warns(UserWarning, match="trained with action masks"):
-        policy.act([1, 2])
-    with pytest.warns(UserWarning, match="changed by the cast to its space's uint8"):
-        policy.act([0.8, 300], action_mask=[1, 1])
-    with warnings.catch_warnings(action="error"):
-        policy.act([1.0, 2.0], action_mask=[1, 1])
-        policy.export(masked=True)
+@pytest.mark.parametrize(
+    ("start", "later", "terminated", "is_refused"),
+    [
+        (0, 0.5, False, True),
+        (0, 300, False, True),
+        (0.5, 0, True, True),
+        (0, 0.5, True, False),
+        (1.0, 255.0, False, False),
+    ],
+)
+def test_an_observation_must_survive_its_cast_to_bytes(start, later, terminated, is_refused):
+    env = Gives(
+        spaces.Box(0, 255, (), np.uint8), start=start, observation=later, terminated=terminated
+    )
+    refused = pytest.raises(jaxgae.TrainingError, match="dtype of one byte: scale and cast it")
+    with refused if is_refused else contextlib.nullcontext():
+        assert jaxgae.evaluate(lambda seen, mask: 0, SHORT, env=env).times.min() > 0
+
+
+@pytest.mark.parametrize(
+    ("taken", "message", "can_be_played"),
+    [
+        (spaces.Box(0, 0.5, ()), "had the space Box.* do not fit", False),
+        (spaces.Box(-1, 2, ()), "had the space Box.* do not fit", True),
+        (spaces.Discrete(2), "trained with action masks, but this environment gives none", False),
+    ],
+)
+def test_a_policy_needs_its_masks_and_bounds(taken, message, can_be_played):
+    env, is_discrete = Gives(taken=taken), isinstance(taken, spaces.Discrete)
+    trained = taken if is_discrete else spaces.Box(0, 1, ())
+    policy = random_policy(env.observation_space, trained, masked=is_discrete)
+    with pytest.raises(ConfigError, match=message):
+        jaxgae.make_algorithm(settings(), env=env, start_from=policy)
+    with contextlib.nullcontext() if can_be_played else pytest.raises(ConfigError, match=message):
+        assert jaxgae.evaluate(policy, SHORT, env=env).reward_rate == 0
+
+
+def test_actions_that_float32_cannot_resolve_are_refused():
+    env = Gives(taken=spaces.Box(1e9, 1e9 + 10, (), np.float64))
+    with pytest.raises(ConfigError, match="float32, which has few values inside"):
+        jaxgae.make_algorithm(settings(), env=env)
+    with pytest.raises(ConfigError, match="float32, which has few values inside"):
+        jaxgae.evaluate(lambda seen, mask: 1e9 + 5, SHORT, env=env)
 
 
 @pytest.mark.slow

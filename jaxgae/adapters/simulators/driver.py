@@ -107,6 +107,8 @@ class SimulatorDriver(Driver):
         self._step_counts: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros(num_envs, int))
         self._info_shapes: Shapes = {}
         self._kept = Kept()
+        # By leaf, the least and the greatest exact readings of those that float32 rounds.
+        self._readings: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         try:
             _warn_of_unseeded([self._trial_start() for _ in range(3)])
             masked = self._starts[0].next_mask is not None
@@ -150,6 +152,11 @@ class SimulatorDriver(Driver):
             yield
         finally:
             self._rehearsing = False
+
+    def check_readings(self, suspects: Sequence[str] = ()) -> None:
+        leaves = spaces.named_leaves(self.spec.observation_space)
+        lost = [leaves[index][0] for index, ends in self._readings.items() if _are_lost(*ends)]
+        super().check_readings(lost)
 
     def render(self, state: None) -> Numbers:
         return self._group.render()
@@ -288,15 +295,21 @@ class SimulatorDriver(Driver):
         if self.spec.members:
             shape += (self.spec.members,)
             observations = [one for members in observations for one in members]
+        exact: list[Numbers] = []
         try:
-            return _stacked(self.spec.observation_space, shape, observations)
+            stacked = _stacked(self.spec.observation_space, shape, observations, exact)
         except ConfigError:
             for place, one in zip(np.ndindex(shape), observations, strict=True):
                 try:
-                    _stacked(self.spec.observation_space, (1,), [one])
+                    _stacked(self.spec.observation_space, (1,), [one], [])
                 except ConfigError as error:
                     raise self._bad_observation(place, f"does not fit: {error}") from None
             raise
+        for index, rows in enumerate(exact):
+            if rows is not None:
+                low, high = self._readings.get(index, (rows, rows))
+                self._readings[index] = np.fmin(low, rows), np.fmax(high, rows)
+        return stacked
 
     def _bad_observation(self, place: Numbers, fault: str) -> TrainingError:
         step = self._step_counts[self._group][place[0]]
@@ -332,12 +345,22 @@ def _refuse_tracers(tree: PyTree) -> None:
 
 
 def _stacked(
-    space: Space, shape: tuple[int, ...], observations: Sequence[Observation]
+    space: Space, shape: tuple[int, ...], observations: Sequence[Observation], exact: list[Numbers]
 ) -> Observation:
-    return spaces.map_leaves(functools.partial(_stack_leaf, shape), space, *observations)
+    """`exact` gains each leaf's rows as they came if float32 rounds them, and otherwise None."""
+    return spaces.map_leaves(functools.partial(_stack_leaf, shape, exact), space, *observations)
 
 
-def _stack_leaf(shape: tuple[int, ...], leaf: spaces.Leaf, *values: Numbers) -> np.ndarray:
+def _are_lost(lows: np.ndarray, highs: np.ndarray) -> bool:
+    """A small reading that hardly moves, such as a cosine at rest, has no offset to take out."""
+    low, high = np.fmin.reduce(lows).astype(float), np.fmax.reduce(highs).astype(float)
+    has_varied = ~np.isclose(low, high, rtol=1e-12, atol=0)
+    return bool((has_varied & (abs(high) > 1e4) & spaces.is_coarse(low, high, 8)).any())
+
+
+def _stack_leaf(
+    shape: tuple[int, ...], exact: list[Numbers], leaf: spaces.Leaf, *values: Numbers
+) -> np.ndarray:
     dtype = spaces.observed_dtype(leaf)
     try:
         given = np.array(values)
@@ -345,6 +368,8 @@ def _stack_leaf(shape: tuple[int, ...], leaf: spaces.Leaf, *values: Numbers) -> 
         # Whole numbers must survive the cast: 0.7 and 300 are not bytes.
         intact = dtype.kind == "f" or stacked is given or np.array_equal(stacked, given)
         if intact and stacked.shape[1:] == leaf.shape:
+            is_rounded = dtype.kind == "f" and stacked is not given and given.dtype.kind in "iuf"
+            exact.append(given if is_rounded else None)
             return stacked.reshape(shape + leaf.shape)
     except (TypeError, ValueError):
         pass

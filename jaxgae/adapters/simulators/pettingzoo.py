@@ -20,7 +20,6 @@ from jaxgae.adapters.simulators.steps import (
     TimeKeys,
     named_numbers,
     stacked_infos,
-    warn,
 )
 from jaxgae.adapters.simulators.wrappers import attribute, padded
 from jaxgae.core import masks, spaces
@@ -250,10 +249,12 @@ class TeamGroup(LocalGroup):
         method = self._mask_methods[slot]
         if method is None or all(mask is not None for mask in compress(given, due)):
             return given
-        if not isinstance(found := method(), Mapping):
-            warn("a team's action_masks is not used, because it is not a dict by member")
-            self._mask_methods[slot] = None
+        if (found := method()) is None:
             return given
+        if not isinstance(found, Mapping):
+            raise Misreport(
+                "has an action_masks that does not say whose mask is which: return a dict by member"
+            )
         pairs = zip(roll.names, given, strict=True)
         return [found.get(name) if mask is None else mask for name, mask in pairs]
 

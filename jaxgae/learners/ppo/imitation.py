@@ -48,7 +48,8 @@ class Imitation(PPO):
             lesson = rollout.sample
         else:
             position, rollout = self._alone(*arguments)
-            lesson = self._to_sample(self._rule(rollout.context), rollout.log_prob)
+            action = self._rule(rollout.context, len(rollout.log_prob))
+            lesson = self._to_sample(action, rollout.log_prob)
         info = {**rollout.timestep.info, _LESSON: lesson}
         return position, rollout.replace(timestep=rollout.timestep.replace(info=info))
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 
 import jax
@@ -147,11 +146,11 @@ class Update:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ConfigError(f"loss must return a pair: it is called as {_FORM}")
         total, terms = result
-        if self.users_loss:
-            self._warn_of_untrained_critics(self.users_loss, minibatch)
         if not jnp.isscalar(total):
             found = getattr(total, "shape", total)
             raise ConfigError(f"loss must return a scalar total, not {found}: use minibatch.mean")
+        if self.users_loss and self.setup.spec.members:
+            total += self._left_out(self.users_loss, minibatch)
         log_ratio, decided = minibatch.log_ratio, minibatch.decided
         change = jnp.expm1(log_ratio)
         clipped = jnp.abs(change) > minibatch.hyperparameters.clip
@@ -162,21 +161,23 @@ class Update:
             "_kl": collectives.local_mean(change - log_ratio, decided),
         }
 
-    def _warn_of_untrained_critics(self, loss: Loss, minibatch: Minibatch) -> None:
-        """A loss that was written for one agent may leave out what only a team's critic has."""
+    def _left_out(self, loss: Loss, minibatch: Minibatch) -> Scalar | float:
+        """Return the default loss's term for a part of a team's critic that `loss` never reads.
+
+        A loss that was written for one agent knows neither POCA's baseline nor busy members.
+        """
 
         def uses(name: str) -> bool:
             return is_used_by(
                 lambda x: loss(minibatch.replace(**{name: x})), getattr(minibatch, name)
             )
 
-        architecture, missed = self.setup.agent.architecture, None
+        architecture, hyper = self.setup.agent.architecture, minibatch.hyperparameters
         if architecture.critic == "counterfactual" and not uses("baseline"):
-            missed = "POCA's baseline: regress minibatch.baseline on value_target"
-        elif architecture.own_clocks and architecture.critic == "own" and not uses("valued"):
-            missed = "the values of busy members: average with minibatch.mean(x, minibatch.valued)"
-        if missed:
-            warnings.warn(f"loss does not train {missed}, or wrap default_loss", stacklevel=2)
+            return hyper.baseline_weight * default_loss(minibatch)[1]["baseline_loss"]
+        if architecture.own_clocks and architecture.critic == "own" and not uses("valued"):
+            return hyper.value_weight * default_loss(minibatch)[1]["value_loss"]
+        return 0.0
 
 
 def _cut(rollout: Rollout, targets: Targets, length: int) -> Sequences:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict
 
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError, require
@@ -28,9 +27,6 @@ Named = dict[str, Numbers]
 def as_onnx(act: Act, agent: Agent, explores: bool, masked: bool | None) -> bytes:
     """`act` takes the keyword `noise` in place of a key."""
     space, actions = agent.actor_space, agent.actions
-    if masked is None:
-        observed = isinstance(space, Dict) and "action_mask" in space.spaces
-        masked = agent.architecture.masked and actions.num_choices > 0 and not observed
     draws = 2 * sum(head.columns for head in actions.heads) if explores else 0
 
     def act_with(*arguments: PyTree, uniform: Numbers, **given: Numbers) -> PyTree:

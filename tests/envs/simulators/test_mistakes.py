@@ -152,8 +152,23 @@ def test_differences_that_float32_loses_are_named():
             return np.array([1.8e9 + 30 * self.count])
 
     config = settings("total_steps=256", "eval.episodes=0")
-    with pytest.warns(UserWarning, match="float32 may have lost"):
+    with pytest.raises(jaxgae.ConfigError, match="float32 loses its differences"):
         jaxgae.train(config, env=Clock)
+
+
+@pytest.mark.parametrize(
+    ("offset", "step", "is_lost"), [(1e6, 0.01, True), (1e9 + 1, 0, False), (1, 1e-9, False)]
+)
+def test_a_rule_is_not_scored_on_readings_that_were_lost(offset, step, is_lost):
+    class Gauge(Counting):
+        observation_space = spaces.Box(0, 2e9, (1,), np.float64)
+
+        def observe(self):
+            return np.array([offset + step * self.count])
+
+    refused = pytest.raises(jaxgae.ConfigError, match="subtract a fixed offset")
+    with refused if is_lost else contextlib.nullcontext():
+        assert jaxgae.evaluate(lambda seen, mask: 0, settings(), env=Gauge).steps.all()
 
 
 class Stuck(Counting):
