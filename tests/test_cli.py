@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -99,3 +100,22 @@ def test_a_mistake_gives_one_line_and_leaves_no_folder(tmp_path):
     assert (outcome.exit_code, outcome.output.count("\n")) == (2, 1)
     assert "did you mean Pendulum" in outcome.output
     assert not (tmp_path / "run").exists()
+
+
+def test_compare_is_told_where_to_score_runs_whose_environments_differ(run, tmp_path):
+    other = shutil.copytree(run, tmp_path / "other")
+    stored = json.loads((other / "config.json").read_text())
+    stored["env"]["id"] = None  # As it is after env=.
+    (other / "config.json").write_text(json.dumps(stored))
+    assert "differ in env.id" in invoke("compare", run, other).output
+    for where in (["--config", "job_selection"], ["--config", run], ["env.id=JobSelection"]):
+        outcome = invoke("compare", other, run, *where, "eval.max_steps=100")
+        assert (outcome.exit_code, outcome.output.count(" seed 6")) == (0, 2), outcome.output
+
+
+def test_a_rule_and_a_file_of_one_name_get_a_row_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored = Path(__file__).parent / "fixtures/format_2/job_shop"
+    shutil.copy(stored.with_suffix(".policy"), "spt")
+    rows = invoke("compare", "rule:spt", "spt", "rule:mwkr", "--config", stored).stdout.splitlines()
+    assert [row.split()[0] for row in rows[1:4]] == ["rule:spt", "spt", "mwkr"]

@@ -1,6 +1,7 @@
 """The public functions."""
 
 from jaxgae.api.evaluation import compare, evaluate
+from jaxgae.api.launch import recover
 from jaxgae.api.policies import load_policy, plot
 from jaxgae.api.sweeps import sweep
 from jaxgae.api.training import make_algorithm, resume, train
@@ -11,6 +12,7 @@ __all__ = [
     "load_policy",
     "make_algorithm",
     "plot",
+    "recover",
     "resume",
     "sweep",
     "train",

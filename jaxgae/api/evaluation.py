@@ -13,6 +13,7 @@ from jaxgae.api.environments import make_driver, make_rendering_driver
 from jaxgae.api.limits import check_actions, check_evaluation_memory
 from jaxgae.api.plan import constraints_of, watched_measures
 from jaxgae.api.run_config import stored_config
+from jaxgae.api.trust import check_trusted
 from jaxgae.config import Config, ConfigSource
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError, require
@@ -64,7 +65,10 @@ def evaluate(
 
 def config_of(source: ConfigSource | None, env: EnvSource, *overrides: str) -> Config:
     if isinstance(source, str | os.PathLike) and (folder := RunFolder(source)).config.is_file():
-        return stored_config(folder.read_config(), *overrides, env=env)
+        config = stored_config(stored := folder.read_config(), *overrides, env=env)
+        if env is None and config.env.id == stored["env"].get("id"):
+            check_trusted(folder, config, ["env.id"])
+        return config
     return Config.load({} if source is None else source, *overrides)
 
 

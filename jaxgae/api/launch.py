@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax
 from jaxgae.api.plan import Plan, constraints_of, opened
 from jaxgae.api.resumption import Past
 from jaxgae.api.run_config import describe
+from jaxgae.api.trust import remember
 from jaxgae.api.warm_starts import imitate
 from jaxgae.config import Config
 from jaxgae.core import backend
@@ -28,61 +30,104 @@ from jaxgae.training.results import Callback, Result
 from jaxgae.training.runner import CompiledRunner, Runner
 
 _LOG_ROWS = 100
+_stopped: list[Callable[[], Any]] = []
+
+
+@dataclasses.dataclass
+class Call:
+    """What the runs of one `train`, `resume` or `sweep` have in common.
+
+    `results` gathers theirs by number, also of those that are stopped after they have learned.
+    """
+
+    callbacks: Sequence[Callback]
+    progress: bool | None
+    tolerant: bool = False
+    interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
+    results: dict[int, Result] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def recoverable(self, outcome: Callable[[], Any]) -> Iterator[None]:
+        """Take the signals. If an exception ends the call, leave its `outcome` to `recover`."""
+        try:
+            with self.interrupts:
+                yield
+        except BaseException as error:
+            if self.results:
+                _stopped[:] = [outcome]
+                error.add_note("jaxgae.recover() returns what was trained so far")
+            raise
+
+
+def recover() -> Any:
+    """Return the result so far of the last `train`, `resume` or `sweep` that an exception stopped.
+
+    It is as of the last log row. A call that had learned nothing yet does not count.
+
+    >>> import contextlib, jaxgae
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=131072", "eval.max_steps=100")
+    >>> with contextlib.suppress(ZeroDivisionError):
+    ...     jaxgae.train(config, callbacks=[lambda report: 1 / 0])
+    >>> jaxgae.recover().steps
+    1024
+    """
+    if not _stopped:
+        raise ConfigError("no run of this process was stopped after it had learned something")
+    return _stopped[0]()
 
 
 def launch(
-    plan: Plan,
-    folders: Sequence[RunFolder | None],
-    interrupts: Interrupts,
-    callbacks: Sequence[Callback] = (),
-    progress: bool | None = None,
-    tolerant: bool = False,
-    past: Past | None = None,
-) -> list[Result]:
-    """Compile, train and evaluate. Each config has its folder, and with a `past` there is one."""
-    config, algorithm = plan.configs[0], plan.algorithm
-    imitate(algorithm, config, plan.parts, machines.is_writer() and progress)
-    journals = [_journal(plan, index, folder, past) for index, folder in enumerate(folders)]
+    call: Call, plan: Plan, folders: Mapping[int, RunFolder | None], past: Past | None = None
+) -> None:
+    """Compile, train and evaluate. Each config has a number and a folder. A `past` has one."""
+    config, algorithm, interrupts = plan.configs[0], plan.algorithm, call.interrupts
+    journals = [_journal(plan, index, x, past) for index, x in enumerate(folders.values())]
     described = [
         (journal, past.description(own) if past else describe(own, plan.given.objects))
         for journal, own in zip(journals, plan.configs, strict=True)
         if journal.folder
     ]
+    imitates = callable(plan.parts.start_from)
+    # A signal in the middle of importing a library could abort the process.
+    prove = interrupts.held()(journals[0].prove)
     with contextlib.ExitStack() as stack:
         with machines.together():
             for journal, description in () if past else described:
                 stack.enter_context(_in_new_folder(journal, description))
-        seeds = [seed for journal in journals for seed in journal.seeds]
-        runner = _runner(config, algorithm, seeds, *(past.hardware if past else ()))
-        schedule = _schedule(config, algorithm.steps_per_iteration, journals[0].saved_step)
-        restore = past.restore(config, algorithm) if past else None
-        run = Run(runner, schedule, journals, _judge(config, algorithm), restore, tolerant)
-        # Nothing is refused from here on, so only now may an old folder change.
-        with machines.together():
-            for journal, description in described:
-                if past:
-                    journal.rewind(description)
-                _open_trackers(stack, journal, description)
-        results = run.train(callbacks, progress, interrupts)
-    # The origin has done its work, and would keep every earlier result alive.
-    parts = dataclasses.replace(plan.given, start_from=None)
-    return [
-        dataclasses.replace(result, _config=own, _objects=parts.objects, _parts=parts)
-        for result, own in zip(results, plan.configs, strict=True)
-    ]
+            for own in plan.configs if described and not past else ():
+                remember(own)
+            if imitates:
+                prove()
+        imitate(algorithm, config, plan.parts, machines.is_writer() and call.progress)
+        for index, journal in enumerate(journals):
+            journal.starts, journal.imitated = plan.seed_starts(index), imitates
+        # What imitation has learned can be saved only once the run has its first state.
+        with interrupts.held(imitates):
+            seeds = [seed for journal in journals for seed in journal.seeds]
+            runner = _runner(config, algorithm, seeds, *(past.hardware if past else ()))
+            schedule = _schedule(config, algorithm.steps_per_iteration, journals[0].saved_step)
+            restore = past.restore(config, algorithm) if past else None
+            judge = _judge(config, algorithm)
+            run = Run(runner, schedule, journals, judge, restore, prove, call.tolerant)
+            # Nothing is refused from here on, so only now may an old folder change.
+            with machines.together():
+                for journal, description in described:
+                    if past:
+                        journal.rewind(description)
+                    _open_trackers(stack, journal, description)
+        try:
+            run.train(call.callbacks, call.progress, interrupts)
+        except BaseException:
+            if run.steps or imitates:
+                call.results |= zip(folders, _results(run, plan), strict=True)
+            raise
+        call.results |= zip(folders, _results(run, plan), strict=True)
 
 
-def relaunch(
-    past: Past,
-    folder: RunFolder | None,
-    interrupts: Interrupts,
-    callbacks: Sequence[Callback] = (),
-    progress: bool | None = None,
-    tolerant: bool = False,
-) -> Result:
+def relaunch(call: Call, past: Past, folder: RunFolder | None, number: int = 0) -> None:
     check_loggers(past.config, folder)
     with opened([past.config], past.parts, past.architecture) as plan:
-        return launch(plan, [folder], interrupts, callbacks, progress, tolerant, past)[0]
+        launch(call, plan, {number: folder}, past)
 
 
 def check_loggers(config: Config, folder: RunFolder | None) -> None:
@@ -92,12 +137,22 @@ def check_loggers(config: Config, folder: RunFolder | None) -> None:
             raise ConfigError(f"the {name} logger writes into the run folder: pass out=")
 
 
+def _results(run: Run, plan: Plan) -> list[Result]:
+    # The origin has done its work, and would keep every earlier result alive.
+    parts = dataclasses.replace(plan.given, start_from=None)
+    known: dict[str, Any] = {"_objects": parts.objects, "_parts": parts, "_directory": os.getcwd()}
+    return [
+        dataclasses.replace(result, _config=config, **known)
+        for result, config in zip(run.results(), plan.configs, strict=True)
+    ]
+
+
 def _journal(plan: Plan, index: int, folder: RunFolder | None, past: Past | None) -> Journal:
     config = plan.configs[index]
     seeds = range(config.seed, config.seed + config.num_seeds)
     slots = range(index * len(seeds), (index + 1) * len(seeds))
     folder, history = folder if machines.is_writer() else None, past.history if past else {}
-    return Journal(seeds, slots, plan.seed_starts(index), folder, **history)
+    return Journal(seeds, slots, folder, **history)
 
 
 def _runner(
@@ -140,7 +195,7 @@ def _in_new_folder(journal: Journal, description: dict[str, Any]) -> Iterator[No
         try:
             yield
         except (Exception, KeyboardInterrupt):
-            if not (journal.rows or journal.saved_step):
+            if not (journal.rows or any(journal.folder.checkpoints.iterdir())):
                 journal.folder.abandon()
             raise
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxgae.api.limits import check_actions
 from jaxgae.api.parts import KEYS, Parts
-from jaxgae.api.run_config import given_parts, runnable, stored_config
+from jaxgae.api.run_config import anchored, given_parts, runnable, stored_config
+from jaxgae.api.trust import CODE_KEYS, check_trusted
 from jaxgae.config import Config
 from jaxgae.config.sources import updated, with_values
 from jaxgae.core import backend, spaces
@@ -77,6 +78,9 @@ def past_of_folder(folder: RunFolder, parts: Parts, changes: Changes) -> Iterato
             stored = folder.read_config()
             config = stored_config(with_values(stored, changes), env=parts.env)
             checkpoint = _checkpoint(folder)
+            given = {"start_from": True} if checkpoint else {}
+            named = [x for name, x in CODE_KEYS.items() if (vars(parts) | given)[name] is None]
+            check_trusted(folder, config, named)
             config, parts = _with_matching_parts(stored, config, parts, checkpoint)
             history = _history(folder, config, checkpoint) if checkpoint else {}
             history["best"] = _bests(folder, config, parts, history.get("rows", []))
@@ -85,7 +89,7 @@ def past_of_folder(folder: RunFolder, parts: Parts, changes: Changes) -> Iterato
 
 def past_of_result(result: Result, parts: Parts, changes: Changes) -> Past:
     """The result itself stays as it is, so it can be resumed again."""
-    config = runnable(Config.load(result._config, changes), parts.env)
+    config = runnable(Config.load(anchored(result._config, result._directory), changes), parts.env)
     stored, seeds = {"given_parts": result._objects}, result.summary["seeds"]
     states = result._states, result._slots, result._failures
     checkpoint = checkpoints.taken(result.steps, result._agent, *states)
@@ -111,7 +115,9 @@ def _restore(checkpoint: Checkpoint, config: Config, algorithm: Algorithm) -> Re
         if kind == "action":
             check_actions(old, checkpoint.architecture, spec, "the run")
         elif difference := spaces.first_difference(old, new, kind):
-            _tell(difference)
+            raise ConfigError(
+                f"{difference}, so this is another environment: begin a new run with start_from"
+            )
     check_same_kinds(checkpoint.kinds, algorithm.agent, "the checkpoint")
     if checkpoint.step >= config.total_steps + max(
         each, checkpoint.num_envs * config.learner.rollout_steps

@@ -2,7 +2,9 @@
 
 import functools
 import importlib.metadata
+import os
 import platform
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -46,6 +48,7 @@ def describe(config: Config, given: list[str]) -> dict[str, Any]:
         **config.model_dump(),
         "given_parts": given,
         "kwargs_types": _types(config.env.kwargs),
+        "directory": os.getcwd(),
         "versions": {"python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
         "num_devices": jax.device_count(),
@@ -73,12 +76,40 @@ def stored_config(stored: dict[str, Any], *overrides: str, env: EnvSource = None
                 ) from None
             kwargs = {}
         settings["env"] = {**settings["env"], "kwargs": kwargs}
-    return runnable(Config.load(settings, *overrides), env)
+    return runnable(Config.load(anchored(settings, stored.get("directory")), *overrides), env)
+
+
+def anchored(config: ConfigSource, directory: str | None) -> dict[str, Any]:
+    """Return settings whose relative paths lead where they did in the run's `directory`.
+
+    Where they lead nowhere, the project has moved, and they stay relative.
+    """
+
+    def anchor(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: anchor(part) for key, part in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(anchor, value))
+        if not (directory and isinstance(value, str | Path)):
+            return value
+        # A bare word such as "train" may well be a folder's name by chance.
+        is_path = isinstance(value, Path) or os.path.dirname(value)
+        path = os.path.join(directory, value)
+        return type(value)(path) if (os.path.exists if is_path else os.path.isfile)(path) else value
+
+    settings = read_settings(config)
+    if directory != os.getcwd():
+        settings["start_from"] = anchor(settings.get("start_from"))
+        settings["env"]["kwargs"] = anchor(settings["env"].get("kwargs", {}))
+    return settings
 
 
 def runnable(config: Config, env: EnvSource) -> Config:
     if config.env.id is None and env is None:
-        raise ConfigError("this run's environment was given as env=: pass it again from Python")
+        raise ConfigError(
+            "this run's environment was given as env=: pass it again from Python. To score the run "
+            "with a command, name it as env.id=python:MODULE:FACTORY"
+        )
     return config
 
 
@@ -116,6 +147,8 @@ def _types(value: Any) -> list[Any] | None:
         return ["dict", {key: _types(part) for key, part in value.items()}]
     if type(value) in (list, tuple):
         return [type(value).__name__, list(map(_types, value))]
+    if isinstance(value, Path):
+        return ["path", str(value)]
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biuf":
         return ["jax" if isinstance(value, jax.Array) else "numpy", str(value.dtype)]
     return (
@@ -133,6 +166,8 @@ def _typed(value: Any, types: list[Any] | None) -> Any:
             return {key: _typed(part, parts.get(key)) for key, part in value.items()}
         case ["list" | "tuple" as kind, parts]:
             return (list if kind == "list" else tuple)(map(_typed, value, parts))
+        case ["path", text]:
+            return Path(text)
         case ["numpy", dtype]:
             return np.array(value, dtype)[()]
         case ["jax", dtype]:

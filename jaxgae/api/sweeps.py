@@ -18,13 +18,15 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+import jaxgae
 from jaxgae.api.environments import make_driver
-from jaxgae.api.launch import check_loggers, launch, relaunch
+from jaxgae.api.launch import Call, check_loggers, launch, relaunch
 from jaxgae.api.limits import MOST_COMBINATIONS, check_limit
 from jaxgae.api.parts import KEYS, Origin, Parts
 from jaxgae.api.plan import Plan, env_arguments, opened
 from jaxgae.api.resumption import past_of_folder
 from jaxgae.api.run_config import with_earlier_defaults
+from jaxgae.api.survey import Survey
 from jaxgae.config import Config, ConfigSource
 from jaxgae.config.fields import DISCOUNT_KEYS
 from jaxgae.config.sources import dotted
@@ -42,7 +44,6 @@ from jaxgae.policies.policy import Policy
 from jaxgae.reports import plots, tables
 from jaxgae.storage.folder import RunFolder, as_json, write_json
 from jaxgae.training import machines
-from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.results import Report, Result
 
 if TYPE_CHECKING:
@@ -133,32 +134,38 @@ def sweep(
         root and RunFolder(root.path / f"{i:0{digits}}", in_held_sweep=True)
         for i in range(len(configs))
     ]
-    results: dict[int, Result] = {}
-    with (
-        Interrupts() as interrupts,
-        contextlib.ExitStack() as stack,
-        contextlib.ExitStack() as last,
-    ):
+    call = Call((), progress, tolerant=True)
+
+    def ranking() -> Sweep:
+        done = sorted(call.results)
+        return _ranked([combinations[i] for i in done], [call.results[i] for i in done], rank_by)
+
+    with call.recoverable(ranking), contextlib.ExitStack() as stack, contextlib.ExitStack() as last:
         for each in configs:
             check_loggers(each, root)
         # A mistake in the last must not wait for the others to train.
         groups, plan = _rehearsed(configs, parts, last)
+        environment = _signs(plan) if root else {}
+        if root and _is_another(environment, (begun_as or {}).get("environment", {}), plan):
+            raise ConfigError(
+                f"{root.path} holds a sweep on another environment: choose another folder, or if "
+                'it is the same one, delete "environment" from its plan.json'
+            )
         with machines.together():
             if root and machines.is_writer():
-                stack.enter_context(_claimed(root, configs, parts))
+                stack.enter_context(_claimed(root, configs, parts, environment))
             begun = {i: each for i, each in enumerate(folders) if each and each.config.exists()}
         if begun or len(groups) > 1:
             last.close()
         for index, folder in begun.items():
             with past_of_folder(folder, parts, {}) as past:
-                results[index] = relaunch(past, folder, interrupts, (), progress, tolerant=True)
+                relaunch(call, past, folder, index)
         for group in filter(None, ([i for i in group if i not in begun] for group in groups)):
             with last:
                 if len(group) < len(configs):
                     plan = last.enter_context(opened([configs[i] for i in group], parts))
-                trained = launch(plan, [folders[i] for i in group], interrupts, (), progress, True)
-            results.update(zip(group, trained, strict=True))
-        ranked = _ranked(combinations, [results[i] for i in range(len(configs))], rank_by)
+                launch(call, plan, {i: folders[i] for i in group})
+        ranked = ranking()
         if root and machines.is_writer():
             _write(ranked, root.path)
     return ranked
@@ -229,15 +236,36 @@ def _grouped(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[lis
     return list(groups.values())
 
 
+def _signs(plan: Plan) -> dict[str, list[float]]:
+    """Tell an environment by what it does, since its name says nothing of a closure or a file."""
+    parameters = plan.starts[0].env_parameters
+    steps = Survey(plan.configs[0], plan.algorithm.driver)(parameters)
+    # Other versions and devices may take other steps.
+    where = f"{jaxgae.__version__}, JAX {jax.__version__}, {jax.devices()[0].device_kind}"
+    signs = {**parameters, f"random steps in {where}": steps or ()}
+    return {name: np.ravel(x).astype(float).tolist() for name, x in signs.items()}
+
+
+def _is_another(signs: dict[str, list[float]], stored: dict[str, list[float]], plan: Plan) -> bool:
+    def differ(other: dict[str, list[float]]) -> bool:
+        pairs = ((signs[name], other[name]) for name in signs.keys() & other.keys())
+        return not all(len(a) == len(b) and np.allclose(a, b, 1e-5, 0, True) for a, b in pairs)
+
+    # A simulator that does not repeat its own steps proves nothing by them.
+    return differ(stored) and not differ(_signs(plan))
+
+
 @contextlib.contextmanager
-def _claimed(root: RunFolder, configs: list[Config], parts: Parts) -> Iterator[None]:
+def _claimed(
+    root: RunFolder, configs: list[Config], parts: Parts, environment: dict[str, list[float]]
+) -> Iterator[None]:
     """Hold a new folder, or that of this very sweep."""
     # The plans of format 1 know these three, by their kind alone.
     given = {name: _kind(getattr(parts, name)) for name in ("env", "network", "transform")}
     given |= {name: _details(getattr(parts, name)) for name in parts.objects if name not in given}
     given |= {name: _kind(x) for name, x in vars(parts).items() if name not in given and x}
     settings = [config.model_dump(exclude_unset=True) for config in configs]
-    text = as_json({**given, "configs": settings, "version": 2})
+    text = as_json({**given, "configs": settings, "version": 2, "environment": environment})
     # An object's address differs in every process.
     plan = json.loads(re.sub(r" at 0x[0-9a-f]+", "", text))
     if not root.sweep_plan.exists():
@@ -256,7 +284,7 @@ def _spelled_out(plan: dict[str, Any]) -> dict[str, Any]:
     """Plans without a version are from when the defaults were the same for every environment."""
     read = Config.load if "version" in plan else with_earlier_defaults
     configs = [read(own).model_dump() for own in plan.get("configs", ())]
-    return {**plan, "configs": configs, "version": None}
+    return {**plan, "configs": configs, "version": None, "environment": None}
 
 
 def _stored_plan(root: RunFolder) -> dict[str, Any] | None:
@@ -351,4 +379,4 @@ def _seeds_with(result: Result, name: str, value: object) -> int:
 def _write(ranked: Sweep, path: Path) -> None:
     write_json(path / "sweep.json", {"ranked_by": ranked.ranked_by, "table": ranked.table})
     if any(result.metrics for result in ranked.results[:_MOST_CURVES]):
-        plots.save(ranked.plot(), path / "sweep.png")
+        plots.save(ranked.plot(), path / "sweep.png", through_link=False)

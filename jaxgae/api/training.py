@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxgae.api.defaults import most_envs
 from jaxgae.api.environments import make_driver
-from jaxgae.api.launch import check_loggers, launch, relaunch
+from jaxgae.api.launch import Call, check_loggers, launch, relaunch
 from jaxgae.api.parts import Origin, Parts
 from jaxgae.api.plan import make_plan, opened
 from jaxgae.api.resumption import past_of_folder, past_of_result
@@ -22,7 +22,6 @@ from jaxgae.models.modules import Module
 from jaxgae.reports.progress import show_trends
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import machines
-from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.results import Callback, Result
 
 
@@ -42,6 +41,8 @@ def train(
     progress: bool | None = None,
 ) -> Result:
     """Train `num_seeds` policies, then evaluate each: greedily, or under constraints by sampling.
+
+    If Ctrl-C or an error stops it, `recover` returns the result so far.
 
     Args:
         config: A TOML path, a shipped config's name, a nested dict or a `Config`. It may also name
@@ -75,10 +76,11 @@ def train(
     with machines.together():
         if folder and machines.is_writer():
             folder.check_unused()
-    with Interrupts() as interrupts, opened([config], parts) as plan:
-        (result,) = launch(plan, [folder], interrupts, callbacks, progress)
-    show_trends(result.summary, machines.is_writer() and progress)
-    return result
+    call = Call(callbacks, progress)
+    with call.recoverable(lambda: call.results[0]), opened([config], parts) as plan:
+        launch(call, plan, {0: folder})
+    show_trends(call.results[0].summary, machines.is_writer() and progress)
+    return call.results[0]
 
 
 def resume(
@@ -101,7 +103,7 @@ def resume(
     """Continue a run folder or a result, to its end or to a new `total_steps`.
 
     A folder goes on from its last good checkpoint, and so does a result that has one.
-    Parts that the run's config names are imported again, which runs their code. A result knows
+    Parts that the run's config names are imported again, if they are your own. A result knows
     those that `train` had as objects, and a folder needs them again; `start_from` is needed only
     if there is no checkpoint yet.
     `max_devices` and `num_envs` replace the config's; with a new `num_envs`, episodes restart.
@@ -116,7 +118,8 @@ def resume(
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
     changes = {"total_steps": total_steps, "max_devices": max_devices, "env.num_envs": num_envs}
     changes = {key: value for key, value in changes.items() if value is not None}
-    with Interrupts() as interrupts, contextlib.ExitStack() as stack:
+    call = Call(callbacks, progress)
+    with call.recoverable(lambda: call.results[0]), contextlib.ExitStack() as stack:
         source = run_dir
         if isinstance(source, Result):
             parts, source = parts.beside(source._parts or Parts()), source.run_dir or source
@@ -125,9 +128,9 @@ def resume(
         else:
             folder = RunFolder(source)
             past = stack.enter_context(past_of_folder(folder, parts, changes))
-        result = relaunch(past, folder, interrupts, callbacks, progress)
-    show_trends(result.summary, machines.is_writer() and progress)
-    return result
+        relaunch(call, past, folder)
+    show_trends(call.results[0].summary, machines.is_writer() and progress)
+    return call.results[0]
 
 
 def make_algorithm(

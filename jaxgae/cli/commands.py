@@ -111,17 +111,15 @@ def evaluate(
     step: StepName = None,
 ) -> None:
     """Score every seed of a run on fresh episodes."""
-    from jaxgae.api.evaluation import evaluate_all
-    from jaxgae.api.run_config import stored_config
+    from jaxgae.api.evaluation import config_of, evaluate_all
     from jaxgae.cli import contestants
     from jaxgae.evaluation.scores import summarize_scores
     from jaxgae.evaluation.verdicts import summarize_constraints
-    from jaxgae.storage.folder import RunFolder
 
     with plain_messages():
         changes = contestants.evaluation_overrides(overrides or (), episodes)
-        config = stored_config(RunFolder(run_dir).read_config(), *changes)
         good, failures = contestants.policies_of(run_dir, step)
+        config = config_of(run_dir, None, *changes)
         scored, constraints = evaluate_all(
             [*good.values()], config, None, _WAYS[explore], seed, gif, True
         )
@@ -262,7 +260,8 @@ def check(
             typer.echo(label + line)
     if findings.problems:
         raise typer.Exit(1)
-    typer.echo("no problems found")
+    count = len(findings.warnings)
+    typer.echo(f"it runs, with {count} warning(s)" if count else "no problems found")
 
 
 def _new_folder(config: str) -> Path:

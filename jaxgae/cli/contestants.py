@@ -1,6 +1,6 @@
 """From the names on a command line to policies, rules and the config that they are scored by."""
 
-import warnings
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,11 +9,13 @@ from jaxgae.api.evaluation import Contestant, config_of
 from jaxgae.api.parts import named_modules
 from jaxgae.api.policies import load_policy
 from jaxgae.api.run_config import stored_config
+from jaxgae.api.trust import check_trusted
 from jaxgae.config import Config
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.models.modules import Module
 from jaxgae.policies.policy import Policy
 from jaxgae.storage.checkpoints import Step, chosen
-from jaxgae.storage.folder import RunFolder
+from jaxgae.storage.folder import RunFolder, as_json
 
 # These say how a policy is scored, or how fast, and not on what.
 _OF_NO_ACCOUNT = {"num_envs", "workers", "report"}
@@ -35,7 +37,7 @@ def step_of(text: str | None) -> Step:
 
 def policy_at(path: Path, step: str | None, seed_index: int = 0) -> Policy:
     """Unlike `load_policy`, this imports the network or model that a run's config names."""
-    network, model = named_modules(_config_at(path)) if path.is_dir() else (None, None)
+    network, model = _modules_at(path) if path.is_dir() else (None, None)
     return load_policy(
         path, seed_index=seed_index, step=step_of(step), network=network, model=model
     )
@@ -44,7 +46,7 @@ def policy_at(path: Path, step: str | None, seed_index: int = 0) -> Policy:
 def policies_of(run_dir: Path, step: str | None) -> tuple[dict[int, Policy], list[str | None]]:
     """Return the policy of each seed that has not failed, by index, and every seed's failure."""
     folder, wanted = RunFolder(run_dir), step_of(step)
-    modules = named_modules(_config_at(run_dir))
+    modules = _modules_at(run_dir)
     checkpoint = chosen(folder, None if wanted == "best" else wanted)
     good = {
         index: (chosen(folder, wanted, index) if wanted == "best" else checkpoint).policy(
@@ -73,10 +75,11 @@ def contest(
     config = _common_config(runs, source, evaluation_overrides(overrides, episodes))
     contestants: dict[str, Contestant] = {}
     for name in names:
+        label = name if (short := name.partition(":")[2]) in names else short
         if name.startswith("python:"):
-            contestants[name.removeprefix("python:")] = import_named(name, "compare")
+            contestants[label] = import_named(name, "compare")
         elif name.startswith("rule:"):
-            contestants[name.removeprefix("rule:")] = _standard_rule(name, config)
+            contestants[label] = _standard_rule(name, config)
         elif name in runs:
             good, failures = policies_of(Path(name), step)
             first = _config_at(Path(name)).seed
@@ -90,15 +93,23 @@ def contest(
 def _common_config(runs: list[str], source: str | None, overrides: list[str]) -> Config:
     if source is None and runs:
         source = runs[0]
-        envs = {run: _config_at(Path(run)).env.model_dump(exclude=_OF_NO_ACCOUNT) for run in runs}
-        for run in (run for run in runs if repr(envs[run]) != repr(envs[source])):
-            warnings.warn(
-                f"{run} had other env settings, but is scored on {source}'s", stacklevel=1
-            )
+        first, *others = (dict(_config_at(Path(run), *overrides).env) for run in runs)
+        for run, env in zip(runs[1:], others, strict=True):
+            if keys := [
+                key for key in env.keys() - _OF_NO_ACCOUNT if _differ(env[key], first[key])
+            ]:
+                raise ConfigError(
+                    f"{run} and {source} differ in env.{min(keys)}: say where all are to be "
+                    f"scored, as with --config {source}"
+                )
     config = config_of(source, None, *overrides)
     if config.env.id is None:
         raise ConfigError("no run names the environment: give --config, or env.id=...")
     return config
+
+
+def _differ(first: object, second: object) -> bool:
+    return json.loads(as_json(first)) != json.loads(as_json(second))
 
 
 def _standard_rule(name: str, config: Config) -> Contestant:
@@ -112,6 +123,13 @@ def _standard_rule(name: str, config: Config) -> Contestant:
     return rules[name]
 
 
-def _config_at(run_dir: Path) -> Config:
+def _modules_at(run_dir: Path) -> tuple[Module, ...]:
+    check_trusted(
+        RunFolder(run_dir), config := _config_at(run_dir), ["network.id", "network.model"]
+    )
+    return named_modules(config)
+
+
+def _config_at(run_dir: Path, *overrides: str) -> Config:
     """An environment that was given as an object is not needed here."""
-    return stored_config(RunFolder(run_dir).read_config(), env=object())
+    return stored_config(RunFolder(run_dir).read_config(), *overrides, env=object())

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,16 +26,26 @@ def local(path: str | os.PathLike[str]) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary file that becomes `path` only once it has been written whole."""
-    if local(path).is_dir():
-        raise ConfigError(f"{path} is a folder, not a file to write")
-    partial = path.with_name(PARTIAL + path.name)
+def replacing(path: Path, through_link: bool = True) -> Iterator[Path]:
+    """Yield a temporary file that becomes `path` only once it has been written whole.
+
+    A link in a run folder is not followed, since anyone may have made the folder.
+    """
+    if local(path).exists() and not path.is_file():
+        raise ConfigError(f"{path} is a folder or a device, not a file to write")
+    path = Path(os.path.realpath(path)) if through_link else path
+    old = path.stat() if path.exists() and not path.is_symlink() else None
+    partial = path.with_name(PARTIAL + secrets.token_hex(8))
     path.parent.mkdir(parents=True, exist_ok=True)
-    remove(partial)
     try:
+        partial.touch(0o600 if old else 0o666)
         yield partial
         flush_to_disk(partial)
+        if old:
+            with contextlib.suppress(AttributeError, OSError):  # Windows has no owners to set.
+                os.chown(partial, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            with contextlib.suppress(OSError):  # Nor have some mounted file systems any modes.
+                partial.chmod(old.st_mode)
         partial.replace(path)
     finally:
         remove(partial)

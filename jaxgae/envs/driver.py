@@ -154,6 +154,10 @@ class Driver(abc.ABC):
         """Direct `reset` and `send` to one seed's environments."""
         return None
 
+    def discard(self) -> None:
+        """Close the last environments that `use` made, so that it makes new ones."""
+        return None
+
     def expose_info(self, keys: Sequence[str] = (), summed: Sequence[str] = ()) -> None:
         """Fill `TimeStep.info` from now on."""
         return None

@@ -1,7 +1,6 @@
 """A run's log: its rows, the trend that they show, and their copies for trackers."""
 
 import math
-import shutil
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -100,11 +99,13 @@ class _TensorBoard:
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         folder, library = folder / "tensorboard", require(PACKAGES["tensorboard"], "tensorboard")
-        shutil.rmtree(folder, ignore_errors=True)
-        seeds = range(config["seed"], config["seed"] + config["num_seeds"])
-        self._writers = {
-            seed: library.SummaryWriter(str(folder / f"seed_{seed}")) for seed in seeds
-        }
+        self._writers = {}
+        for seed in range(config["seed"], config["seed"] + config["num_seeds"]):
+            place = folder / f"seed_{seed}"
+            # Stored runs may lack the suffix, which tells our events from a user's.
+            for stale in [*place.glob("events.*.jaxgae")] or place.glob("events.out.tfevents.*"):
+                stale.unlink()
+            self._writers[seed] = library.SummaryWriter(str(place), filename_suffix=".jaxgae")
 
     def log(self, rows: list[Row]) -> None:
         for row in rows:

@@ -58,7 +58,7 @@ def plot_curves(rows: list[Row], path: Path) -> None:
         axes.set_xlabel("steps")
         axes.ticklabel_format(axis="x", scilimits=(0, 4))
         axes.grid(alpha=0.3)
-    save(figure, path)
+    save(figure, path, through_link=False)
 
 
 def prove() -> None:
@@ -129,9 +129,9 @@ def check_kind(path: Path) -> str:
     return kind
 
 
-def save(figure: "Figure", path: Path) -> None:
+def save(figure: "Figure", path: Path, through_link: bool = True) -> None:
     kind = check_kind(path)
-    with replacing(path) as partial:
+    with replacing(path, through_link) as partial:
         figure.savefig(partial, format=kind, dpi=100)
 
 

@@ -128,7 +128,7 @@ class RunFolder:
                 )
             elif checkpoint.suffix == _UNFINISHED:
                 remove(checkpoint)
-        with replacing(self.metrics) as partial:
+        with replacing(self.metrics, through_link=False) as partial:
             partial.write_text(_lines(rows), encoding="utf-8", newline="")
 
     def _log_lines(self) -> dict[int, bytes]:
@@ -144,5 +144,5 @@ def _lines(rows: list[Row]) -> str:
 
 
 def write_json(path: Path, data: Any) -> None:
-    with replacing(path) as partial:
+    with replacing(path, through_link=False) as partial:
         partial.write_text(as_json(data), encoding="utf-8")

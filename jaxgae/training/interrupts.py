@@ -36,12 +36,12 @@ class Interrupts:
             self.raise_pending()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        before, self._held = self._held, True
+    def held(self, wanted: bool = True) -> Iterator[None]:
+        before, self._held = self._held, self._held or wanted
         try:
             yield
         finally:
-            self._held = before
+            self._held = before if wanted else self._held
 
     def raise_pending(self) -> None:
         if self.pending:
@@ -49,6 +49,12 @@ class Interrupts:
             if self.pending == signal.SIGINT:
                 raise KeyboardInterrupt
             raise SystemExit(128 + self.pending)
+
+    def raise_any(self) -> None:
+        """Raise in all processes, each of which must call this, if any has had a signal."""
+        if kind := machines.agree(self.pending)[0]:
+            self.pending = kind
+            self.raise_pending()
 
     def forget(self) -> None:
         """Go on after a Ctrl-C that was raised and dealt with."""

@@ -19,12 +19,16 @@ from jaxgae.training.results import Best
 
 @dataclasses.dataclass
 class Journal:
-    """`slots` are the seeds' places in the run's states, which a sweep shares among journals."""
+    """`slots` are the seeds' places in the run's states, which a sweep shares among journals.
+
+    Once they have `imitated` a rule, even step 0 is worth a checkpoint.
+    """
 
     seeds: Sequence[int]
     slots: range
-    starts: Sequence[Start]
     folder: RunFolder | None = None
+    starts: Sequence[Start] = ()
+    imitated: bool = False
     trackers: Sequence[Tracker] = ()
     rows: list[Row] = dataclasses.field(default_factory=list)
     failures: dict[int, str] = dataclasses.field(default_factory=dict)
@@ -72,13 +76,13 @@ class Journal:
         return rows
 
     def save(self, step: int, agent: Agent, states: State, keep: int | None) -> None:
-        if self.folder and step > self.saved_step:
+        if self.folder and (step > self.saved_step or self.imitated):
             with self._writing():
                 flush_to_disk(self.folder.metrics)
                 failures = [self.failures.get(seed) for seed in self.seeds]
                 taken = checkpoints.taken(step, agent, states, self.slots, failures)
                 checkpoints.save(self.folder, taken)
-                self.saved_step = step
+                self.saved_step, self.imitated = step, False
                 store.prune(self.folder, keep, {own.step for own in self.best.values()})
 
     def rewind(self, description: dict[str, Any]) -> None:

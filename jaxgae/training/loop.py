@@ -25,7 +25,7 @@ from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
 from jaxgae.training.judge import Case, Judge
 from jaxgae.training.results import Best, Callback, Report, Result
-from jaxgae.training.runner import Log, Restore, Runner, seed_state
+from jaxgae.training.runner import Chore, Log, Restore, Runner, seed_state
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 
@@ -66,7 +66,8 @@ class Run:
         schedule: Schedule,
         journals: Sequence[Journal],
         judge: Judge,
-        restore: Restore | None = None,
+        restore: Restore | None,
+        meanwhile: Chore,
         tolerant: bool = False,
     ) -> None:
         self._runner, self._algorithm, self._judge = runner, runner.algorithm, judge
@@ -78,8 +79,9 @@ class Run:
             journals[0].saved_step, self._algorithm.steps_per_iteration
         )
         self._adviser = Adviser(self._algorithm)
+        self._unscored: dict[int, str] = {}
         started = time.perf_counter()
-        self._states = runner.start(self._starts, restore, meanwhile=journals[0].prove)
+        self._states = runner.start(self._starts, restore, meanwhile)
         self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
         judge.rehearse(journals[0], seed_state(self._readable.weights, 0))
@@ -87,7 +89,7 @@ class Run:
             runner.step_aside()  # Simulators that cannot be copied once more are refused now.
 
     @property
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return self._done * self._algorithm.steps_per_iteration + self._left_over
 
     @property
@@ -97,7 +99,7 @@ class Run:
 
     def train(
         self, callbacks: Sequence[Callback], progress: bool | None, interrupts: Interrupts
-    ) -> list[Result]:
+    ) -> None:
         """Run to the end or until a callback returns True, evaluate, and write the summaries.
 
         The last good state is always saved.
@@ -107,7 +109,7 @@ class Run:
         if progress:
             show_devices(self._runner.devices)
         try:
-            with progress_display(self._steps, total_steps, progress) as show:
+            with progress_display(self.steps, total_steps, progress) as show:
                 self._loop(Callbacks(callbacks, self._algorithm.driver), show, interrupts)
         finally:
             with interrupts.held():
@@ -122,30 +124,44 @@ class Run:
                 raise
             interrupts.forget()
             warnings.warn("the rest of the final evaluation is skipped", stacklevel=2)
-        return list(map(self._result, self._journals))
+        for journal in self._journals:
+            if journal.folder:
+                write_json(journal.folder.summary, self._summary(journal))
+
+    def results(self) -> list[Result]:
+        """Return each journal's result as it stands, wherever `train` has got to."""
+        return [
+            Result(
+                **self._report_fields(journal),
+                summary=self._summary(journal),
+                run_dir=journal.folder and journal.folder.path,
+            )
+            for journal in self._journals
+        ]
 
     def _evaluate_finally(self, progress: bool | None) -> None:
-        alive, errors = self._alive, {}
+        alive = self._alive
         with wait_display("evaluating; Ctrl-C skips this", progress) as show:
             cases, rows = self._cases(self._readable, alive), self._runner.rows_to_evaluate
             bests = [
                 (journal, seed, best.weights)
                 for journal, seed, _ in cases.values()
-                if (best := journal.best.get(seed)) and best.step != self._steps
+                if (best := journal.best.get(seed)) and best.step != self.steps
             ]
             self._judge.score_ahead("last", [*cases.values()], rows, show)
             self._judge.score_ahead("best", bests, rows, show)
             for done, slot in enumerate(self._runner.turns(alive)):
-                own = *cases[slot], self._steps
+                own = *cases[slot], self.steps
                 if error := self._judge.final(
                     *own, lambda x, done=done: show((done + x) / len(alive))
                 ):
-                    errors[slot] = error
+                    self._unscored[slot] = f"the policy is trained, but has no score: {error}"
+                    self._adviser.tell([f"with seed {own[1]}, {self._unscored[slot]}"])
         self._adviser.tell(doubts_of([self._judge.evaluator] if self._judge.evaluator else ()))
-        self._fail(errors)
 
     def _loop(self, callbacks: Callbacks, show: Callable, interrupts: Interrupts) -> None:
         saved_at = time.monotonic()
+        interrupts.raise_any()
         while self._done < self._schedule.total and self._alive:
             with machines.together():
                 show(self._advance(interrupts))
@@ -155,11 +171,8 @@ class Run:
                         self._save(only_bests=not due)
                     saved_at = time.monotonic() if due else saved_at
                 wish = callbacks(self._reports, self._done == self._schedule.total)
-            stop, signal = machines.agree(wish, interrupts.pending)
-            if signal:
-                interrupts.pending = signal
-                interrupts.raise_pending()
-            if stop:
+            interrupts.raise_any()
+            if machines.agree(wish)[0]:
                 break
 
     def _advance(self, interrupts: Interrupts) -> list[Row]:
@@ -169,9 +182,11 @@ class Run:
         seconds = time.perf_counter() - started
 
         chunks, errors = self._checked(logs)
+        if errors:
+            interrupts.raise_any()  # A scheduler's signal kills workers too: no seed is to blame.
         readable = self._runner.readable(states)
         if self._schedule.wants_evaluation(self._done + iterations):
-            errors |= self._evaluate_periodically(readable, chunks)
+            self._evaluate_periodically(readable, chunks)
         if len(chunks) < len(self._owners):
             good = np.isin(range(len(self._owners)), list(chunks))
             states = self._runner.merge(good, states, self._readable)
@@ -181,7 +196,7 @@ class Run:
             suspects = self._algorithm.agent.encoder.coarse_parts(statistics)
             self._algorithm.driver.check_readings(suspects)
         steps = iterations * self._algorithm.steps_per_iteration
-        step, speed = self._steps + steps, steps * len(alive) / seconds
+        step, speed = self.steps + steps, steps * len(alive) / seconds
         rows = []
         with interrupts.held():
             self._fail(errors)
@@ -195,21 +210,17 @@ class Run:
             self._states, self._readable, self._done = states, readable, self._done + iterations
         return rows
 
-    def _evaluate_periodically(
-        self, states: State, chunks: dict[int, Row]
-    ) -> dict[int, TrainingError]:
-        """Add each slot's scores to its chunk, or take the chunk out and return the error."""
-        errors = {}
-        self._runner.step_aside()
+    def _evaluate_periodically(self, states: State, chunks: dict[int, Row]) -> None:
+        """Add each slot's scores to its chunk. A failed evaluation does no harm to training."""
         cases, rows = self._cases(states, list(chunks)), self._runner.rows_to_evaluate
         self._judge.score_ahead("periodic", [*cases.values()], rows, lambda share: None)
         for slot, case in cases.items():
+            self._runner.step_aside()
             try:
                 chunks[slot] |= self._judge.periodic(*case, chunks[slot])
             except TrainingError as error:
-                errors[slot] = error
-                del chunks[slot]
-        return errors
+                self._adviser.tell([f"seed {case[1]} goes on without an evaluation: {error}"])
+                self._algorithm.driver.discard()
 
     def _cases(self, states: State, slots: Sequence[int]) -> dict[int, Case]:
         return {slot: (*self._owners[slot], seed_state(states.weights, slot)) for slot in slots}
@@ -250,29 +261,26 @@ class Run:
         keep = self._schedule.keep_checkpoints
         for journal in self._journals:
             if journal.has_unsaved_best or not only_bests:
-                journal.save(self._steps, self._algorithm.agent, self._readable, keep)
+                journal.save(self.steps, self._algorithm.agent, self._readable, keep)
 
-    def _result(self, journal: Journal) -> Result:
-        summary = {
-            "steps": self._steps,
+    def _summary(self, journal: Journal) -> dict[str, Any]:
+        places = zip(journal.seeds, journal.slots, strict=True)
+        return {
+            "steps": self.steps,
             "seeds": list(journal.seeds),
             "steps_per_second": journal.steps_per_second,
             "compile_seconds": self._compile_seconds,
             **self._judge.summary(journal),
             "trend": [self._judge.trend(journal, seed) for seed in journal.seeds],
-            "failures": [journal.failures.get(seed) for seed in journal.seeds],
+            "failures": [journal.failures.get(x, self._unscored.get(slot)) for x, slot in places],
         }
-        if journal.folder:
-            write_json(journal.folder.summary, summary)
-        run_dir = journal.folder.path if journal.folder else None
-        return Result(**self._report_fields(journal), summary=summary, run_dir=run_dir)
 
     def _reports(self) -> list[Report]:
         return [Report(**self._report_fields(journal)) for journal in self._journals]
 
     def _report_fields(self, journal: Journal) -> dict[str, Any]:
         return {
-            "steps": self._steps,
+            "steps": self.steps,
             "metrics": list(journal.rows),
             "_agent": self._algorithm.agent,
             "_states": self._readable,

@@ -63,11 +63,12 @@ class Result(Report):
 
     summary: dict[str, Any]
     run_dir: Path | None
-    # For `resume`: the config, the parts, and which of those were objects.
+    # For `resume`: the config, the parts, which of those were objects, and the working directory.
     # Nothing in this package looks into them.
     _config: Any = None
     _parts: Any = None
     _objects: Sequence[str] = ()
+    _directory: str | None = None
 
     def __repr__(self) -> str:
         where = f"\nin {self.run_dir}" if self.run_dir else ""

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import jax
@@ -240,6 +240,7 @@ class CompiledRunner(Runner):
             lowered = self.traced(init.out_info).lower()
             jobs.append(pool.submit(lowered.compile, options(self._driver.compiler_effort)))
             meanwhile()
+            wait(jobs)  # A signal in the pool's own wait would end the process while XLA compiles.
         try:
             programs = [job.result() for job in jobs]
         except jax.errors.JaxRuntimeError as error:

@@ -46,6 +46,8 @@ def result(tmp_path_factory):
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         jaxgae.train(config, out=folder, callbacks=[lambda report: report.steps == 512])
+        (folder / "tensorboard/notes.txt").touch()
+        (folder / "tensorboard/seed_0/events.out.tfevents.1.mine").touch()
         yield jaxgae.resume(folder)
 
 
@@ -57,6 +59,11 @@ def test_tensorboard_gets_each_row_once(result):
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         found += [(event.step, x.simple_value) for x in event.summary.value if x.tag == "return"]
     assert found == [(256, 6), (512, 6), (768, 6)]
+
+
+def test_resuming_keeps_a_users_files_beside_tensorboards(result):
+    assert (result.run_dir / "tensorboard/notes.txt").exists()
+    assert (result.run_dir / "tensorboard/seed_0/events.out.tfevents.1.mine").exists()
 
 
 def test_wandb_gets_the_rows_offline(result):

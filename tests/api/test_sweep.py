@@ -52,6 +52,8 @@ def test_running_it_again_finishes_it(swept, tmp_path):
     shutil.rmtree(root / "3")
     with pytest.raises(jaxgae.ConfigError, match="a different sweep"):
         jaxgae.sweep(CONFIG, {"seed": [1, 2]}, env=ENV, out=root)
+    with pytest.raises(jaxgae.ConfigError, match="another environment"):
+        jaxgae.sweep(CONFIG, GRID, env=Bandit(rewards=(1.0, 2.1), durations=(1.0, 10.0)), out=root)
     with pytest.warns(UserWarning, match="failed earlier|holds this sweep"):
         assert jaxgae.sweep(CONFIG, GRID, env=ENV, out=root).table == swept.table
     assert len(jaxgae.plot(root).axes[0].lines) == 2

@@ -150,6 +150,23 @@ def test_a_failed_save_says_why_and_leaves_the_old_file(saved, monkeypatch):
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (before, [saved])
 
 
+def test_saving_keeps_a_link_and_the_permissions_of_its_file(saved):
+    before, link = saved.read_bytes(), saved.with_name("current")
+    link.symlink_to(saved)
+    saved.chmod(0o440)
+    random_policy(Discrete(2), Discrete(2)).save(link)
+    assert (link.is_symlink(), saved.stat().st_mode & 0o777) == (True, 0o440)
+    assert saved.read_bytes() != before
+
+
+def test_two_writers_of_one_file_do_not_collide(tmp_path):
+    with files.replacing(path := tmp_path / "policy") as slow:
+        slow.write_bytes(b"slow")
+        files.write_bytes(path, b"quick")
+        assert path.read_bytes() == b"quick"
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"slow", [path])
+
+
 @pytest.mark.slow
 def test_the_policy_of_a_format_1_run_saves_and_acts_as_it_did(tmp_path):
     jaxgae.load_policy(RUNS / "intervals").save(tmp_path / "policy")

@@ -55,11 +55,15 @@ def test_resuming_past_damage_gives_the_run_that_never_stopped(whole, copy):
     shutil.rmtree(copy / "checkpoints/1536/arrays")
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 25')
+    (private := copy.with_name("private")).write_text("A link in a folder is not followed.")
+    (copy / "curves.png").unlink()
+    (copy / "curves.png").symlink_to(private)
     with pytest.warns(UserWarning, match="step 768") as told:
         result = jaxgae.resume(copy)
     assert sum("is damaged" in str(warning.message) for warning in told) == 2
     assert_same_run(copy, whole)
     assert len(result.metrics) == 10
+    assert private.read_text().startswith("A link")
     assert (copy / "damaged-checkpoint-2048/arrays").is_dir()
 
 
@@ -138,6 +142,7 @@ def test_environment_arguments_come_back_with_their_types():
         return json.loads(as_json(describe(config, [])))
 
     kwargs = {"rates": np.int8([1, 2]), "sizes": [(3, 4.5)], "deep": {"x": jnp.ones(1), "y": None}}
+    kwargs["file"] = Path("shop.txt")
     assert repr(stored_config(stored(**kwargs)).env.kwargs) == repr(kwargs)
     with pytest.raises(jaxgae.ConfigError, match="held a set"):
         stored_config(stored(names={1}), env=Bandit)
@@ -232,3 +237,26 @@ def test_a_run_too_large_for_memory_is_refused(override, key, tmp_path):
     with pytest.raises(jaxgae.ConfigError, match=rf"needs at least [\d,.]+ GB.*lower .*{key}"):
         jaxgae.train(settings("env.id=gymnasium:CartPole-v1", override), out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("out", [None, "run"])
+def test_a_relative_path_leads_to_the_same_file_from_another_directory(out, tmp_path, monkeypatch):
+    def make(file, mode):
+        assert mode == "train"
+        return Bandit(rewards=(float(Path(file).read_text()),))
+
+    for pay in "12":
+        (tmp_path / pay / "train").mkdir(parents=True)
+        (tmp_path / pay / "pay.txt").write_text(pay)
+    monkeypatch.chdir(tmp_path / "1")
+    short = (
+        "total_steps=256",
+        "learner.epochs=1",
+        "env.kwargs.file=pay.txt",
+        "env.kwargs.mode=train",
+    )
+    result = jaxgae.train(settings(*short), env=make, out=out)
+    monkeypatch.chdir(tmp_path / "2")
+    assert jaxgae.resume(result).summary["eval"]["reward_rate"] == [1]
+    (tmp_path / "1/pay.txt").unlink()
+    assert jaxgae.resume(result).summary["eval"]["reward_rate"] == [2]

@@ -282,7 +282,7 @@ def test_a_checkpoint_that_only_fails_to_load_is_not_called_damaged(run, monkeyp
 def test_other_bounds_are_named(run):
     with pytest.raises(ConfigError, match=r"action's part '0' had the space Box\(0.0, 1.0.*100"):
         jaxgae.resume(run, env=pushing(high=100))
-    with pytest.warns(UserWarning, match="observation's part 'a.b' had the space"):
+    with pytest.raises(ConfigError, match=r"observation's part 'a\.b' had the space"):
         jaxgae.resume(run, env=pushing(seen=10))
 
 

@@ -144,6 +144,9 @@ class SimulatorDriver(Driver):
                 self._groups[-1].keep_info(self._kept, self.spec.info)
         self._group = self._groups[index]
 
+    def discard(self) -> None:
+        self._groups.pop().close()
+
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Meanwhile, steps and resets repeat the last reset, and leave the environments alone."""

@@ -80,7 +80,7 @@ class Unruly(Scripted):
         ),
         (["python:tests.scripted:Scripted", "env.kwargs.failure=exits"], 1, ["sys.exit(0)"]),
         ([f"python:{__name__}:Unruly"], 1, ["lies outside its space", "runs will not repeat"]),
-        (["TwoState", "time.lam_per=time"], 0, ['time.lam_per = "decision"']),
+        (["TwoState", "time.lam_per=time"], 0, ['time.lam_per = "decision"', "1 warning(s)"]),
     ],
     ids=["JAX", "Gymnasium", "bad duration", "exits", "unruly", "time unit"],
 )
