@@ -43,13 +43,13 @@ class ScriptedJax:
 
 
 class Scripted(gymnasium.Env):
-    """It gives whole durations as int, and by default reuses one observation buffer."""
+    """It gives whole durations as int, and reuses one observation buffer."""
 
     observation_space = ScriptedJax.observation_space
     action_space = ScriptedJax.action_space
 
-    def __init__(self, key="d_ts", reuses_buffer=True, failure=None):
-        self.key, self.reuses_buffer, self.failure = key, reuses_buffer, failure
+    def __init__(self, key="d_ts", failure=None):
+        self.key, self.failure = key, failure
         self.buffer, self.clock, self.steps = np.zeros(1, np.float32), UNIX_TIME, 0
         self.seeds, self.closed = [], False
 
@@ -99,7 +99,7 @@ class Scripted(gymnasium.Env):
 
     def _observe(self):
         self.buffer[0] = self.count
-        return self.buffer if self.reuses_buffer else self.buffer.copy()
+        return self.buffer
 
     def _mask(self):
         return np.array([1, 1, self.count == 0], np.int8)

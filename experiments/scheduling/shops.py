@@ -19,11 +19,11 @@ OPTIMA = np.array([1231, 1244, 1218, 1175, 1224, 1238, 1227, 1217, 1274, 1241])
 
 
 def random_shops(policies: dict, config: jaxgae.Config, sizes: tuple = SIZES) -> None:
-    rows = []
+    rows, scoring = [], jaxgae.Config.load(config, "env.kwargs=null")
     for jobs, machines in sizes:
         shop = JobShop(**config.env.kwargs).replace(num_jobs=jobs, num_machines=machines)
         # On other instances than those that any run was scored on.
-        scored = jaxgae.compare(shop.rules() | policies, config, env=shop, seed=1000).evaluations
+        scored = jaxgae.compare(shop.rules() | policies, scoring, env=shop, seed=1000).evaluations
         spans = {name: -own.returns for name, own in scored.items()}
         ours = np.array([spans[name] for name in policies])
         gains = 100 * (spans["mwkr"] - ours) / spans["mwkr"].mean()

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+import jax
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from jaxgae.adapters.simulators.driver import SimulatorDriver
@@ -27,7 +29,7 @@ from jaxgae.envs.driver import ALONE, Driver, Sharing
 from jaxgae.envs.jax_driver import JaxDriver
 from jaxgae.envs.members import stacker
 from jaxgae.envs.protocol import Env, check_protocol, declared
-from jaxgae.envs.wrappers import FixedDuration, with_time_limit
+from jaxgae.envs.wrappers import Timed, with_time_limit
 from jaxgae.problems import BUILT_IN
 from jaxgae.training import machines
 from jaxgae.training.machines import AmongMachines
@@ -123,6 +125,8 @@ def make_driver(
     if is_factory(env):
         make = functools.partial(call_factory, env, section.kwargs)
         env = make()
+    else:
+        _refuse_unused_kwargs(section.kwargs, env)
     if hasattr(env, "possible_agents") or isinstance(env, gymnasium.Env):
         most_envs = max(min(most_envs, _MOST_SIMULATORS), section.workers)
     if not (exactly := "num_envs" in section.model_fields_set):
@@ -130,6 +134,7 @@ def make_driver(
     options = _options(section, sharing, exactly)
     if hasattr(env, "possible_agents"):
         _refuse(section, "a PettingZoo environment", "hold", "reset_pool")
+        suites.refuse_longer(env.unwrapped, "max_cycles", section.max_episode_steps)
         return from_pettingzoo(env, make, options)
     _refuse(section, "any but a PettingZoo environment", "group_reward_key", "deciding_key")
     if envpool.is_pool(env):
@@ -141,7 +146,7 @@ def make_driver(
     if isinstance(env, gymnasium.Env):
         _refuse(section, "a Gymnasium environment", "hold", "reset_pool")
         return from_gymnasium(env, make, options)
-    return _from_jax(section, adapted(env))
+    return _from_jax(section, adapted(env, section.max_episode_steps))
 
 
 def make_shared_driver(section: EnvSection, env: EnvSource, most_envs: int) -> Driver:
@@ -176,6 +181,18 @@ def is_factory(env: EnvSource) -> bool:
     return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
 
 
+def _refuse_unused_kwargs(kwargs: dict[str, Any], env: EnvSource) -> None:
+    """An instance may have been made from them, and then has them as attributes."""
+    for key, value in kwargs.items():
+        pair = value, getattr(env, key, None)
+        given, held = ([n for x in jax.tree.leaves(own) for n in np.ravel(x)] for own in pair)
+        if given != held:
+            raise ConfigError(
+                f"env.kwargs.{key} cannot reach an environment that is made already: pass its "
+                "class or a factory as env=, or remove env.kwargs"
+            )
+
+
 def _takes(factory: Callable, name: str) -> bool:
     parameters = inspect.signature(factory).parameters
     return name in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
@@ -183,7 +200,7 @@ def _takes(factory: Callable, name: str) -> bool:
 
 def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
     check_protocol(env)
-    _refuse(section, "a JAX environment", "duration_key", "clock_key", "workers", *Limits._fields)
+    _refuse(section, "a JAX environment", "clock_key", "workers", *Limits._fields)
     stacked = stacker(env)
     if declared(stacked(env)).num_members:
         _refuse(section, "a team, whose members hold actions by not deciding", "hold")
@@ -191,8 +208,7 @@ def _from_jax(section: EnvSection, env: EnvSource) -> JaxDriver:
         _refuse(section, "held actions, which keep the environment's own timing", "reward_at")
 
     def wrap(env: Env) -> Env:
-        env = stacked(env)
-        env = FixedDuration(env, section.duration) if section.duration else env
+        env = Timed(stacked(env), section.duration, section.duration_key)
         env = with_time_limit(env, section.max_episode_steps)
         if hold is None:
             return env

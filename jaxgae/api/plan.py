@@ -39,6 +39,7 @@ from jaxgae.models.architecture import Architecture, Conventions
 
 # Scalars that cost nothing while they are off, and do nothing at infinity.
 _OPTIONAL = "value_clip", "target_kl"
+_OF_REPORTS = "mean", "last"
 _KINDS: dict[str, tuple[MeasureKind, ...]] = {
     "time": ("rate", "time_mean"),
     "episode": ("sum", "last"),
@@ -161,6 +162,9 @@ def watched_measures(config: Config, driver: Driver) -> Measures:
     if reported:
         used = *reported.values(), *limited.values()
         driver.expose_info(list(reported), [own.key for own in used if own.kind in ("sum", "rate")])
+        picked = [own for own in reported.values() if config.env.report.get(own.key) in _OF_REPORTS]
+        if picked and driver.example().reward_parts is not None:  # Of simulators, SimPy's alone.
+            driver.expose_info([own.repeated_key for own in picked])
     return {f"info.{key}": measure for key, measure in reported.items()} | limited
 
 

@@ -110,6 +110,8 @@ def runnable(config: Config, env: EnvSource) -> Config:
             "this run's environment was given as env=: pass it again from Python. To score the run "
             "with a command, name it as env.id=python:MODULE:FACTORY"
         )
+    if isinstance(env, tuple) or (hasattr(env, "step") and not is_factory(env)):
+        return Config.load(config, "env.kwargs=null")  # It stands for what they made.
     return config
 
 

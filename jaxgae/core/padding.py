@@ -91,7 +91,9 @@ def padded_space(space: Space, limits: Limits) -> Space:
         if isinstance(part, Sequence):
             kind = PaddedStack if part.stack else PaddedSequence
             return kind({"items": rows(part.feature_space, count), "present": _flags(count)})
-        most = size("max_edges", path, part)
+        # A graph without edges still has a row for one, which is never linked.
+        edgeless = limits.max_edges == 0 or (limits.max_edges is None and part.edge_space is None)
+        most = 1 if edgeless else size("max_edges", path, part)
         return PaddedGraph(
             {"nodes": rows(part.node_space, count), "present": _flags(count)}
             | {"links": Box(0, np.inf, (most, 2)), "linked": _flags(most)}

@@ -1,6 +1,8 @@
 """The record that every environment returns."""
 
 import dataclasses
+import functools
+import re
 
 from jaxgae.core.records import Record
 from jaxgae.core.types import Flags, Info, Mask, Numbers, Observation
@@ -9,6 +11,17 @@ from jaxgae.core.types import Flags, Info, Mask, Numbers, Observation
 HELD = "held"
 # A compiled step cannot raise. It takes this duration if casting its observation changed a value.
 LOSSY_CAST = -(2.0**100)
+# Under this one, a step that reported a figure several times has their number and the last of them:
+# {"mean": {key: count}, "last": {key: value}}.
+REPEATED = "repeated_reports"
+# The key that RLlib uses.
+DEFAULT_DURATION_KEY = "d_ts"
+
+_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
+_TIME_WORDS = (
+    "dt|tau|now|time(?!_?(limit|out|o$))|timestamp|clock|duration|elapsed|sojourn|delta_?t"
+    "|seconds|minutes|hours|days"
+)
 
 
 class TimeStep(Record):
@@ -29,6 +42,8 @@ class TimeStep(Record):
         group_reward: For a team, what the step paid to all members together.
         present: [A] which members are in the team now. None means all.
         deciding: [A] which of them must choose their next action now. None means all.
+        truncated_members: [A] who has just left only because of a limit, and so, as after
+            `truncated`, keeps the value of its `observation`. None means nobody.
         info: Further arrays by name, the same ones on every step. `env.report`, constraints,
             transforms, losses and learners get them; a policy does not. What `reset` gives here is
             ignored.
@@ -54,4 +69,11 @@ class TimeStep(Record):
     group_reward: Numbers = None
     present: Flags = None
     deciding: Flags = None
+    truncated_members: Flags = None
     info: Info = dataclasses.field(default_factory=dict)
+
+
+@functools.lru_cache(1024)
+def sounds_like_time(key: object) -> bool:
+    """Whether a key of `info` may be a duration or a clock. "reward/air_time" is a payment."""
+    return bool(re.match(f"(?!reward).*{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}", str(key)))

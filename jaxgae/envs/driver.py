@@ -16,7 +16,6 @@ from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import (
     Action,
     EnvParameters,
-    EnvSource,
     EnvState,
     Heads,
     Key,
@@ -78,7 +77,6 @@ class Driver(abc.ABC):
         compiled: The methods are pure JAX.
         parameters: The environment's numeric parameters, by name.
         identity: Equal for two drivers that give the same programs, or None if that is unknown.
-        original: A user's simulator, if the other environments are copies of it.
     """
 
     spec: Spec
@@ -88,7 +86,6 @@ class Driver(abc.ABC):
     compiled = False
     compiler_effort = 1
     sharing = ALONE
-    original: EnvSource = None
 
     # Stepping
 
@@ -156,6 +153,14 @@ class Driver(abc.ABC):
 
     def discard(self) -> None:
         """Close the last environments that `use` made, so that it makes new ones."""
+        return None
+
+    def has_lost_episodes(self) -> bool:
+        """Whether the seed's environments need a reset, since a process that held some has died."""
+        return False
+
+    def snapshot(self) -> object:
+        """Return what a user's instance holds now, if other environments are copies of it."""
         return None
 
     def expose_info(self, keys: Sequence[str] = (), summed: Sequence[str] = ()) -> None:

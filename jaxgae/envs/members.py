@@ -82,12 +82,11 @@ class ByMember:
         match result:
             case [state, TimeStep() as timestep]:
                 seen = self._for_each(timestep.observation, "observation")
+                flat = "reward", "present", "deciding", "truncated_members"
                 return state, timestep.replace(
                     observation=self.roster.stacked_observation(seen, (), jnp),
                     action_mask=self.roster.stacked_mask(_masks(self.roster, timestep), (), jnp),
-                    reward=self._numbers(timestep.reward, "reward"),
-                    present=self._numbers(timestep.present, "present"),
-                    deciding=self._numbers(timestep.deciding, "deciding"),
+                    **{field: self._numbers(getattr(timestep, field), field) for field in flat},
                 )
         return result  # The driver says what is wrong with it.
 

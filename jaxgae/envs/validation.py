@@ -19,6 +19,7 @@ _TEAM_HINTS = {
     "reward": "a team sets num_members, and gives one for each member or a group_reward",
     "duration": "a team has one duration, and marks who acts next as deciding",
     "terminated": "a team ends together, and a member leaves by not being present",
+    "truncated": "a team ends together, and truncated_members says who is cut short alone",
 }
 
 
@@ -108,12 +109,15 @@ def _with_team_fields(timestep: TimeStep, spec: Spec) -> TimeStep:
     everyone = jnp.ones(shape, bool)
     present = everyone if present is None else _checked("present", present, shape, bool)
     deciding = everyone if deciding is None else _checked("deciding", deciding, shape, bool)
+    if (cut := timestep.truncated_members) is not None:
+        cut = _checked("truncated_members", cut, shape, bool)
     return timestep.replace(
         # Only the default may lack the member axis: another number might mean each, or all.
         reward=jnp.zeros(shape) if _is_default(reward) else reward,
         group_reward=_checked("group_reward", 0 if shared is None else shared, (), jnp.float32),
         present=present,
-        deciding=deciding & present,
+        deciding=deciding & (present if cut is None else present | cut),
+        truncated_members=cut,
     )
 
 

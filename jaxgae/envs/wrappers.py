@@ -1,7 +1,6 @@
-"""What a config can add to a JAX environment: a time limit, a fixed duration or held actions."""
+"""What a config can add to a JAX environment: a time limit, durations or held actions."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -13,8 +12,9 @@ from flax import struct
 from gymnasium import Space, spaces
 
 from jaxgae.core import masks
+from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import Record
-from jaxgae.core.timestep import HELD, TimeStep
+from jaxgae.core.timestep import DEFAULT_DURATION_KEY, HELD, TimeStep, sounds_like_time
 from jaxgae.core.types import Action, EnvState, Key, MeasureKind, Numbers
 from jaxgae.envs.parameters import Parameterised, is_count, static
 from jaxgae.envs.protocol import Env, declared, render
@@ -75,19 +75,41 @@ def with_time_limit(env: Env, steps: int | None = None) -> Env:
 
 
 @dataclasses.dataclass(frozen=True)
-class FixedDuration:
+class Timed:
+    """Steps that give no duration get a `fixed` one, or that under a `key` of their `info`."""
+
     env: Env
-    duration: float
+    fixed: float | None = None
+    key: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "env"), name)
 
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
-        state, timestep = self.env.step(key, state, action)
-        if isinstance(timestep.duration, int | float) and timestep.duration == 1:
-            return state, timestep.replace(duration=self.duration)
-        warnings.warn("env.duration is not used, as the environment reports its own", stacklevel=1)
-        return state, timestep
+        match result := self.env.step(key, state, action):
+            case [state, TimeStep() as timestep]:
+                return state, timestep.replace(duration=self._duration(timestep))
+        return result  # The driver says what is wrong with it.
+
+    def _duration(self, timestep: TimeStep) -> Numbers:
+        given, info = timestep.duration, info_arrays(timestep.info)
+        key = self.key or DEFAULT_DURATION_KEY
+        is_unit = isinstance(given, int | float) and given == 1
+        if ((self.fixed or self.key) and not is_unit) or (self.fixed and key in info):
+            setting = "duration" if self.fixed else "duration_key"
+            raise ConfigError(f"the environment gives its durations: remove env.{setting}")
+        if self.key and key not in info:
+            raise ConfigError(f"env.duration_key is {key!r}, but the keys of info are {[*info]}")
+        if self.fixed or (is_unit and key in info):
+            return np.float32(self.fixed) if self.fixed else info[key]
+        for name in filter(sounds_like_time, info if given is TimeStep.duration else ()):
+            if getattr(info[name], "shape", None) == () and info[name].dtype != bool:
+                raise ConfigError(
+                    f"the environment's info[{name!r}] may tell the time: set env.duration_key = "
+                    f'"{name}" if it is a step\'s duration, or else give the TimeStep a duration, '
+                    "or set env.duration = 1"
+                )
+        return given
 
 
 class _Hold(Parameterised):
@@ -138,7 +160,7 @@ class _Hold(Parameterised):
         self, key: Key, state: EnvState, action: Action, choice: jax.Array
     ) -> tuple[EnvState, TimeStep]:
         """Repeat `action` for `ticks[choice]` steps."""
-        env = with_time_limit(self.env)
+        env = with_time_limit(Timed(self.env))
         count, keys = jnp.asarray(self.ticks)[choice], jax.random.split(key, max(self.ticks))
 
         def step(key: Key, state: EnvState) -> tuple[EnvState, TimeStep]:

@@ -207,8 +207,16 @@ class Collector:
         if self._driver.spec.fillers:
             first, real = first | ~context.real, ~first
         if self._driver.spec.members:
-            timestep = _blanked(timestep, context.present)
             first = spread(first, reward) | undecided(context, timestep)
+            if timestep.truncated_members is not None:
+                # In the step they stay, so that the critic values what they would have gone on to.
+                cut = timestep.truncated_members & context.present & ~timestep.present
+                present = timestep.present | cut
+                timestep = timestep.replace(
+                    present=present, deciding=timestep.deciding & present, truncated_members=cut
+                )
+                seen = seen.replace(deciding=seen.deciding & seen.present)
+            timestep = _blanked(timestep, context.present)
             # What a member has earned and how long it has waited add up until it decides again.
             before = select(~context.deciding, context.previous)
             reward = timestep.reward + timestep.group_reward[..., None] + before.get("reward", 0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import select
-from jaxgae.core.timestep import HELD
+from jaxgae.core.timestep import HELD, REPEATED
 from jaxgae.core.types import Info, MeasureKind, Metrics, Numbers, PerEnv, PerStep, PyTree, Tree
 from jaxgae.learners.transition import Rollout
 
@@ -99,9 +99,17 @@ class Measure:
         """What an episode has before its first report."""
         return 0.0 if self.kind == "sum" else jnp.nan
 
+    @property
+    def repeated_key(self) -> str:
+        """Where a SimPy step that reported several times has their number, or the last of them."""
+        return f"{REPEATED}.{self.kind}.{self.key}"
+
     def reported(self, rollout: Rollout) -> PerStep:
         """Return each step's one number. A team's members may each give their own."""
         value = self._read(rollout.timestep.info, rollout.done.shape, rollout.log_prob.shape)
+        if (repeated := rollout.timestep.info.get(self.repeated_key)) is not None:
+            figure = value / repeated if self.kind == "mean" else repeated
+            value = jnp.where(jnp.isnan(repeated), value, figure)
         real = rollout.context.real
         return value if real is None else jnp.where(real, value, jnp.nan)
 
@@ -113,6 +121,8 @@ class Measure:
         if self.kind == "rate":
             return value, select(rollout.context.real, duration)
         weight = select(given, duration if self.kind == "time_mean" else jnp.ones_like(value))
+        if self.kind == "mean" and self.repeated_key in rollout.timestep.info:
+            weight *= jnp.nan_to_num(rollout.timestep.info[self.repeated_key], nan=1)
         return value * weight, weight
 
     def so_far(self, start: PerEnv, rollout: Rollout) -> tuple[PerEnv, PerStep, PerStep]:

@@ -56,13 +56,13 @@ class MemberCredit(Credit):
     """Each member counts its own reward and the group's, until it leaves."""
 
     def counted(self, trajectory: Steps) -> Steps:
-        present = trajectory.present
+        present, cut = trajectory.present, trajectory.truncated_members
         return trajectory.replace(
             reward=select(present, trajectory.reward + trajectory.group_reward[..., None]),
             duration=select(present, spread(trajectory.duration, present)),
             terminated=spread(trajectory.terminated, present)
-            | ~(present & trajectory.next_present),
-            truncated=spread(trajectory.truncated, present),
+            | ~(present & (trajectory.next_present | cut)),
+            truncated=spread(trajectory.truncated, present) | cut,
         )
 
 
@@ -77,7 +77,11 @@ class TeamCredit(Credit):
 
     def counted(self, trajectory: Steps) -> Steps:
         earned = select(trajectory.present | trajectory.next_present, trajectory.reward)
-        return trajectory.replace(reward=trajectory.group_reward + earned.sum(-1))
+        return trajectory.replace(
+            reward=trajectory.group_reward + earned.sum(-1),
+            # The steps after a member is cut short lack what it would have earned.
+            truncated=trajectory.truncated | trajectory.truncated_members.any(-1),
+        )
 
 
 class CounterfactualCredit(TeamCredit):
@@ -153,6 +157,7 @@ class Trajectory(Record):
     present: Flags = None
     deciding: Flags = None
     next_present: Flags = None
+    truncated_members: Flags = None
     baseline: Numbers = None
     # The run's timing, and the offset in `value`. Spread to [T, B], so that a tree map suits them.
     _timing: PyTree = dataclasses.field(default=None, repr=False)
@@ -224,7 +229,11 @@ def as_trajectory(
 ) -> Trajectory:
     """The critic's outputs are left for the caller to fill in."""
     context, timestep = rollout.context, rollout.timestep
-    previous = context.previous.get("action")
+    previous, stays, cut = context.previous.get("action"), timestep.present, None
+    if stays is not None:
+        cut = timestep.truncated_members
+        cut = jnp.zeros_like(stays) if cut is None else cut
+        stays = stays & ~cut
     return Trajectory(
         observation=context.observation,
         action=rollout.action,
@@ -247,7 +256,8 @@ def as_trajectory(
         group_reward=timestep.group_reward,
         present=context.observed,
         deciding=context.decided,
-        next_present=timestep.present if context.real is None else jnp.ones_like(context.real),
+        next_present=stays if context.real is None else jnp.ones_like(context.real),
+        truncated_members=cut,
         _timing=jax.tree.map(lambda x: jnp.full(rollout.done.shape, x), (timing, offset)),
         _credit=credit_for(agent.architecture),
     )
@@ -266,7 +276,8 @@ def transformed(trajectory: Trajectory, transform: Transform) -> Trajectory:
         changed = transform(trajectory)
     if not isinstance(changed, Trajectory):
         raise ConfigError(f"transform must return a Trajectory, not {type(changed).__name__}")
-    arrays = {name: getattr(trajectory, name) for name in ("present", "next_present", "real")}
+    fixed = "present", "next_present", "truncated_members", "real"
+    arrays = {name: getattr(trajectory, name) for name in fixed}
     for name in ("reward", "group_reward", "duration", "terminated", "truncated", "advantage"):
         like = getattr(trajectory, "log_prob" if name == "advantage" else name)
         if (value := getattr(changed, name)) is None or like is None:

@@ -1,11 +1,8 @@
 """Calling a user's callbacks, and noticing if they change what training would not see."""
 
-import contextlib
 import time
-import warnings
 from collections.abc import Callable, Sequence
 
-import cloudpickle
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
@@ -24,13 +21,12 @@ class Callbacks:
         """Return whether one of them stops the run."""
         if not self._callbacks:
             return False
-        before = _pickled(self._driver.original)
+        before = self._driver.snapshot()
         answers = [callback(report) for callback in self._callbacks for report in reports()]
-        if before != _pickled(self._driver.original):
-            warnings.warn(
+        if before != self._driver.snapshot():
+            raise TrainingError(
                 "a callback changed the simulator that was given as env=, but the run's other "
-                "environments are copies of it: pass a factory, and change all that it makes",
-                stacklevel=2,
+                "environments are copies of it: pass a factory, and change all that it makes"
             )
         stops, now = any(map(_is_true, answers)), time.monotonic()
         if stops or is_last or now >= self._next_trace:
@@ -42,15 +38,6 @@ class Callbacks:
                 )
             self._next_trace = now + _PATIENCE * (time.monotonic() - now)
         return stops
-
-
-def _pickled(simulator: object) -> dict[str, bytes]:
-    """By attribute, since some, such as a physics engine, cannot be pickled."""
-    found = {}
-    for name, value in getattr(simulator, "__dict__", {}).items():
-        with contextlib.suppress(Exception):
-            found[name] = cloudpickle.dumps(value)
-    return found
 
 
 def _is_true(result: object) -> bool:

@@ -83,6 +83,8 @@ class Runner:
         logs: dict[int, Log] = {}
         for slot in self.turns(slots):
             try:
+                if self._driver.has_lost_episodes():
+                    each[slot] = self.algorithm.restart_episodes(each[slot])
                 each[slot], logs[slot] = self._steps(each[slot], iterations)
             except TrainingError as error:
                 logs[slot] = error

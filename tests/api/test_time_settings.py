@@ -2,11 +2,14 @@
 
 import json
 
+import jax
+import numpy as np
 import pytest
 
 import jaxgae
 from jaxgae import ConfigError
 from tests.evaluation.test_comparing import Windy
+from tests.scripted import driven
 from tests.toys import Bandit, settings
 
 
@@ -23,12 +26,49 @@ def test_a_fixed_duration_sets_the_time_and_the_horizon(env):
     assert rate_of(config, env) == pytest.approx(1 / 500)
 
 
-def test_an_environments_own_durations_win():
-    with pytest.warns(UserWarning, match="env.duration is not used"):
-        score = jaxgae.evaluate(
-            lambda seen, mask: 0, settings("env.duration=5"), env=Bandit((1,), (2,))
+class Telling(Bandit):
+    """Its steps give their duration only in `info`."""
+
+    key = "hours"
+
+    def step(self, key, state, action):
+        return state, jaxgae.TimeStep(
+            observation=np.zeros(1), reward=1, info={self.key: 4 + action}
         )
-    assert score.reward_rate == 0.5
+
+
+class TellingAsRLlib(Telling):
+    key = "d_ts"
+
+
+@pytest.mark.parametrize(
+    ("env", "setting", "duration"),
+    [
+        (Telling(), "env.duration_key=hours", 4),
+        (Telling(), "env.duration=1", 1),
+        (TellingAsRLlib(), "seed=0", 4),
+    ],
+)
+def test_a_jax_environment_may_tell_the_time_in_info(env, setting, duration):
+    with driven(env, setting, "env.hold.ticks=[2]", "env.hold.chosen_by=chance") as driver:
+        keys = jax.random.split(jax.random.key(0), (3, 2))
+        sent = driver.send(driver.reset(keys[0, 0])[0], np.zeros(2, int), driver.noise(*keys[1:]))
+    assert sent[0][1].duration.tolist() == [2 * duration] * 2
+
+
+@pytest.mark.parametrize(
+    ("env", "setting", "message"),
+    [
+        (Telling(), "seed=0", 'set env.duration_key = "hours"'),
+        (jaxgae.envs.ChosenHold(Telling()), "seed=0", "give the TimeStep a duration"),
+        (Telling(), "env.duration_key=days", r"the keys of info are \['hours'\]"),
+        (TellingAsRLlib(), "env.duration=5", "remove env.duration"),
+        (Bandit((1,), (2,)), "env.duration=5", "remove env.duration"),
+    ],
+)
+def test_durations_in_doubt_are_refused(env, setting, message):
+    with pytest.raises(ConfigError, match=message):
+        driven(env, setting)
 
 
 def test_a_horizon_counts_mean_durations_under_random_actions():

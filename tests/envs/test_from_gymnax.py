@@ -24,3 +24,9 @@ def test_a_truncation_keeps_the_final_observation():
     assert timestep.truncated.all()
     assert not timestep.terminated.any()
     assert (seen.observation != timestep.observation).all()
+
+
+def test_a_longer_time_limit_replaces_gymnaxs_own():
+    limits = "env.kwargs.max_steps_in_episode=2", "env.max_episode_steps=5"
+    config = settings("env.id=gymnax:Pendulum-v1", *limits)
+    assert make_driver(config.env, None).bare.params.max_steps_in_episode == 5

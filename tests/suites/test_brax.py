@@ -101,6 +101,13 @@ def test_metrics_become_info():
     assert first_step(Ending(3)).info == {"height": 3}
 
 
+def test_figures_count_every_repeat():
+    env = training.EpisodeWrapper(Ending(3), 8, 4)
+    config = {"env": {"report": {"height": "sum"}}, "eval": {"episodes": 2}}
+    score = jaxgae.evaluate(lambda seen, mask: [0.0], config, env=env)
+    assert (score.mean_return, score.info) == (12, {"height": 12})
+
+
 def test_nan_is_mended_only_where_the_task_ends_the_episode_for_it():
     step = first_step(Ending(np.nan))
     assert (step.observation, step.reward, step.info) == (7, 0, {"height": 0})

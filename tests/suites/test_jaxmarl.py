@@ -248,6 +248,16 @@ def test_each_family_fits_its_spaces(name, kwargs, masked):
     assert make_driver(section, None).spec.masked == masked
 
 
+def test_the_coin_game_ends_for_good_since_it_shows_a_new_board():
+    steps, _ = side_by_side(jaxmarl.make("coin_game", num_inner_steps=2, num_outer_steps=1), 2)
+    assert (steps.terminated.tolist(), steps.truncated.any()) == ([False, True], False)
+
+
+def test_a_longer_time_limit_is_refused():
+    with pytest.raises(jaxgae.ConfigError, match=r"env\.kwargs\.max_steps"):
+        registry.adapted(jaxmarl.make(SPREAD), 100)
+
+
 @pytest.mark.parametrize(
     ("name", "kwargs", "message"),
     [

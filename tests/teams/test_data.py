@@ -15,7 +15,7 @@ import jaxgae
 from jaxgae.cli import app
 from jaxgae.learners import metrics
 from jaxgae.learners.timing import Timing
-from jaxgae.learners.trajectory import as_trajectory
+from jaxgae.learners.trajectory import MemberCredit, TeamCredit, as_trajectory
 from jaxgae.policies.policy import Policy
 from tests.rollouts import collect_rows, values_of
 from tests.teams.scripts import JaxTeam, ZooTeam
@@ -35,7 +35,9 @@ def collect(env, *overrides):
     driver = jaxgae.make_algorithm(settings(*CONFIG, *overrides), env=env).driver
     with contextlib.closing(driver):
         _, rows = collect_rows(driver, agent, weights, 9)
-    return jax.device_get(rows.replace(timestep=rows.timestep.replace(action_mask=None)))
+    return jax.device_get(
+        rows.replace(timestep=rows.timestep.replace(action_mask=None, truncated_members=None))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +153,7 @@ def test_a_pettingzoo_team_that_terminates():
         (lambda seen, infos: infos["b"].pop("deciding"), "no 'deciding'"),
         (lambda seen, infos: infos["c"].update(action_mask=[0, 0]), "allows nothing, for 'c'"),
         (lambda seen, infos: infos["c"].pop("action_mask"), "mask only sometimes"),
-        (lambda seen, infos: seen.pop("b"), "no observation for 'b'"),
+        (lambda seen, infos: seen.pop("c"), "no observation for 'c'"),
         (lambda seen, infos: seen["b"].fill(np.nan), "not finite, for member 1"),
         (lambda seen, infos: seen.update(c=np.zeros(2)), "does not fit: .*, for member 2"),
     ],
@@ -159,6 +161,44 @@ def test_a_pettingzoo_team_that_terminates():
 def test_a_misreport_is_named(spoil, message):
     with pytest.raises(jaxgae.TrainingError, match=f"environment 0 at its step 3 .*{message}"):
         collect(ZooTeam(spoil=spoil))
+
+
+def test_a_busy_member_keeps_its_last_observation():
+    seen = collect(ZooTeam(spoil=lambda seen, infos: seen.pop("b"))).timestep.observation
+    assert_array_equal(seen[:4, 0, 1, 0], [11, 12, 12, 14])
+
+
+class ZooCut(ZooTeam):
+    """The member that leaves is truncated."""
+
+    def step(self, actions):
+        observations, rewards, ended, cut, infos = super().step(actions)
+        return observations, rewards, {}, {name: ended[name] or cut[name] for name in cut}, infos
+
+
+class JaxCut(JaxTeam):
+    def step(self, key, count, action):
+        count, timestep = super().step(key, count, action)
+        return count, timestep.replace(truncated_members=~timestep.present)
+
+
+@pytest.mark.parametrize("env", [ZooCut(), JaxCut()])
+def test_a_member_that_is_truncated_alone_keeps_its_future(env, rows):
+    agent, weights = shared_agent()
+    driver = jaxgae.make_algorithm(settings(*CONFIG), env=env).driver
+    with contextlib.closing(driver):
+        cut = jax.device_put(collect_rows(driver, agent, weights, 9)[1])
+    chex.assert_trees_all_equal(jax.device_get(cut.context), rows.context)
+    final = jax.tree.map(lambda x: x[1, 0, 0], cut.next_context)
+    assert (final.present, final.deciding, final.first, final.observation) == (1, 1, 0, 2)
+
+    steps = as_trajectory(cut, agent, Timing(discount_rate=0.0, trace_rate=0.0))
+    assert_array_equal(steps.member_done[:4, 0, 0], [0, 1, 0, 0])
+    nothing = steps.replace(reward=0 * steps.reward, group_reward=0 * steps.group_reward)
+    for credit, shape in (MemberCredit(), (9, 2, 3)), (TeamCredit(), (9, 2)):
+        # Each step's error is 1, and no trace runs past the truncation.
+        valued = nothing.replace(value=np.zeros(shape), next_value=np.ones(shape), _credit=credit)
+        assert_allclose(valued.advantages()[:2, 0].reshape(2, -1)[:, 0], [2, 1])
 
 
 class Careless(ZooTeam):

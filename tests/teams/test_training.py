@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import jaxgae
 from jaxgae.envs import JobCrew, Sacrifice
@@ -168,3 +169,30 @@ def test_the_rules_of_sacrifice(first, second, last, won):
         state, timestep = env.step(None, state, np.array(action))
         rewards.append(timestep.group_reward)
     assert (rewards, timestep.terminated) == ([0, 0, 0, won], True)
+
+
+class Shifts:
+    """Each member earns 1 a step. The first is cut short after 3 steps, and the other after 6."""
+
+    num_members = 2
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, key):
+        return 0, jaxgae.TimeStep(observation=jnp.arange(2))
+
+    def step(self, key, count, action):
+        return count + 1, jaxgae.TimeStep(
+            observation=jnp.arange(2),
+            reward=jnp.array([count < 3, True]),
+            present=jnp.array([count < 2, True]),
+            truncated=count == 5,
+            truncated_members=jnp.array([count == 2, False]),
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("algorithm", "value"), [("ppo", 2), ("mappo", 4)])
+def test_the_future_of_a_truncated_member_counts_in_values(algorithm, value):
+    config = settings(f"algorithm={algorithm}", "time.gamma=0.5", "eval.episodes=0")
+    found = jaxgae.train(config, env=Shifts()).policy().value([0, 1])
+    np.testing.assert_allclose(found, value, rtol=0.05)

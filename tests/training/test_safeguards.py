@@ -185,9 +185,9 @@ def test_a_callback_that_changes_the_environment_is_stopped():
 
 
 @pytest.mark.slow
-def test_a_callback_that_changes_one_of_several_copies_brings_a_warning():
+def test_a_callback_that_changes_one_of_several_copies_is_stopped():
     env = Scripted()
-    with pytest.warns(UserWarning, match="other environments are copies"):
+    with pytest.raises(jaxgae.TrainingError, match="other environments are copies"):
         jaxgae.train(SHORT, env=env, callbacks=[lambda report: setattr(env, "bonus", report.steps)])
 
 

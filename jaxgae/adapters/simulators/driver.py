@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import threading
 import time
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +16,9 @@ import numpy as np
 from gymnasium import Space
 
 from jaxgae.adapters.simulators.groups import Group
-from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos, warn
+from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos
 from jaxgae.adapters.simulators.workers import CAN_STAGGER, WorkerGroup
+from jaxgae.adapters.simulators.wrappers import Contents, layers
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_traced
@@ -38,6 +40,7 @@ SEEDING_ADVICE = (
     "call super().reset(seed=seed) and draw all random numbers from self.np_random, or in a SimPy "
     "model from its rng"
 )
+_RESETS_TO_RULE_OUT_CHANCE = 30
 
 Result = TypeVar("Result")
 
@@ -72,7 +75,7 @@ class Watchdog:
             if now != last:
                 last, since, due = now, time.monotonic(), patience
             elif now[1] and (waited := time.monotonic() - since) >= due:
-                warn(f"still waiting for {now[1]}, after {waited:.0f} s")
+                warnings.warn(f"still waiting for {now[1]}, after {waited:.0f} s", stacklevel=1)
                 due *= 4
 
     def _subject(self) -> str | None:
@@ -91,11 +94,11 @@ class SimulatorDriver(Driver):
         original: EnvSource = None,
         sharing: Sharing = ALONE,
     ) -> None:
-        """`original` is a user's instance, where the other environments are copies of it.
+        """`original` is a user's instance, of which any other environments are copies.
 
         A group has the `num_envs` of one machine, and so have the steps inside `on_own_rows`.
         """
-        self.num_envs, self.original, self.sharing = num_envs * sharing.machines, original, sharing
+        self.num_envs, self.sharing, self._original = num_envs * sharing.machines, sharing, original
         self.parameters, self.identity = {}, ("simulators", self.num_envs)
         self._watchdog = Watchdog()
         weakref.finalize(self, self._watchdog.close)
@@ -110,7 +113,7 @@ class SimulatorDriver(Driver):
         # By leaf, the least and the greatest exact readings of those that float32 rounds.
         self._readings: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         try:
-            _warn_of_unseeded([self._trial_start() for _ in range(3)])
+            _check_seeding(self._trial_start)
             masked = self._starts[0].next_mask is not None
             spec = self._watchdog.call(self._group.awaited, self._group.describe, masked)
             self.spec = dataclasses.replace(spec, reward_at=reward_at or spec.reward_at)
@@ -146,6 +149,17 @@ class SimulatorDriver(Driver):
 
     def discard(self) -> None:
         self._groups.pop().close()
+
+    def has_lost_episodes(self) -> bool:
+        group = self._group
+        if not isinstance(group, WorkerGroup):
+            return any(self.sharing.told(False))
+        return any(self.sharing.told(self._watchdog.call(group.awaited, group.has_lost_episodes)))
+
+    def snapshot(self) -> object:
+        if self.num_envs == len(self._groups) == 1 and not isinstance(self._group, WorkerGroup):
+            return None  # It has no copies.
+        return [Contents(layer).attributes for layer in layers(self._original)]
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -217,6 +231,8 @@ class SimulatorDriver(Driver):
 
     def _another_group(self) -> Group:
         try:
+            if isinstance(first := self._groups[0], WorkerGroup):
+                return self._watchdog.call(lambda: "the environments to be made", first.another)
             return self._make_group()
         except (ConfigError, TrainingError):
             raise
@@ -273,9 +289,11 @@ class SimulatorDriver(Driver):
         mask = None if steps[0].next_mask is None else np.array(columns.next_mask)
         following = TimeStep(observation=observation, action_mask=mask)
         if self.spec.members:
-            present, deciding, *later = np.array(columns.attendance).swapaxes(0, 1)
+            present, deciding, cut, *later = np.array(columns.attendance).swapaxes(0, 1)
             shared = np.array(columns.group_reward, np.float32)
-            timestep = timestep.replace(present=present, deciding=deciding, group_reward=shared)
+            timestep = timestep.replace(
+                present=present, deciding=deciding, truncated_members=cut, group_reward=shared
+            )
             following = following.replace(present=later[0], deciding=later[1])
         counted = following.present
         if self.spec.fillers:
@@ -327,19 +345,28 @@ def _seeds(entropy: list[int], count: int) -> np.ndarray:
     return np.random.SeedSequence(entropy).generate_state(count) >> 1
 
 
-def _warn_of_unseeded(trials: list[list[np.ndarray]]) -> None:
-    """Compare the starts of three resets with the same seeds."""
-    if not all(trials) or len({start.shape for starts in trials for start in starts}) > 1:
+def _check_seeding(start: Callable[[], list[np.ndarray]]) -> None:
+    """Compare the starts of resets with the same seeds."""
+    trials = [start() for _ in range(3)]
+    if not all(trials) or len({one.shape for starts in trials for one in starts}) > 1:
         return
     starts = np.array(trials)
     moved, varied = (starts != starts[0]).any((0, 1)), (starts != starts[:, :1]).any((0, 1))
     # What rises evenly, and alike in all of them, may be no more than a count of episodes.
     rises = np.diff(starts[:, 0], axis=0)
     uneven = ~np.isclose(rises[0], rises[1], rtol=1e-3, atol=0)
-    if (moved & (varied | uneven)).any():
-        alike = len(starts[0]) > 1 and not varied.any()
-        effect = "all environments start alike" if alike else "runs may not repeat"
-        warn(f"the same seed gave different starts, and {effect}: {SEEDING_ADVICE}")
+    if not (moved & (varied | uneven)).any():
+        return
+    later = (np.array(start()) for _ in range(_RESETS_TO_RULE_OUT_CHANCE))
+    if len(starts[0]) > 1 and not varied.any() and all((x == x[:1]).all() for x in later):
+        raise ConfigError(
+            "all environments start alike whatever their seeds, so one episode would count as "
+            f"many: {SEEDING_ADVICE}, or else set env.num_envs = 1"
+        )
+    warnings.warn(
+        f"the same seed gave different starts, so runs may not repeat: {SEEDING_ADVICE}",
+        stacklevel=1,
+    )
 
 
 def _refuse_tracers(tree: PyTree) -> None:

@@ -5,9 +5,8 @@ import copy
 import dataclasses
 import functools
 import pickle
-import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import gymnasium
 import jax
@@ -21,19 +20,20 @@ from jaxgae.adapters.simulators.pettingzoo import ParallelTeam, TeamGroup, TeamK
 from jaxgae.adapters.simulators.steps import TimeKeys
 from jaxgae.adapters.simulators.vector import VectorGroup
 from jaxgae.adapters.simulators.workers import WorkerGroup
-from jaxgae.adapters.simulators.wrappers import with_padding
+from jaxgae.adapters.simulators.wrappers import Contents, Limited, layers, with_padding
 from jaxgae.core import masks
-from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.errors import ConfigError
 from jaxgae.core.padding import Limits
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import EnvSource
 from jaxgae.envs.driver import Sharing
 from jaxgae.estimators.decay import RewardAt
 
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 _TRIAL_STEPS = 16
 
 Factory = Callable[[], gymnasium.Env]
+# Makes a group of one environment, which leaves it open.
+Alone = Callable[[gymnasium.Env], Group]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +54,13 @@ class Options:
 
 def from_gymnasium(env: gymnasium.Env, make: Factory | None, options: Options) -> SimulatorDriver:
     """`make` is the factory that made `env`. Without one, `env` is the caller's, and is copied."""
-    return _from_single(env, env.unwrapped, make, options, LocalGroup)
+    return _from_single(env, make, options, LocalGroup)
 
 
 def from_pettingzoo(env: EnvSource, make: Callable | None, options: Options) -> SimulatorDriver:
     keys = TeamKeys(options.time, options.group_reward_key, options.deciding_key, options.limits)
     make_team = (lambda: ParallelTeam(make(), keys)) if make else None
-    return _from_single(ParallelTeam(env, keys), env.unwrapped, make_team, options, TeamGroup)
+    return _from_single(ParallelTeam(env, keys), make_team, options, TeamGroup)
 
 
 def from_vector(env: VectorEnv, make: Callable | None, options: Options) -> SimulatorDriver:
@@ -80,7 +80,6 @@ def from_vector(env: VectorEnv, make: Callable | None, options: Options) -> Simu
 
 def _from_single(
     env: gymnasium.Env,
-    bare: EnvSource,
     make: Factory | None,
     options: Options,
     local_group: type[LocalGroup],
@@ -88,15 +87,24 @@ def _from_single(
     # Workers get these, and so need not import what the other options come from.
     keys, limits, steps = options.time, options.limits, options.max_episode_steps
     num_envs, workers = options.sharing.each(options.num_envs), options.workers
-    borrowed = None if make else env
-    make, unused = make or _copier(env), [env]
-    if not (options.exactly or workers):
-        unused = [*_up_to(num_envs - 1, make), env]
-        num_envs = len(unused)
+    borrowed, unused = None if make else env, [env]
 
     def limited(env: gymnasium.Env) -> gymnasium.Env:
         env = with_padding(env, limits)
-        return gymnasium.wrappers.TimeLimit(env, steps) if steps else env
+        return Limited(env, steps) if steps else env
+
+    def alone(one: gymnasium.Env) -> Group:
+        return local_group(lambda: limited(one), [0], keys, one)
+
+    make = make or _copier(env, alone, num_envs > 1 or workers > 0)
+    if num_envs > 1 and _repeats_draws(env, make, alone, workers > 1):
+        raise ConfigError(
+            f"{type(layers(env)[-1]).__name__} draws from a generator that the seed of reset does "
+            f"not reach, so all environments would draw the same numbers: {SEEDING_ADVICE}"
+        )
+    if not (options.exactly or workers):
+        unused = [*_up_to(num_envs - 1, make), env]
+        num_envs = len(unused)
 
     def make_group() -> Group:
         if workers:
@@ -109,20 +117,27 @@ def _from_single(
 
     if workers and not borrowed:
         env.close()
-    if copied := borrowed and (num_envs > 1 or workers):
-        _check_copies(env, bare, lambda one: local_group(lambda: limited(one), [0], keys, one))
-    original = bare if copied else None
-    return SimulatorDriver(make_group, num_envs, options.reward_at, original, options.sharing)
+    return SimulatorDriver(make_group, num_envs, options.reward_at, borrowed, options.sharing)
 
 
-def _copier(env: gymnasium.Env) -> Factory:
+def _copier(env: gymnasium.Env, alone: Alone, needed: bool) -> Factory:
     """Return a factory of copies of `env` as it is now, which fails only if one is needed."""
     try:
-        return functools.partial(copy.deepcopy, copy.deepcopy(env))
+        make = functools.partial(copy.deepcopy, copy.deepcopy(env))
     except Exception as error:  # Copying runs the environment's own code.
         message = (
             f"cannot copy the environment ({error!r}): pass a factory, or set env.num_envs = 1"
         )
+    else:
+        bare = layers(env)[-1]
+        if not (isinstance(bare, EzPickle) and _differs_from_copies(env, make, alone)):
+            return make
+        message = (
+            f"{type(bare).__name__} was changed after it was made, but its copies are rebuilt from "
+            "its constructor's arguments: pass a function that makes one and changes it"
+        )
+        if needed:
+            raise ConfigError(message)
 
     def refuse() -> gymnasium.Env:
         raise ConfigError(message)
@@ -144,43 +159,44 @@ def _up_to(most: int, make: Factory) -> list[gymnasium.Env]:
     return made
 
 
-def _check_copies(
-    env: gymnasium.Env, bare: EnvSource, alone: Callable[[gymnasium.Env], Group]
-) -> None:
-    """Refuse an instance whose copies would play unlike it, or all play the same episodes.
+@contextlib.contextmanager
+def _trial() -> Iterator[None]:
+    """Its actions need not suit the simulator, and a real run reports any true fault."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        yield
 
-    `bare` is what `env` wraps, and `alone` makes a group of one environment that leaves it open.
+
+def _differs_from_copies(env: gymnasium.Env, make: Factory, alone: Alone) -> bool:
+    """Whether it plays unlike them, or differs in an attribute that playing leaves alone."""
+
+    def held(one: gymnasium.Env) -> dict[str, bytes]:
+        return Contents(layers(one)[-1]).attributes
+
+    with _trial(), contextlib.closing(make()) as spare, contextlib.closing(make()) as fresh:
+        first, again, other = (_play(alone(each)) for each in (env, env, spare))
+        given, played, unplayed = map(held, (env, spare, fresh))
+        changed = (played.get(key) == unplayed.get(key) != x for key, x in given.items())
+        return any(changed) or (_same(first, again) and not _same(first, other))
+    return False
+
+
+def _repeats_draws(env: gymnasium.Env, make: Factory, alone: Alone, apart: bool) -> bool:
+    """Whether it draws from a generator that no seed reaches, and that starts alike in another.
+
+    One that they have in common is copied only if they are `apart`, in several processes.
     """
-    name = type(bare).__name__
-    if rebuilt := isinstance(bare, EzPickle):
-        warnings.warn(
-            f"copies of {name} are rebuilt from its constructor's arguments, without any later "
-            "change to it: pass a factory instead",
-            stacklevel=2,
-        )
-    copied: dict[int, object] = {}
-    try:
-        spare = copy.deepcopy(env, copied)
-    except Exception:  # Making the real copies says why.
-        return
-    generators = [each for each in copied.values() if isinstance(each, _GENERATORS)]
-    # The trial's actions need not suit the simulator, and a real run reports any true fault.
-    with contextlib.suppress(TrainingError), warnings.catch_warnings(action="ignore"):
-        if rebuilt:
-            with contextlib.closing(spare):
-                first, again, other = (_play(alone(each)) for each in (env, env, spare))
-            if _same(first, again) and not _same(first, other):
-                raise ConfigError(
-                    f"{name} was changed after it was made, but its copies are rebuilt from its "
-                    "constructor's arguments: pass a function that makes one and changes it"
-                )
-        elif generators:
-            first, states = _play(alone(spare)), pickle.dumps(generators)
-            if not _same(first, _play(alone(spare))) and pickle.dumps(generators) != states:
-                raise ConfigError(
-                    f"{name} draws from a generator that the seed of reset does not reach, so its "
-                    f"copies would all draw the same numbers: {SEEDING_ADVICE}"
-                )
+
+    def generators(one: gymnasium.Env) -> list[object]:
+        return [each for layer in layers(one) for each in Contents(layer).generators]
+
+    if ours := generators(env):
+        with _trial(), contextlib.closing(make()) as spare:
+            both = zip(ours, generators(spare), strict=True)
+            pairs = [(a, b) for a, b in both if apart or a is not b]
+            if twins := [b for a, b in pairs if pickle.dumps(a) == pickle.dumps(b)]:
+                first, states = _play(alone(spare)), pickle.dumps(twins)
+                return not _same(first, _play(alone(spare))) and pickle.dumps(twins) != states
+    return False
 
 
 def _play(group: Group) -> list[TimeStep]:

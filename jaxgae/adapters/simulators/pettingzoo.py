@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxgae.adapters.simulators.groups import LocalGroup
 from jaxgae.adapters.simulators.steps import (
-    DEFAULT_DURATION_KEY,
     Misreport,
     Reader,
     Step,
@@ -27,6 +26,7 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.core.padding import Limits, is_ragged, padded_space
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
+from jaxgae.core.timestep import DEFAULT_DURATION_KEY
 from jaxgae.core.types import Action, EnvSource, Mask, Numbers
 
 
@@ -51,6 +51,8 @@ class Roll:
     rewards: list[Any]
     infos: list[Mapping[str, Any]]
     present: np.ndarray
+    # Who was truncated while others go on.
+    truncated: np.ndarray
     # The entries of `infos` that are no member's.
     common: Mapping[str, Any]
 
@@ -76,13 +78,13 @@ class ParallelTeam(gymnasium.Env):
         self.roster = Roster.of(self.names, seen, taken).with_roles(attribute(env, "member_roles"))
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
-        self._blanks = [
-            spaces.map_leaves(lambda leaf: np.zeros(leaf.shape, leaf.dtype), x) for x in seen
-        ]
+        self._blanks = [spaces.map_leaves(_blank, space) for space in seen]
+        self._latest: dict[Any, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Roll, dict]:
         observations, infos = self.parallel.reset(seed=seed)
-        return self._roll(observations, {}, infos, self.parallel.agents), self._team_info(infos)
+        self._latest = {}
+        return self._roll(observations, {}, infos, self.parallel.agents, []), self._team_info(infos)
 
     def step(self, action: Action) -> tuple[Roll, float, bool, bool, dict]:
         env = self.parallel
@@ -101,7 +103,7 @@ class ParallelTeam(gymnasium.Env):
         cut = [name for name in involved if truncations.get(name) and not terminations.get(name)]
         over = all(name in cut for name in staying)
         present = cut if over else [name for name in staying if name not in cut]
-        roll = self._roll(observations, rewards, infos, present)
+        roll = self._roll(observations, rewards, infos, present, [] if over else cut)
         return roll, 0.0, over and not cut, over and bool(cut), self._team_info(infos)
 
     def render(self) -> Numbers:
@@ -110,12 +112,21 @@ class ParallelTeam(gymnasium.Env):
     def close(self) -> None:
         self.parallel.close()
 
-    def _roll(self, observations: dict, rewards: dict, infos: dict, present: list) -> Roll:
-        for name in present:
+    def _roll(self, given: dict, rewards: dict, infos: dict, present: list, cut: list) -> Roll:
+        """A member that is busy and gives no observation keeps its last."""
+        observations = {name: x for name, x in given.items() if x is not None}
+        for name in (*present, *cut):
             if name not in self.names:
                 raise Misreport(f"has a member {name!r} that is not among its possible_agents")
             if name not in observations:
-                raise Misreport(f"gave no observation for {name!r}")
+                if infos.get(name, {}).get(key := self.keys.deciding or "deciding", True):
+                    raise Misreport(
+                        f"gave no observation for {name!r}: if it is busy, set {key!r} to False in "
+                        "its info"
+                    )
+                if name in self._latest:
+                    observations[name] = self._latest[name]
+        self._latest = observations
         seen = list(map(observations.get, self.names, self._blanks))
         if self._ragged:
             seen = list(map(padded, self.roster.observation_spaces, seen))
@@ -126,6 +137,7 @@ class ParallelTeam(gymnasium.Env):
             rewards=[rewards.get(name, 0.0) for name in self.names],
             infos=[infos.get(name, {}) for name in self.names],
             present=np.array([name in present for name in self.names]),
+            truncated=np.array([name in cut for name in self.names]),
             common={key: value for key, value in infos.items() if key not in self.names},
         )
 
@@ -193,7 +205,7 @@ class TeamGroup(LocalGroup):
         deciding = self._deciding(roll, over=False)
         return Step.first(roll.rows, self._mask(slot, roll, deciding))._replace(
             reward=roll.rewards,
-            attendance=(roll.present, deciding) * 2,
+            attendance=(roll.present, deciding, roll.truncated, roll.present, deciding),
             group_reward=0.0,
         )
 
@@ -207,13 +219,15 @@ class TeamGroup(LocalGroup):
         rewards = _for_each(roll, reader.reward, roll.rewards)
         outcome = rewards, reader.duration(info), terminated, truncated
         reported = _by_member(roll, reader) if reader.kept else None, shared
-        now = roll.present, self._deciding(roll, over=terminated or truncated)
+        deciding = self._deciding(roll, over=terminated or truncated)
+        now = roll.present, deciding, roll.truncated
         if not (terminated or truncated):
-            following = roll.rows, self._mask(slot, roll, now[1])
-            return Step(roll.rows, *outcome, *following, *reported, (*now, *now))
+            deciding = deciding & roll.present
+            following = roll.rows, self._mask(slot, roll, deciding)
+            return Step(roll.rows, *outcome, *following, *reported, (*now, roll.present, deciding))
         final, start = copy.deepcopy(roll.rows), self._reset(slot, None)
         assert start.attendance is not None
-        attendance = (*now, *start.attendance[2:])
+        attendance = (*now, *start.attendance[3:])
         return Step(final, *outcome, start.observation, start.next_mask, *reported, attendance)
 
     def _deciding(self, roll: Roll, over: bool) -> np.ndarray:
@@ -223,7 +237,8 @@ class TeamGroup(LocalGroup):
             raise Misreport(f"gave {key!r} in a step's info, but not in reset's")
         if self._own_clocks and not over and (roll.present & ~given).any():
             raise Misreport(f"gave no {key!r} in the info of a member that is present")
-        return roll.present & np.array([bool(info.get(key, True)) for info in roll.infos])
+        due = np.array([bool(info.get(key, True)) for info in roll.infos])
+        return (roll.present | roll.truncated) & due
 
     def _mask(self, slot: int, roll: Roll, deciding: np.ndarray) -> np.ndarray | None:
         reader, given = self._readers[slot], self._masks(slot, roll, deciding)
@@ -252,11 +267,18 @@ class TeamGroup(LocalGroup):
         if (found := method()) is None:
             return given
         if not isinstance(found, Mapping):
-            raise Misreport(
-                "has an action_masks that does not say whose mask is which: return a dict by member"
-            )
+            if len(found) != len(roll.names) or any(map(np.isscalar, found)):
+                raise Misreport(
+                    "gave action_masks without a row for each of its possible_agents: return a "
+                    "dict by member"
+                )
+            found = dict(zip(roll.names, found, strict=True))
         pairs = zip(roll.names, given, strict=True)
         return [found.get(name) if mask is None else mask for name, mask in pairs]
+
+
+def _blank(leaf: spaces.Leaf) -> np.ndarray:
+    return np.array(np.clip(0, *spaces.bounds(leaf)), leaf.dtype)
 
 
 def _by_name(method: Callable[..., Mask] | None, env: EnvSource) -> Callable[[], Mask] | None:

@@ -10,7 +10,6 @@ import gymnasium
 import numpy as np
 
 from jaxgae.adapters.simulators.steps import (
-    DEFAULT_DURATION_KEY,
     LEVELS_KEY,
     PAYMENTS_KEY,
     Misreport,
@@ -18,6 +17,7 @@ from jaxgae.adapters.simulators.steps import (
 )
 from jaxgae.core import masks, padding, spaces
 from jaxgae.core.errors import ConfigError, require
+from jaxgae.core.timestep import DEFAULT_DURATION_KEY
 from jaxgae.core.types import Action, Numbers, Observation
 
 if TYPE_CHECKING:
@@ -46,7 +46,8 @@ def from_simpy(
             - `agent.report(late=1)` and `agent.report_level(queue=3)`, for `env.report`.
         observation_space, action_space: Gymnasium spaces, which all decisions share.
         until: An episode is truncated at the first decision from this simulated time on. It
-            terminates when the model runs out of events.
+            terminates at a `simpy.core.StopSimulation`, or when the model runs out of events. A
+            rate or level that is not 0 by then runs on to `until`.
 
     >>> from gymnasium.spaces import Discrete
     >>> import jaxgae
@@ -102,7 +103,8 @@ class SimPyEnv(gymnasium.Env):
                 self._episode = episode
                 info = self._question(episode)
                 return self._observation, {**info, PAYMENTS_KEY: episode.no_payments}
-        end = "running out of events" if episode.sim.peek() == math.inf else "reaching `until`"
+        is_over = episode.stopped or episode.sim.peek() == math.inf
+        end = "running out of events" if is_over else "reaching `until`"
         raise Misreport(
             f"asked for no decision before {end}, in {_MOST_TRIES} episodes: start a process "
             "with sim.process(...) that yields agent.decide(...)"
@@ -142,7 +144,8 @@ class SimPyEnv(gymnasium.Env):
         """Only a decision has an observation to bootstrap from, so a step runs on past `until`."""
         sim, ledger = episode.sim, episode.ledger
         episode.advance(self._until)
-        if episode.asking or sim.peek() == math.inf:
+        runs_on = sim.peek() < math.inf or (ledger.is_accruing and self._until < math.inf)
+        if episode.asking or episode.stopped or not runs_on:
             return ledger.statement(sim.now)
         at_the_limit = ledger.statement(self._until)
         episode.advance(2 * self._until, _SPARE_EVENTS)

@@ -14,17 +14,17 @@ from gymnasium import Space
 from simpy.events import URGENT, EventPriority
 
 from jaxgae.adapters.simulators.steps import (
-    DEFAULT_DURATION_KEY,
     LEVELS_KEY,
     PAYMENTS_KEY,
     Misreport,
     one_number,
 )
 from jaxgae.core import masks
+from jaxgae.core.timestep import DEFAULT_DURATION_KEY, REPEATED
 from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 MOST_EVENTS = 1_000_000
-_RESERVED = DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, "action_mask"
+_RESERVED = DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, REPEATED, "action_mask"
 
 
 # A step has room for this many payments: `TimeStep.reward_parts` needs one shape.
@@ -47,11 +47,16 @@ class Ledger:
     def level_names(self) -> tuple[str, ...]:
         return tuple(self._levels)
 
+    @property
+    def is_accruing(self) -> bool:
+        return bool(self._rate) or any(self._levels.values())
+
     def open(self, now: float) -> None:
         """Start a step."""
         self._start = self._rate_since = now
         self._payments: list[Payment] = []
         self._amounts: dict[str, float] = {}
+        self._repeated: dict[str, dict[str, float]] = {}
         # Of each level that changed in this step: its integral, and the times that this covers.
         self._areas: dict[str, tuple[float, float, float]] = {}
 
@@ -68,6 +73,10 @@ class Ledger:
             self._rate, self._rate_since = rate, now
 
     def count(self, name: str, amount: float) -> None:
+        if name in self._amounts:
+            counts = self._repeated.setdefault("mean", {})
+            counts[name] = counts.get(name, 1.0) + 1
+            self._repeated.setdefault("last", {})[name] = amount
         self._amounts[name] = self._amounts.get(name, 0.0) + amount
 
     def set_level(self, now: float, name: str, level: float) -> None:
@@ -78,10 +87,12 @@ class Ledger:
             self._areas[name] = area + before * (now - last), first, now
         self._levels[name] = level
 
-    def statement(self, now: float) -> tuple[float, float, np.ndarray, dict[str, float]]:
+    def statement(self, now: float) -> tuple[float, float, np.ndarray, dict[str, Any]]:
         """Return the step so far: its total, duration, payments [3, PARTS] and figures."""
         duration, payments = now - self._start, self._payments + self._accrued(now)
-        figures = self._amounts | self._levels
+        figures: dict[str, Any] = self._amounts | self._levels
+        if self._repeated:
+            figures[REPEATED] = {kind: dict(each) for kind, each in self._repeated.items()}
         for name, (area, first, last) in self._areas.items():
             if now > first:
                 figures[name] = (area + self._levels[name] * (now - last)) / (now - first)
@@ -143,7 +154,7 @@ class Agent:
         self._ledger.pay_rate(self._sim.now, _finite(rate, "agent.pay_rate"))
 
     def report(self, /, **amounts: float) -> None:
-        """Count amounts, which add up within a step."""
+        """Count amounts, which add up within a step. Their "mean" is that of the reports."""
         for name, amount in amounts.items():
             self._ledger.count(name, self._figure(name, amount, is_level=False))
 
@@ -168,7 +179,7 @@ class Episode:
         self._requests: deque[Request] = deque()
         self.agent = Agent(self.sim, self.ledger, self._requests)
         self.asking: Request | None = None
-        self.no_payments = packed([], 0.0)
+        self.no_payments, self.stopped = packed([], 0.0), False
         self._action_space, self._events = action_space, 0
 
     def start(self, model: Callable[..., object], rng: np.random.Generator) -> None:
@@ -189,7 +200,7 @@ class Episode:
     def advance(self, limit: float, spare_events: int = 0) -> None:
         """Run until there is a request or no event. Only `spare_events` may come after `limit`."""
         sim, requests = self.sim, self._requests
-        while self.asking is None:
+        while self.asking is None and not self.stopped:
             due = sim.peek()
             if requests and (requests[0].prompt or due > sim.now):
                 self._take_turn(requests.popleft())
@@ -206,7 +217,10 @@ class Episode:
                 "decision: a process must yield agent.decide(...), or `until` must end the episode"
             )
         known = len(self._requests)
-        self.sim.step()
+        try:
+            self.sim.step()
+        except simpy.core.StopSimulation:
+            self.stopped = True
         if len(self._requests) > known:
             self._check_yielded(known)
 

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import math
 import numbers
-import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,20 +12,13 @@ from gymnasium import Space
 
 from jaxgae.core import masks
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.timestep import DEFAULT_DURATION_KEY, sounds_like_time
 from jaxgae.core.types import Flags, FlatMask, Info, Mask, Numbers, Observation
 
-# The key that RLlib uses.
-DEFAULT_DURATION_KEY = "d_ts"
 # A SimPy model's amounts, offsets and spans [3, K], from reset and from every step.
 PAYMENTS_KEY = "timed_payments"
 # The names of the figures that such a model reports as levels.
 LEVELS_KEY = "level_names"
-_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
-_TIME_WORDS = (
-    "dt|tau|now|time(?!_?limit)|timestamp|clock|duration|elapsed|sojourn|delta_?t"
-    "|seconds|minutes|hours|days"
-)
-_SOUNDS_LIKE_TIME = re.compile(f"{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}")
 # A larger array is a picture or the like, which every row of a rollout would copy.
 _MOST_ENTRIES = 1000
 
@@ -51,7 +42,7 @@ class TimeKeys:
     @property
     def summed(self) -> str | None:
         """The key that adds up over steps. A clock runs on by itself."""
-        return None if self.clock else self.duration or DEFAULT_DURATION_KEY
+        return None if self.clock or self.fixed else self.duration or DEFAULT_DURATION_KEY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,8 +74,9 @@ class Step(NamedTuple):
     next_mask: FlatMask
     info: Info | None = None
     group_reward: float | None = None
-    # Of a team: who is present and deciding as the step left it, and then at the next decision.
-    attendance: tuple[Flags, Flags, Flags, Flags] | None = None
+    # Of a team: who is present, deciding and truncated as the step left it, and then who is present
+    # and deciding at the next decision.
+    attendance: tuple[Flags, ...] | None = None
     payments: np.ndarray | None = None
 
     @classmethod
@@ -101,15 +93,6 @@ class Misreport(Exception):
     """An environment returned something unusable."""
 
 
-class SimulatorWarning(UserWarning):
-    """One of ours, which a worker passes on to its parent."""
-
-
-def warn(message: str) -> None:
-    # From this one line, so that Python shows it once however many environments give it.
-    warnings.warn(message, SimulatorWarning, stacklevel=1)
-
-
 class Reader:
     """Follows one environment, and knows its index and step count for error messages."""
 
@@ -121,6 +104,7 @@ class Reader:
         self._choices = 0
         self._duration_key = keys.duration
         self._clock, self._untimed = 0.0, False
+        self._times: dict[str, float] = {}
         self._fixed = 1.0 if keys.fixed is None else float(keys.fixed)
         self._no_payments: np.ndarray | None = None
         self._masked: bool | None = None
@@ -143,7 +127,7 @@ class Reader:
     def start_episode(self, info: Mapping[str, Any]) -> None:
         if self._keys.clock:
             self._clock = _number(info, self._keys.clock, "reset's info")
-        self._no_payments = info.get(PAYMENTS_KEY)
+        self._no_payments, self._times = info.get(PAYMENTS_KEY), {}
 
     def first(
         self, observation: Observation, info: Mapping[str, Any], method: Callable[[], Mask] | Mask
@@ -217,8 +201,6 @@ class Reader:
         return value
 
     def duration(self, info: Mapping[str, Any]) -> float:
-        if self._untimed and DEFAULT_DURATION_KEY not in info:
-            return self._fixed
         if self._keys.clock:
             # In float64: two Unix times half a minute apart are equal in float32.
             before, self._clock = self._clock, _number(info, self._keys.clock, "info")
@@ -227,6 +209,8 @@ class Reader:
             duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
         else:
             self._untimed = True
+            if self._keys.fixed is None:
+                self._refuse_unread_time(info)
             return self._fixed
         if not 0 <= duration < math.inf:
             raise Misreport(f"gave a duration that is negative or not finite: {duration}")
@@ -264,15 +248,26 @@ class Reader:
 
     def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
         if DEFAULT_DURATION_KEY not in info:
-            if self._keys.fixed is None and self.index == 0:
-                _warn_of_unused([key for key in info if _SOUNDS_LIKE_TIME.search(str(key))])
             return False
+        if self._keys.fixed is not None:
+            raise Misreport(f"gave its duration as {DEFAULT_DURATION_KEY!r}: remove env.duration")
         if self._untimed:
             raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
-        if self._keys.fixed is not None and self.index == 0:
-            warn(f"env.duration is not used, because steps report info[{DEFAULT_DURATION_KEY!r}]")
         self._duration_key = DEFAULT_DURATION_KEY
         return True
+
+    def _refuse_unread_time(self, info: Mapping[str, Any]) -> None:
+        """A duration of 1, or a clock that moves by 1, agrees with what is assumed."""
+        for key in filter(sounds_like_time, info):
+            if isinstance(info[key], bool | np.bool_) or (now := one_number(info[key])) is None:
+                continue
+            if now != 1 and abs(now - self._times.get(key, now - 1)) != 1:
+                raise Misreport(
+                    f'gave info[{key!r}], which may tell the time: set env.duration_key = "{key}" '
+                    "if it is a step's duration, env.clock_key if it is a clock, or else "
+                    "env.duration = 1"
+                )
+            self._times[key] = now
 
 
 def look_up(info: object, key: str) -> object:
@@ -332,15 +327,6 @@ def named_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, flo
             raise Misreport(f"gave info[{key!r}] that is not one number: {value!r}")
         found[key] = number
     return found
-
-
-def _warn_of_unused(keys: list[str]) -> None:
-    if keys:
-        warn(
-            f"every step is taken to last 1, but info has {', '.join(map(repr, keys))}. Set "
-            "env.duration_key if that is a step's duration, env.clock_key if it is a clock, "
-            "or env.duration if all steps are equally long"
-        )
 
 
 def _number(info: Mapping[str, Any], key: str, place: str) -> float:

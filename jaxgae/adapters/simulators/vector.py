@@ -19,17 +19,17 @@ from gymnasium.vector import (
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from jaxgae.adapters.simulators.steps import (
-    DEFAULT_DURATION_KEY,
     Kept,
     Misreport,
     Reader,
     Step,
     TimeKeys,
 )
-from jaxgae.adapters.simulators.wrappers import Stack, StandIn, attribute, layers
+from jaxgae.adapters.simulators.wrappers import RemoteStacks, Stack, StandIn, attribute, layers
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.masks import branch_sizes
 from jaxgae.core.spec import Spec
+from jaxgae.core.timestep import DEFAULT_DURATION_KEY
 from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 
@@ -61,15 +61,16 @@ class VectorGroup:
         self._duration_key = keys.summed
         self._float_keys = {keys.duration, keys.clock, DEFAULT_DURATION_KEY}
         inner = self._base.envs if isinstance(self._base, SyncVectorEnv) else []
-        self._stacks = [Stack(each) for each in (env, *inner)]
-        self._spare = _spare(self._base) if isinstance(self._base, AsyncVectorEnv) else None
-        self._skipper = self._spare and self._spare.skipper
+        self._outer = Stack(env)
+        self._stacks: list[Stack | RemoteStacks] = [self._outer, *map(Stack, inner)]
+        if isinstance(self._base, AsyncVectorEnv):
+            self._stacks.append(RemoteStacks(self._base, self._resets_itself))
         for stack in self._stacks:
             stack.add_up(keys.summed)
 
     def describe(self, masked: bool) -> Spec:
         if not masked and branch_sizes(self._readers[0].action_space):
-            for stack in filter(None, (*self._stacks[:2], self._spare)):
+            for stack in self._stacks[:2]:
                 stack.refuse_hidden_mask()
         env, spec = self._env, self._attribute("spec", None)
         timing = attribute(env, "reward_at") or self._attribute("reward_at", "start")
@@ -108,8 +109,6 @@ class VectorGroup:
                 observations, next_infos = env.reset(options={"reset_mask": done.copy()})
                 following = self._split(observations)
 
-        if self._skipper:
-            self._refuse_skipped(infos)
         before, methods, steps = self._last, self._method_masks(), []
         for i, reader in enumerate(self._readers):
             seen, info = finals[i], _info_of(infos, i)
@@ -121,6 +120,11 @@ class VectorGroup:
                 else:
                     if self._resets_itself:
                         seen, info = info["final_obs"], info.get("final_info", {})
+                    elif "final_obs" in info or "final_observation" in info:
+                        raise Misreport(
+                            'has reset already: give the vector\'s metadata an "autoreset_mode" of '
+                            'SAME_STEP, and its info a "final_obs" and a "final_info"'
+                        )
                     step = reader.last(seen, rewards[i], terminated[i], truncated[i], info)
                     if self._has_fillers:
                         step = step._replace(next_mask=before[i].next_mask)
@@ -175,17 +179,9 @@ class VectorGroup:
             for stand_in in stand_ins:
                 stand_in.close()
 
-    def _refuse_skipped(self, infos: dict) -> None:
-        timed = {self._duration_key} & {*infos, *infos.get("final_info", ())}
-        if lost := timed | (self._readers[0].kept or Kept()).summed:
-            raise ConfigError(
-                f"{self._skipper} reports {lost.pop()!r} for only the last of its steps, out of "
-                "reach in an AsyncVectorEnv: pass a factory of one environment, and set env.workers"
-            )
-
     def _find_mask_method(self) -> Callable[[], Mask] | None:
         """The outermost `action_masks` counts."""
-        if method := self._stacks[0].mask_method():
+        if method := self._outer.mask_method():
             return method
         if self._standard and self._base.call("has_wrapper_attr", "action_masks")[0]:
             return lambda: self._base.call("action_masks")
@@ -203,16 +199,6 @@ class VectorGroup:
             return getattr(self._base, name, default)
         has_it = self._base.call("has_wrapper_attr", name)[0]
         return self._base.get_attr(name)[0] if has_it else default
-
-
-def _spare(vector: AsyncVectorEnv) -> Stack | None:
-    """The wrappers in other processes are out of reach, so look at those of one more like them."""
-    try:
-        env = vector.env_fns[0]()
-    except Exception:  # The vector may hold the last licence or port.
-        return None
-    with contextlib.closing(env):
-        return Stack(env)
 
 
 def _reset(reset: Callable, *arguments: Any, **keywords: Any) -> tuple:

@@ -5,6 +5,7 @@ standard streams: so a script needs no `__main__` guard, and either side sees th
 """
 
 import contextlib
+import copy
 import os
 import pickle
 import select
@@ -19,10 +20,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
+import gymnasium
 import numpy as np
+import psutil
 
 from jaxgae.adapters.simulators.groups import Group
-from jaxgae.adapters.simulators.steps import Kept, SimulatorWarning, Step, warn
+from jaxgae.adapters.simulators.steps import Kept, Step
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, Numbers
@@ -32,10 +35,8 @@ CAN_STAGGER = hasattr(select, "poll")
 _SECONDS_TO_ABANDON_A_CALL = 2
 _SECONDS_TO_CLOSE_AN_ENVIRONMENT = 10
 _SECONDS_FOR_AN_ORPHAN_TO_CLOSE = 60
-# The parent is noted first, since it may die during the imports.
 _BOOT = (
-    "import os, sys; parent = os.getppid(); sys.path[:] = sys.argv[1:]; "
-    f"from {__name__} import serve; serve(parent)"
+    f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 )
 
 
@@ -46,31 +47,36 @@ class WorkerGroup:
         shares = np.array_split(np.arange(num_envs), min(workers, num_envs))
         self._indices = [share.tolist() for share in shares]
         self.shares = [slice(share[0], share[-1] + 1) for share in self._indices]
-        self._steps, self._awaited = [0] * len(shares), 0
-        self._busy: set[int] = set()
         try:
-            recipe = cloudpickle.dumps(make)
+            self._recipe = _registrations(), cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
             raise ConfigError(f"the environment cannot be sent to env.workers: {error}") from error
-        self._workers: list[Any] = [
-            subprocess.Popen(
-                [sys.executable, "-c", _BOOT, *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={**os.environ, "JAX_PLATFORMS": "cpu"},
-            )
-            for _ in shares
-        ]
-        try:
-            self._call("build", [(recipe, share) for share in self._indices])
-        except BaseException:
-            self.close()
-            raise
+        self._kept: tuple[Kept, Sequence[str]] | None = None
+        self._start()
+
+    def another(self) -> "WorkerGroup":
+        """Return more environments in the same processes.
+
+        One that has a process to itself may need that, as SUMO does, and so gets a new one.
+        """
+        other = copy.copy(self)
+        if len(self._indices[0]) == 1:
+            other._start()
+        else:
+            other._join()
+        return other
+
+    def has_lost_episodes(self) -> bool:
+        """Whether a worker died, perhaps in another group's step. A reset replaces it."""
+        self._drain()
+        return self._homes != self._workers or any(x.poll() is not None for x in self._workers)
 
     def describe(self, masked: bool) -> Spec:
         return self._call("describe", [(masked,)])[0]
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
+        if self.has_lost_episodes():
+            self._build()
         return self._scatter("reset", seeds)
 
     def step(self, actions: Sequence[Action]) -> list[Step]:
@@ -87,7 +93,8 @@ class WorkerGroup:
         return {pipes[pipe]: self._reply(pipes[pipe]) for pipe, _ in poll.poll()}
 
     def keep_info(self, kept: Kept, keys: Sequence[str]) -> None:
-        self._call("keep_info", [(kept, keys)] * len(self._workers))
+        self._kept = kept, keys
+        self._call("keep_info", [self._kept] * len(self._workers))
 
     def awaited(self) -> str:
         names = ", ".join(map(str, self._indices[self._awaited]))
@@ -100,10 +107,8 @@ class WorkerGroup:
 
     def close(self) -> None:
         for worker in self._workers:
-            for stream in filter(None, (worker.stdin, worker.stdout)):
-                with contextlib.suppress(OSError):
-                    stream.close()
-        allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._indices[0])
+            _hang_up(worker)
+        allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._indices[0]) * len(self._numbers)
         try:
             for worker in self._workers:
                 worker.wait(_SECONDS_TO_ABANDON_A_CALL if self._busy else allowed)
@@ -115,15 +120,46 @@ class WorkerGroup:
                 worker.kill()
                 worker.wait()
 
+    def _start(self) -> None:
+        # Groups in the same processes have these three in common.
+        self._workers: list[Any] = [_spawn() for _ in self.shares]
+        self._busy: set[int] = set()
+        self._numbers: list[int] = []
+        try:
+            self._join()
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self) -> None:
+        self._number, self._steps, self._awaited = len(self._numbers), [0] * len(self.shares), 0
+        self._numbers.append(self._number)
+        self._build()
+
+    def _build(self) -> None:
+        for index, worker in enumerate(self._workers):
+            if worker.poll() is not None and not worker.stdin.closed:
+                _hang_up(worker)
+                self._workers[index] = _spawn()
+                self._busy.discard(index)
+        self._call("build", [(*self._recipe, share) for share in self._indices])
+        self._homes = list(self._workers)
+        if self._kept:
+            self.keep_info(*self._kept)
+
+    def _drain(self) -> None:
+        """Read the replies that an error left unread."""
+        for index in sorted(self._busy):
+            with contextlib.suppress(TrainingError):
+                self._reply(index)
+
     def _scatter(self, method: str, items: Sequence[Any]) -> list[Any]:
         replies = self._call(method, [(items[share],) for share in self.shares])
         return [item for reply in replies for item in reply]
 
     def _call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
         """Call the first `len(arguments)` workers at once."""
-        for index in sorted(self._busy):  # Another's error left these replies unread.
-            with contextlib.suppress(TrainingError):
-                self._reply(index)
+        self._drain()
         for index, given in enumerate(arguments):
             self._request(index, method, given)
         return [self._reply(index) for index in range(len(arguments))]
@@ -131,26 +167,48 @@ class WorkerGroup:
     def _request(self, index: int, method: str, arguments: tuple) -> None:
         self._busy.add(index)
         self._steps[index] += method == "step"
-        # A dead worker is reported when its reply fails to come.
-        with contextlib.suppress(BrokenPipeError):
-            _send(self._workers[index].stdin, (method, arguments))
+        # A dead worker is reported when its reply fails to come. On Windows this gives EINVAL.
+        with contextlib.suppress(OSError):
+            _send(self._workers[index].stdin, (self._number, method, arguments))
 
     def _reply(self, index: int) -> Any:
         worker, self._awaited = self._workers[index], index
         try:
-            error, reply, notes = pickle.load(worker.stdout)
-        except (EOFError, pickle.UnpicklingError):
+            error, reply = pickle.load(worker.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
             names = ", ".join(map(str, self._indices[index]))
             raise TrainingError(
                 f"the worker of environment {names} died at its step {self._steps[index]}, "
                 f"with exit code {worker.wait()}"
             ) from None
         self._busy.discard(index)
-        for note in notes:
-            warn(note)
         if error:
             raise error
         return reply
+
+
+def _spawn() -> subprocess.Popen:
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT, str(os.getpid()), *sys.path],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+    )
+
+
+def _hang_up(worker: subprocess.Popen) -> None:
+    for stream in filter(None, (worker.stdin, worker.stdout)):
+        with contextlib.suppress(OSError):
+            stream.close()
+
+
+def _registrations() -> list[bytes]:
+    """A new interpreter knows nothing of the ids that this one has registered."""
+    found = []
+    for spec in gymnasium.registry.values():
+        with contextlib.suppress(Exception):  # If it is needed, the worker says that it is unknown.
+            found.append(cloudpickle.dumps(spec))
+    return found
 
 
 def serve(parent: int) -> None:
@@ -161,48 +219,46 @@ def serve(parent: int) -> None:
     if hasattr(os, "register_at_fork"):
         # An environment's own child would hold the pipe open, and so hide this worker's death.
         os.register_at_fork(after_in_child=replies.close)
-    group, notes, closing = None, _keep_our_warnings(), threading.Event()
+    groups: dict[int, Group] = {}
+    closing = threading.Event()
     threading.Thread(target=_end_with, args=(parent, closing), daemon=True).start()
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, OSError):
         while True:
-            method, arguments = pickle.load(requests)
+            number, method, arguments = pickle.load(requests)
             try:
-                if method == "build":
-                    group, reply = pickle.loads(arguments[0])(arguments[1]), None
+                if method != "build":
+                    reply = getattr(groups[number], method)(*arguments)
                 else:
-                    reply = getattr(group, method)(*arguments)
+                    if number in groups:
+                        groups.pop(number).close()
+                    groups[number], reply = _built(*arguments), None
             except Exception as error:
-                _send(replies, (_portable(error), None, notes))
+                _send(replies, (_portable(error), None))
             else:
-                _send(replies, (None, reply, notes))
-            notes.clear()
+                _send(replies, (None, reply))
     closing.set()
-    if group:
+    for group in groups.values():
         group.close()
+
+
+def _built(registrations: list[bytes], make: bytes, indices: Sequence[int]) -> Group:
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # An import may register again.
+    for pickled in registrations:
+        with contextlib.suppress(Exception):
+            spec = pickle.loads(pickled)
+            gymnasium.registry[spec.id] = spec
+    return pickle.loads(make)(indices)
 
 
 def _end_with(parent: int, closing: threading.Event) -> None:
     """A worker that is busy does not read its pipe, and so would not see the parent die."""
-    while os.getppid() == parent:
-        time.sleep(1)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
     if closing.wait(_SECONDS_TO_ABANDON_A_CALL):
         time.sleep(_SECONDS_FOR_AN_ORPHAN_TO_CLOSE)
     os._exit(1)
-
-
-def _keep_our_warnings() -> list[str]:
-    """Return a list that collects them from now on. Those of the environments show as usual."""
-    notes: list[str] = []
-    show = warnings.showwarning
-
-    def keep(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        if category is SimulatorWarning:
-            notes.append(str(message))
-        else:
-            show(message, category, *place, **more)
-
-    warnings.showwarning = keep
-    return notes
 
 
 def _portable(error: Exception) -> Exception:

@@ -1,24 +1,33 @@
 """Reading through a stack of wrappers, whether Gymnasium's, a vector's or PettingZoo's."""
 
 import contextlib
+import copy
 import functools
+import hashlib
+import io
 import itertools
+import math
+import random
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import numpy as np
 from gymnasium import Space, wrappers
 from gymnasium.spaces import Dict
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
-from jaxgae.adapters.simulators.steps import MISSING, Misreport, look_up, one_number, warn
+from jaxgae.adapters.simulators.steps import MISSING, Misreport, look_up, one_number
 from jaxgae.core import padding
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import EnvSource, Info, Mask, Numbers, Observation
 
 # Of Gymnasium's own wrappers, only these take several steps at once.
 _SKIPPERS = "MaxAndSkipObservation", "RepeatAction", "AtariPreprocessing"
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_RESIDENT = "jaxgae_stack"
 _NORMALIZERS: dict[Any, str] = {
     wrappers.NormalizeObservation: "are not stored with the policy",
     wrappers.NormalizeReward: "would falsify every score",
@@ -48,12 +57,47 @@ def attribute(env: EnvSource, name: str, default: object = None) -> EnvSource:
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), default)
 
 
-class Stack:
-    """One environment's layers. It refuses those that would spoil a result."""
+class Contents(cloudpickle.Pickler):
+    """What one layer holds: a digest of each of its `attributes`, and the `generators` among them.
 
-    def __init__(self, env: EnvSource) -> None:
-        self._layers = layers(env)
-        self._totals: list[_Totals] = []
+    Some attributes, such as a physics engine, cannot be pickled, and are left out.
+    """
+
+    def __init__(self, layer: EnvSource) -> None:
+        super().__init__(file := io.BytesIO())
+        self.attributes: dict[str, bytes] = {}
+        self.generators: list[object] = []
+        self._layers = layers(layer)
+        for name, value in getattr(layer, "__dict__", {}).items():
+            if name == "spec":  # `gymnasium.make` adds this after the constructor.
+                continue
+            start = file.tell()
+            self.clear_memo()
+            with contextlib.suppress(Exception):
+                self.dump(value)
+                file.seek(start)
+                self.attributes[name] = hashlib.sha1(file.read()).digest()
+
+    def reducer_override(self, part: object) -> Any:
+        if isinstance(part, _GENERATORS):
+            self.generators.append(part)
+        if isinstance(part, Space):
+            self.generators += filter(None, [vars(part).get("_np_random")])
+            return str, (repr(part),)  # Taking a sample of it changes nothing that matters.
+        if any(part is layer for layer in self._layers):
+            return str, ()
+        return super().reducer_override(part)
+
+
+class Stack:
+    """One environment's layers. It refuses those that would spoil a result.
+
+    With `copies_endings`, a reset cannot overwrite what an episode's last step returned.
+    """
+
+    def __init__(self, env: EnvSource, copies_endings: bool = False) -> None:
+        self._layers, self._copies_endings = layers(env), copies_endings
+        self._stand_ins: list[_Totals | StandIn] = []
         for layer in self._layers:
             for kind, harm in _NORMALIZERS.items():
                 if isinstance(layer, kind) and layer.update_running_mean:
@@ -61,11 +105,6 @@ class Stack:
                         f"{kind.__name__} keeps changing statistics, which {harm}: remove it, "
                         "since jaxgae does that work itself"
                     )
-
-    @property
-    def skipper(self) -> str | None:
-        """The name of a wrapper of Gymnasium's that takes several steps at once."""
-        return next((type(layer).__name__ for layer in self._layers if _skips(layer)), None)
 
     def mask_method(self) -> Callable[..., Mask] | None:
         """`action_masks` may also be a property or an attribute, to be read at every step."""
@@ -92,11 +131,56 @@ class Stack:
         self.close()
         for layer, inner in reversed([*itertools.pairwise(self._layers)]):
             if (duration or figures) and _may_skip(layer, inner):
-                self._totals.append(_Totals(layer, inner, duration, figures))
+                self._stand_ins.append(_Totals(layer, inner, duration, figures))
+        if self._copies_endings:
+            step = functools.partial(_with_copied_ending, self._layers[0].step)
+            self._stand_ins.append(StandIn(self._layers[0], "step", step))
 
     def close(self) -> None:
-        while self._totals:
-            self._totals.pop().close()
+        while self._stand_ins:
+            self._stand_ins.pop().close()
+
+
+class RemoteStacks:
+    """The `Stack` in each process of an asynchronous vector."""
+
+    def __init__(self, vector: AsyncVectorEnv, copies_endings: bool) -> None:
+        vector.set_attr(_RESIDENT, _Resident(copies_endings))
+        self._vector = vector
+        self.add_up = functools.partial(self._call, "add_up")
+        self.refuse_hidden_mask = functools.partial(self._call, "refuse_hidden_mask")
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # A vector that has failed takes no more calls.
+            self._call("close")
+
+    def _call(self, method: str, *arguments: object) -> None:
+        for refusal in filter(None, self._vector.call(_RESIDENT, method, *arguments)):
+            raise refusal
+
+
+class _Resident:
+    """Lives in a vector's process. It returns a refusal, since raising would end that process."""
+
+    def __init__(self, copies_endings: bool) -> None:
+        self._copies_endings = copies_endings
+        self._stack: Stack | None = None
+
+    def __call__(self, method: str, *arguments: object) -> ConfigError | None:
+        # Gymnasium's worker calls an attribute of its environment without passing that along.
+        env = sys._getframe(1).f_locals["env"]
+        try:
+            self._stack = self._stack or Stack(env, self._copies_endings)
+            return getattr(self._stack, method)(*arguments)
+        except ConfigError as error:
+            return error
+
+
+def _with_copied_ending(step: Callable, action: Numbers) -> tuple:
+    observation, reward, terminated, truncated, info = step(action)
+    if terminated or truncated:
+        observation, info = copy.deepcopy((observation, info))
+    return observation, reward, terminated, truncated, info
 
 
 class StandIn:
@@ -119,7 +203,7 @@ class StandIn:
 
 
 class _Totals:
-    """Where a wrapper takes several steps and passes on the last one's numbers, gives their sum."""
+    """Where a wrapper takes several steps and passes on one step's numbers, gives their sum."""
 
     def __init__(
         self, layer: EnvSource, inner: EnvSource, duration: str | None, figures: Collection[str]
@@ -146,7 +230,10 @@ class _Totals:
         if self._is_first and self._heard:
             self._is_first, timed = False, (None, self._duration)
             if timed in self._heard[-1] and timed not in self._read(result[-1]):
-                warn(f"{type(self._layer).__name__} drops the duration {timed[1]!r} from info")
+                raise Misreport(
+                    f"lost its duration in {type(self._layer).__name__}: pass info[{timed[1]!r}] "
+                    "on, or set env.duration"
+                )
             if not (self._figures or any(self._heard)):
                 self.close()  # Durations come from the first step on, or never.
         if len(self._heard) > 1 and (totals := self._dropped(self._read(result[-1]))):
@@ -168,17 +255,17 @@ class _Totals:
         return found
 
     def _dropped(self, given: dict[Entry, Numbers]) -> dict[Entry, Numbers]:
-        """Return the totals of the numbers that the wrapper passed on from its last step."""
-        totals, name = {}, type(self._layer).__name__
+        """Return the totals of the numbers that the wrapper passed on from a single step."""
+        totals = {}
         for entry in {entry for step in self._heard for entry in step}:
-            *earlier, last = (step.get(entry, 0.0) for step in self._heard)
-            if any(map(np.any, earlier)) and np.array_equal(given.get(entry, 0.0), last):
-                totals[entry] = sum(earlier) + last
-                fault = f"{name} takes several steps and reports only the last one's {entry[1]!r}"
+            each, shown = [step.get(entry, 0.0) for step in self._heard], given.get(entry, 0.0)
+            if np.any(sum(each) != shown) and any(np.array_equal(shown, x) for x in each):
+                totals[entry] = sum(each)
                 if isinstance(self._layer, VectorEnv):  # Its steps may span several episodes.
-                    raise Misreport(f"{fault}: report their sum, or wrap each environment")
-                if _author(self._layer) != "gymnasium":
-                    warn(f"{fault}, so jaxgae adds them up: report their sum yourself")
+                    raise Misreport(
+                        f"{type(self._layer).__name__} takes several steps and reports only one's "
+                        f"{entry[1]!r}: report their sum, or wrap each environment"
+                    )
         return totals
 
     def _with(self, totals: dict[Entry, Numbers], info: Info) -> Info:
@@ -193,10 +280,6 @@ class _Totals:
         return info
 
 
-def _skips(layer: EnvSource) -> bool:
-    return any(kind.__name__ in _SKIPPERS for kind in type(layer).__mro__)
-
-
 def _author(layer: EnvSource) -> str:
     """Return the package that a layer's `step` comes from."""
     return str(getattr(getattr(type(layer), "step", None), "__module__", "")).partition(".")[0]
@@ -205,7 +288,8 @@ def _author(layer: EnvSource) -> str:
 def _may_skip(layer: EnvSource, inner: EnvSource) -> bool:
     if hasattr(inner, "agent_iter") or hasattr(layer, "agent_iter"):
         return False  # A step there is one member's turn.
-    return _skips(layer) or _author(layer) not in ("gymnasium", "pettingzoo")
+    skips = any(kind.__name__ in _SKIPPERS for kind in type(layer).__mro__)
+    return skips or _author(layer) not in ("gymnasium", "pettingzoo")
 
 
 def _shows_a_mask(layer: EnvSource) -> bool:
@@ -217,6 +301,17 @@ def _shows_a_mask(layer: EnvSource) -> bool:
             space = layer.observation_space
         return isinstance(space, Dict) and "action_mask" in space.spaces
     return False
+
+
+class Limited(wrappers.TimeLimit):
+    """A time limit that replaces those beneath it, even if they are shorter."""
+
+    def reset(self, **keywords: Any) -> tuple[Observation, dict]:
+        result = super().reset(**keywords)
+        for layer in layers(self.env):
+            if isinstance(layer, wrappers.TimeLimit):
+                vars(layer)["_elapsed_steps"] = -math.inf  # Until its next reset.
+        return result
 
 
 class Padded(gymnasium.ObservationWrapper):

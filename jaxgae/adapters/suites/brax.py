@@ -17,7 +17,7 @@ from gymnasium import Space, spaces
 from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs
 from jaxgae.core.errors import ConfigError, nearest, require
 from jaxgae.core.programs import output_shapes
-from jaxgae.core.timestep import TimeStep
+from jaxgae.core.timestep import HELD, TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Numbers, Observation, PyTree
 from jaxgae.envs.parameters import is_count
 
@@ -78,7 +78,7 @@ class FromPhysics:
 
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         """Any randomness comes from a key that the environment keeps in its state."""
-        after = self._step(state, action)
+        after, held = self._step(state, action)
         # info["time_out"] is no sign of a time limit: inverted_pendulum sets it when it falls.
         done = jnp.asarray(after.done, bool)
 
@@ -88,7 +88,7 @@ class FromPhysics:
                 lambda x, other: jnp.where(done & ~jnp.isfinite(x), other, x), tree, fallback
             )
 
-        paid = after.reward, after.metrics
+        paid = after.reward, {**after.metrics, **held}
         reward, metrics = mended(paid, jax.tree.map(jnp.zeros_like, paid))
         return after, TimeStep(
             observation=mended(after.obs, state.obs),
@@ -103,17 +103,18 @@ class FromPhysics:
         _check_opengl()
         return self.env.render(drawn)
 
-    def _repeated(self, state: EnvState, action: Action) -> EnvState:
-        """As in brax, rewards add up, and all else is that of the last repeat."""
+    def _repeated(self, state: EnvState, action: Action) -> tuple[EnvState, PyTree]:
+        """As in brax, rewards add up, and the state is the last. Return each repeat's metrics."""
         if self._repeat == 1:
-            return self.env.step(state, action)
+            return self.env.step(state, action), {}
 
-        def once(state: EnvState, _: None) -> tuple[EnvState, Numbers]:
+        def once(state: EnvState, _: None) -> tuple[EnvState, PyTree]:
             state = self.env.step(state, action)
-            return state, state.reward
+            return state, (state.reward, state.metrics)
 
-        state, rewards = jax.lax.scan(once, state, length=self._repeat)
-        return state.replace(reward=rewards.sum())
+        state, (rewards, metrics) = jax.lax.scan(once, state, length=self._repeat)
+        held = {"info": metrics, "duration": jnp.full(self._repeat, 1 / self._repeat)}
+        return state.replace(reward=rewards.sum()), {HELD: held}
 
 
 def make(name: str, /, **kwargs: Any) -> Theirs:

@@ -232,7 +232,7 @@ class Navigation(Family):
 
 
 _FAMILIES: dict[str, type[Family]] = {
-    "CoinGame": Endless,
+    "CoinGame": Finite,
     "EnemySMAX": Battle,
     "HanabiEnv": Hanabi,
     "JaxNav": Navigation,

@@ -31,6 +31,13 @@ SUITES = {
     "playground": "mujoco_playground",
 }
 _WITH_PARAMS = "craftax", "gymnax"
+# The time limits that an environment or its `params` enforce themselves.
+_LIMITS = {
+    "craftax": "max_timesteps",
+    "gymnax": "max_steps_in_episode",
+    "jaxmarl": "max_steps",
+    "jumanji": "time_limit",
+}
 
 
 def make(suite: str, name: str, /, **kwargs: object) -> EnvSource:
@@ -40,8 +47,11 @@ def make(suite: str, name: str, /, **kwargs: object) -> EnvSource:
     return (adapter.make_playground if suite == "playground" else adapter.make)(name, **kwargs)
 
 
-def adapted(env: EnvSource) -> EnvSource:
-    """Return one of ours for a suite's environment or `(env, params)`, and any other as it is."""
+def adapted(env: EnvSource, steps: int | None = None) -> EnvSource:
+    """Return one of ours for a suite's environment or `(env, params)`, and any other as it is.
+
+    Its time limit will not end an episode before `steps`.
+    """
     parts = env if isinstance(env, tuple) and env else (env,)
     suite = _suite_of(parts[0])
     if suite is None:
@@ -49,7 +59,22 @@ def adapted(env: EnvSource) -> EnvSource:
     if len(parts) > 1 + (paired := suite in _WITH_PARAMS):
         form = "alone or as (env, params)" if paired else "alone"
         raise ConfigError(f"pass a {suite} environment {form}, not in a tuple of {len(parts)}")
-    return _adapter(suite).adapt(*parts)
+    ours = _adapter(suite).adapt(*parts)
+    if steps and (name := _LIMITS.get(suite)):
+        if not paired:
+            refuse_longer(ours._env, name, steps)
+        elif getattr(ours.params, name, steps) < steps:
+            return ours.replace(params=ours.params.replace(**{name: steps}))
+    return ours
+
+
+def refuse_longer(env: Theirs, name: str, steps: int | None) -> None:
+    """An attribute that `env` was made with may shape its observations too, so it stays."""
+    if steps and isinstance(limit := getattr(env, name, None), int) and 0 < limit < steps:
+        raise ConfigError(
+            f"env.max_episode_steps is {steps}, but the environment ends its episodes at {name} = "
+            f"{limit}: raise that, as with env.kwargs.{name}"
+        )
 
 
 def check_name(library: str, name: str, known: Iterable[str]) -> None:

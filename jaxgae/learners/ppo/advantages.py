@@ -98,6 +98,8 @@ class Advantages:
     def __call__(self, state: State, rollout: Rollout) -> tuple[State, Targets]:
         # A transform may undo a termination, and then needs its V' too.
         endings = rollout.done if self.transform else rollout.done & ~rollout.timestep.terminated
+        if (cut := rollout.timestep.truncated_members) is not None:
+            endings |= cut.any(-1)
         return self.given(state, rollout, *critic_values(self.setup.agent, state, rollout, endings))
 
     def given(

@@ -1,6 +1,8 @@
 """Mistakes that raise no error: ignored seeds, unlike copies, lost precision, stuck simulators."""
 
 import contextlib
+import functools
+import itertools
 import random
 import subprocess
 import sys
@@ -47,23 +49,31 @@ def next_key(env):
     return jax.random.uniform(used)
 
 
-ALIKE, UNREPEATABLE = "all environments start alike", "runs may not repeat"
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: SyncVectorEnv([lambda: Drawing(own)] * 2),
+        Drawing(next_key, lambda: jax.random.key(0)),
+    ],
+)
+def test_starts_that_are_alike_for_all_seeds_are_refused_before_any_step(env):
+    with pytest.raises(jaxgae.ConfigError, match="all environments start alike"):
+        driven(env)
+    assert not getattr(env, "steps", 0)
+
+
+def test_starts_that_are_alike_by_chance_are_not():
+    draws = iter([0, 0, 1, 1, 0, 0, 1, 1, 0, 1])
+    with pytest.warns(UserWarning, match="runs may not repeat"):
+        driven(lambda: Drawing(lambda _: next(draws), list)).__exit__()
 
 
 @pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        (lambda: Drawing(own), ALIKE),
-        (lambda: SyncVectorEnv([lambda: Drawing(own)] * 2), ALIKE),
-        (lambda: CountingTeam(lambda: Drawing(own)), ALIKE),
-        (Drawing(next_key, lambda: jax.random.key(0)), ALIKE),
-        (lambda: Drawing(own, np.random.default_rng), UNREPEATABLE),
-        (lambda: Drawing(lambda _: random.random()), UNREPEATABLE),
-    ],
+    "env", [lambda: Drawing(own, np.random.default_rng), lambda: Drawing(lambda _: random.random())]
 )
-def test_starts_that_ignore_the_seed_are_named_before_any_step(env, message):
-    with pytest.warns(UserWarning, match=message), driven(env):
-        assert not getattr(env, "steps", 0)
+def test_starts_that_do_not_repeat_are_named(env):
+    with pytest.warns(UserWarning, match="runs may not repeat"), driven(env):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -75,12 +85,14 @@ def test_starts_that_ignore_the_seed_are_named_before_any_step(env, message):
         Drawing(own_in_steps, np.random.RandomState),
         Drawing(lambda env: env.model.streams[0].sample(), lambda: spaces.Box(0, 1, (), seed=0)),
         CountingTeam(lambda: Drawing(own_in_steps)),
+        lambda: Drawing(own_in_steps),
+        lambda: CountingTeam(lambda: Drawing(own)),
     ],
 )
 def test_copies_that_would_draw_the_same_numbers_are_refused(env):
     with pytest.raises(jaxgae.ConfigError, match="generator that the seed of reset does not reach"):
         driven(env)
-    assert getattr(env, "inner", env).steps == 0
+    assert callable(env) or getattr(env, "inner", env).steps == 0
 
 
 def test_one_environment_may_keep_its_generator():
@@ -100,21 +112,74 @@ def test_the_trial_of_a_copy_may_fail():
 
 class Body(Counting, gymnasium.utils.EzPickle):
     def __init__(self):
-        super().__init__()
+        super().__init__(length=50)
         gymnasium.utils.EzPickle.__init__(self)
+        self.handle = next(HANDLES)
 
 
-def test_copies_that_would_lose_a_change_are_refused():
+HANDLES = itertools.count()
+
+
+def test_an_instance_that_is_rebuilt_may_have_been_used():
+    body = gymnasium.make(
+        gymnasium.envs.registration.EnvSpec("Body-v0", Body), disable_env_checker=True
+    )
+    for _ in range(2):
+        with driven(body) as driver:
+            assert play(driver, 50)[-1][0].terminated.all()
+        body.action_space.sample()
+
+
+@pytest.mark.parametrize("length", [3, 40])
+def test_copies_that_would_lose_a_change_are_refused(length):
     body = Body()
-    with pytest.warns(UserWarning, match="are rebuilt"), driven(body) as driver:
-        assert play(driver, 5)[-1][0].terminated.all()
-    body.length = 3
-    with (
-        pytest.warns(UserWarning, match="are rebuilt"),
-        pytest.raises(jaxgae.ConfigError) as caught,
-    ):
+    body.length = length
+    with pytest.raises(jaxgae.ConfigError, match="pass a function"):
         driven(body)
-    assert "pass a function" in str(caught.value)
+    with driven(body, "env.num_envs=1") as driver:
+        assert play(driver, length)[-1][0].terminated.all()
+        with pytest.raises(jaxgae.ConfigError, match="pass a function"):
+            driver.use(1)
+
+
+@pytest.mark.parametrize("layer", [lambda env: env, lambda env: env.unwrapped])
+def test_a_change_to_any_layer_of_an_instance_shows_while_it_has_copies(layer):
+    env = gymnasium.wrappers.MaxAndSkipObservation(Counting(), 2)
+    with driven(env, "env.num_envs=1") as driver:
+        assert driver.snapshot() is None
+        driver.use(1)
+        before = driver.snapshot()
+        assert driver.snapshot() == before
+        layer(env).bonus = 1
+        assert driver.snapshot() != before
+
+
+def test_arguments_that_an_instance_lacks_are_refused():
+    for env in Counting(length=3), jaxgae.envs.JobSelection():
+        with pytest.raises(jaxgae.ConfigError, match=r"env\.kwargs\.length cannot reach"):
+            driven(env, "env.kwargs.length=4")
+    config = jaxgae.Config.load("n_model")
+    with driven(
+        jaxgae.envs.QueueingNetwork(**config.env.kwargs), {"env.kwargs": config.env.kwargs}
+    ):
+        pass
+
+
+@pytest.mark.parametrize("limit", [2, 7])
+def test_a_time_limit_replaces_an_instances_own_for_the_run(limit):
+    env = gymnasium.wrappers.TimeLimit(Counting(length=50), 4)
+    with driven(env, f"env.max_episode_steps={limit}") as driver:
+        cut = [step.truncated.all() for step, _ in play(driver, 2 * limit)]
+    assert np.flatnonzero(cut).tolist() == [limit - 1, 2 * limit - 1]
+    env.reset()
+    assert [env.step(0)[3] for _ in range(4)] == [False, False, False, True]
+
+
+def test_a_limit_that_cannot_be_lengthened_is_named():
+    team = CountingTeam()
+    team.max_cycles = 5
+    with pytest.raises(jaxgae.ConfigError, match="ends its episodes at max_cycles = 5"):
+        driven(team, "env.max_episode_steps=6")
 
 
 class Reseeding(Drawing):
@@ -134,6 +199,9 @@ class Reseeding(Drawing):
         Drawing(lambda env: np.random.default_rng(0).random()),
         Reseeding(own),
         Reseeding(own_in_steps),
+        lambda: Reseeding(own_in_steps),
+        lambda: Drawing(own_in_steps, np.random.default_rng),
+        functools.partial(Drawing, own_in_steps, lambda shared=random.Random(0): shared),  # noqa: B008
         "gymnasium:CartPole-v1",
         lambda: gymnasium.make_vec("CartPole-v1", 2),
     ],
@@ -205,7 +273,6 @@ def test_a_stuck_simulator_is_named_and_left_to_finish(workers, tmp_path, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="a process there keeps its dead parent's id")
 def test_a_busy_worker_does_not_outlive_its_parent(tmp_path):
     waiting = tmp_path / "waiting"
     program = (

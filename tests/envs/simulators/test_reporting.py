@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import gymnasium
 import jax
@@ -82,18 +81,12 @@ def play(driver, steps):
 
 
 @pytest.mark.parametrize("route", ROUTES[:-1])
-@pytest.mark.parametrize(
-    ("infos", "duration", "said"),
-    [
-        ([{"hours": 3}, {}, {}], 2.5, []),
-        ([{"d_ts": 4}], 4, ["env.duration is not used, because steps report info['d_ts']"]),
-    ],
-)
-def test_a_fixed_duration_holds_where_none_is_reported(route, infos, duration, said):
-    with driver_for(route, infos, 2.5) as driver, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        np.testing.assert_array_equal(play(driver, 4).duration, np.full((4, 2), duration))
-    assert [str(warning.message) for warning in caught] == said
+def test_a_fixed_duration_holds_only_where_none_is_reported(route):
+    with driver_for(route, [{"hours": 3}, {"hours": 7}, {}], 2.5) as driver:
+        np.testing.assert_array_equal(play(driver, 4).duration, np.full((4, 2), 2.5))
+    refusal = pytest.raises(jaxgae.TrainingError, match=r"remove env\.duration")
+    with driver_for(route, [{"d_ts": 4}], 2.5) as driver, refusal:
+        play(driver, 1)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -65,6 +65,9 @@ def expected():
     [
         (None, ["env.id=gymnasium:Scripted-v0"]),
         pytest.param(None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"], marks=SLOW),
+        pytest.param(
+            lambda: gymnasium.make("Scripted-v0").unwrapped, ["env.workers=1"], marks=SLOW
+        ),
         (None, ["env.id=python:tests.scripted:Scripted", "env.kwargs.key=t", "env.duration_key=t"]),
         (lambda: Scripted(key="unused"), ["env.clock_key=wall_time"]),
         (Scripted(), []),
@@ -102,8 +105,7 @@ def test_vector_environments(expected, mode, make, overrides):
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 @pytest.mark.slow
 def test_asynchronous_vector_environments(expected, mode):
-    makers = [functools.partial(Scripted, reuses_buffer=False)] * 2
-    rows = collect(lambda: AsyncVectorEnv(makers, context="spawn", autoreset_mode=mode))
+    rows = collect(lambda: AsyncVectorEnv([Scripted] * 2, context="spawn", autoreset_mode=mode))
     chex.assert_trees_all_equal(rows, expected)
 
 
@@ -173,17 +175,42 @@ def test_checks_still_hold_after_steps_with_an_empty_info(reward, info, message)
         reader.ongoing(observation, reward, info, None)
 
 
-def test_which_keys_sound_like_time():
+def read_durations(key, values):
     reader = Reader(0, TimeKeys(), ScriptedJax.action_space)
-    timely = ["hours", "simTime", "timeTaken", "DT", "delta_t"]
-    with pytest.warns(UserWarning, match=f"info has {str(timely)[1:-1]}. Set"):
-        reader.duration(dict.fromkeys([*timely, "width", "known", "TimeLimit.truncated"], 1))
+    return [reader.duration({} if value is None else {key: value}) for value in values]
 
 
-def test_an_overlooked_duration_brings_a_warning():
-    with pytest.warns(UserWarning, match="info has 'wall_time', 'dt'. Set env.duration_key"):
-        rows = collect(Scripted(key="dt"))
-    assert (rows.timestep.duration == 1).all()
+@pytest.mark.parametrize("key", ["hours", "simTime", "timeTaken", "DT", "delta_t", "job_duration"])
+@pytest.mark.parametrize("values", [[1, 10], [5, 5], [None, 4, None, 4]])
+def test_a_key_that_may_tell_the_time_is_refused(key, values):
+    with pytest.raises(Misreport, match=f'env.duration_key = "{key}"'):
+        read_durations(key, values)
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        *(
+            (key, [3, 9, 2])
+            for key in ("width", "known", "TimeLimit.x", "reward/air_time", "TimeO")
+        ),
+        ("time", [7, 8, 9]),
+        ("days_left", [9, 8, 7]),
+        ("dt", [1, 1, 1]),
+        ("time", ["noon", "night", "dawn"]),
+        ("on_time", [False, False, True]),
+    ],
+)
+def test_other_keys_and_steps_of_one_unit_are_not(key, values):
+    assert read_durations(key, values) == [1, 1, 1]
+
+
+def test_a_vector_that_resets_unannounced_is_refused():
+    vector = Native()
+    vector.inner.autoreset_mode, vector.step = AutoresetMode.SAME_STEP, vector.inner.step
+    vector.reset = vector.inner.reset
+    with pytest.raises(jaxgae.TrainingError, match="has reset already"):
+        collect(vector)
 
 
 FAILURES = {
@@ -255,6 +282,30 @@ def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, workers, 
     before = set(psutil.Process().children())
     with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
         collect(lambda: Scripted(failure=failure), f"env.workers={workers}")
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.slow
+def test_seeds_have_their_workers_in_common_and_outlive_one():
+    before, seen = set(psutil.Process().children()), []
+
+    def kill_one(report):
+        seen.append(set(psutil.Process().children()) - before)
+        if report.steps == 512 and len(seen) == 2:
+            (victim := min(seen[-1], key=lambda process: process.pid)).kill()
+            while victim.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.01)
+
+    sizes = "num_seeds=3", "total_steps=768", "log_every=256", "eval.every=256", "eval.episodes=2"
+    alone = jaxgae.train(settings(*sizes), env=Scripted)
+    shared = jaxgae.train(settings(*sizes, "env.workers=2"), env=Scripted, callbacks=kill_one)
+    assert ({*map(len, seen)}, len(set.union(*seen))) == ({2}, 3)
+    assert shared.summary["failures"] == [None] * 3
+    expected, found = (
+        [(row["reward"], row["eval.return"]) for row in run.metrics if row["step"] <= 512]
+        for run in (alone, shared)
+    )
+    assert found == expected
     assert set(psutil.Process().children()) <= before
 
 

@@ -159,6 +159,50 @@ def test_a_model_that_runs_on_without_asking_terminates_at_until():
     assert play(model, until=10)[1:3] == ([(210, 10)], "terminated")
 
 
+@pytest.mark.parametrize(
+    ("leave", "last_step"),
+    [
+        (lambda agent: agent.pay_rate(-2), (-14, 10)),
+        (lambda agent: agent.report_level(queue=1), (0, 10)),
+        (lambda agent: None, (0, 3)),
+    ],
+)
+def test_what_accrues_runs_on_to_until_when_events_run_out(leave, last_step):
+    def model(sim, agent, rng):
+        yield agent.decide(0)
+        yield sim.timeout(3)
+        leave(agent)
+
+    assert play(model, until=10)[1:3] == ([last_step], "terminated")
+
+
+@pytest.mark.parametrize("until", [None, 10])
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_model_may_stop_itself(until, raises):
+    def model(sim, agent, rng):
+        sim.process(ticking(sim))
+        agent.pay_rate(-1)
+        yield agent.decide(0)
+        end = sim.timeout(2.5)
+        end.callbacks += [] if raises else [simpy.core.StopSimulation.callback]
+        yield end
+        raise simpy.core.StopSimulation
+
+    assert play(model, until)[1:3] == ([(-2.5, 2.5)], "terminated")
+
+
+def test_means_and_last_values_are_those_of_the_reports():
+    def model(sim, agent, rng):
+        for waits in [1], [], [2, 6, 3]:
+            yield agent.decide(0)
+            for wait in waits:
+                agent.report(wait=wait, latest=wait, total=wait)
+
+    config = {"env": {"report": {"wait": "mean", "latest": "last", "total": "sum"}}}
+    score = jaxgae.evaluate(lambda seen, mask: 0, config, env=make(model))
+    assert score.info == pytest.approx({"wait": 3, "latest": 3, "total": 12})
+
+
 def test_amounts_add_up_and_levels_are_averaged_over_time():
     def model(sim, agent, rng):
         agent.report(late=50)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import gymnasium
 import numpy as np
@@ -51,6 +50,11 @@ class MemberMasks(TeamMasks):
         return super().action_masks()[name]
 
 
+class RowMasks(TeamMasks):
+    def action_masks(self):
+        return np.array([*super().action_masks().values()])
+
+
 class TeamCounts(BaseParallelWrapper):
     def observation_space(self, name):
         return Counting.observation_space
@@ -77,6 +81,7 @@ HIDDEN = {
 MASKED = {
     "vector wrapper": lambda: VectorWrapper(VectorMasks(SyncVectorEnv([Counting] * 2))),
     "team wrapper": lambda: TeamMasks(CountingTeam()),
+    "as rows": lambda: RowMasks(CountingTeam()),
     "by member": lambda: MemberMasks(CountingTeam()),
 }
 
@@ -86,6 +91,13 @@ def test_masks_are_read_through_the_whole_stack(name):
     with driven(MASKED[name]) as driver:
         allowed = np.array([seen.action_mask.argmax(-1) for _, seen in play(driver, 6)])
     assert (allowed.T == [1, 0, 1, 0, 0, 1]).all()
+
+
+def test_one_mask_for_a_whole_team_is_refused():
+    team = CountingTeam()
+    team.action_masks = [1, 0]
+    with pytest.raises(jaxgae.TrainingError, match="action_masks without a row for each"):
+        driven(team)
 
 
 @pytest.mark.parametrize("name", ["vector wrapper", "team wrapper"])
@@ -162,16 +174,21 @@ class VectorTwice(VectorWrapper):
 
 
 @pytest.mark.parametrize(
-    ("env", "message", "expected"),
+    "env",
     [
-        (lambda: Twice(timed()), "Twice takes several .* adds them up", [3, 7]),
-        (lambda: TeamTwice(CountingTeam(timed)), "TeamTwice .* adds them up", [3, 7]),
-        (lambda: Twice(timed(), lambda a, b: {}), "Twice drops the duration", [1, 1]),
+        lambda: Twice(timed()),
+        lambda: Twice(timed(), lambda first, last: first),
+        lambda: TeamTwice(CountingTeam(timed)),
     ],
 )
-def test_a_users_wrapper_that_loses_durations_is_named(env, message, expected):
-    with pytest.warns(UserWarning, match=message):
-        assert durations(env, steps=2) == expected
+def test_a_users_wrapper_loses_no_durations(env):
+    assert durations(env, steps=2) == [3, 7]
+
+
+def test_a_wrapper_that_drops_durations_is_refused_unless_they_are_fixed():
+    with pytest.raises(jaxgae.TrainingError, match="lost its duration in Twice"):
+        durations(Twice(timed(), lambda a, b: {}))
+    assert durations(Twice(timed(), lambda a, b: {}), "env.duration=2") == [2] * 4
 
 
 def test_an_instance_is_left_as_it_was():
@@ -197,8 +214,7 @@ def test_a_wrapper_that_skips_seldom_and_between_others():
             return self.env.step(action)
 
     env = Passing(Seldom(Passing(timed())))
-    with pytest.warns(UserWarning, match="Seldom takes several"):
-        assert durations(env, "env.num_envs=1", steps=1202)[-3:] == [5, 1 + 2, 3]
+    assert durations(env, "env.num_envs=1", steps=1202)[-3:] == [5, 1 + 2, 3]
     assert not any("step" in vars(layer) for layer in (env, env.env, env.env.env, env.unwrapped))
 
 
@@ -216,7 +232,6 @@ def costly():
     ],
 )
 def test_figures_that_are_summed_count_the_skipped_steps(env):
-    warnings.filterwarnings("ignore", "TeamTwice takes several")
     with driven(env) as driver:
         driver.expose_info(["bill.cost", "level"], summed=["bill.cost"])
         infos = [step.info for step, _ in play(driver, 2)]
@@ -242,25 +257,26 @@ def test_so_are_a_vectors():
 
 
 @pytest.mark.slow
-def test_wrappers_in_the_processes_of_a_vector_are_refused_too():
-    with contextlib.closing(AsyncVectorEnv([skipping], context="spawn")) as vector:
-        assert durations(vector, "env.clock_key=now") == [3, 7, 5, 3]
-        with pytest.raises(jaxgae.ConfigError, match="MaxAndSkipObservation reports 'd_ts'"):
-            durations(vector)
-        # These are judged by a spare environment, so they need no processes of their own.
-        for make, message in (
-            (flattened, "hides the observation's"),
-            (lambda: wrappers.NormalizeObservation(Counting()), "keeps changing"),
-        ):
-            vector.env_fns = [make]
-            with pytest.raises(jaxgae.ConfigError, match=message):
-                driven(vector)
+def test_wrappers_in_the_processes_of_a_vector_count_too():
+    with contextlib.closing(AsyncVectorEnv([lambda: Twice(timed())], context="spawn")) as vector:
+        assert durations(vector) == durations(vector, "env.clock_key=now") == [3, 7, 5, 3]
+        vector.reset()
+        assert vector.step([0])[-1]["d_ts"] == 2, "it is left as it was"
 
 
 @pytest.mark.slow
-def test_a_worker_tells_its_parent():
-    with pytest.warns(UserWarning, match="Twice takes several"):
-        assert durations(lambda: Twice(timed()), "env.workers=1") == [3, 7, 5, 3]
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (flattened, "hides the observation's"),
+        (lambda: wrappers.NormalizeObservation(Counting()), "keeps changing"),
+    ],
+)
+def test_and_are_refused_there(make, message):
+    with contextlib.closing(AsyncVectorEnv([make], context="spawn")) as vector:
+        with pytest.raises(jaxgae.ConfigError, match=message):
+            driven(vector)
+        assert vector.get_attr("length") == (5,)
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
