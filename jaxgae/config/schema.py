@@ -52,7 +52,9 @@ class EnvSection(Section):
     group_reward_key: str | None = None
     deciding_key: str | None = None
     max_items: Count | dict[str, Count] | None = None
-    max_edges: Annotated[Whole, Field(ge=0)] | dict[str, Count] | None = None
+    max_edges: Annotated[Whole, Field(ge=0)] | dict[str, Annotated[Whole, Field(ge=0)]] | None = (
+        None
+    )
     reset_pool: Annotated[Whole, Field(ge=0)] | None = None
     workers: Annotated[Whole, Field(ge=0)] = 0
     report: Annotated[dict[str, MeasureKind], WithoutNone] = Field(default={})

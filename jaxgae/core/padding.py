@@ -69,10 +69,11 @@ def repeated(leaf: spaces.Leaf, count: int) -> spaces.Leaf:
 
 
 def padded_space(space: Space, limits: Limits) -> Space:
-    def size(name: str, path: str, kind: Space) -> int:
+    def size(name: str, path: str, kind: Space, may_be_empty: bool = False) -> int:
         given = getattr(limits, name)
-        if count := given.get(path or "observation") if isinstance(given, Mapping) else given:
-            return count
+        count = given.get(path or "observation") if isinstance(given, Mapping) else given
+        if count is not None or may_be_empty:
+            return count or 1  # A graph without edges has a row for one, which is never linked.
         raise ConfigError(
             f"{spaces.part(path)} is a {type(kind).__name__}: set env.{name} to the most "
             f"{name.removeprefix('max_')} that it can have"
@@ -91,9 +92,7 @@ def padded_space(space: Space, limits: Limits) -> Space:
         if isinstance(part, Sequence):
             kind = PaddedStack if part.stack else PaddedSequence
             return kind({"items": rows(part.feature_space, count), "present": _flags(count)})
-        # A graph without edges still has a row for one, which is never linked.
-        edgeless = limits.max_edges == 0 or (limits.max_edges is None and part.edge_space is None)
-        most = 1 if edgeless else size("max_edges", path, part)
+        most = size("max_edges", path, part, may_be_empty=part.edge_space is None)
         return PaddedGraph(
             {"nodes": rows(part.node_space, count), "present": _flags(count)}
             | {"links": Box(0, np.inf, (most, 2)), "linked": _flags(most)}

@@ -9,6 +9,7 @@ from pettingzoo import ParallelEnv
 import jaxgae
 from jaxgae.core import padding
 from tests.policies.making import randomized
+from tests.scripted import driven
 from tests.toys import settings
 
 JOB = spaces.Dict(pay=spaces.Box(1, 2, ()), kind=spaces.Discrete(2, start=1))
@@ -184,3 +185,23 @@ def test_random_actions_never_choose_padding():
 def test_a_missing_or_too_small_size_is_named(env, overrides, message):
     with pytest.raises((jaxgae.ConfigError, jaxgae.TrainingError), match=message):
         jaxgae.train(settings(*overrides), env=env)
+
+
+@pytest.mark.parametrize(
+    ("edge_space", "setting"),
+    [
+        (None, "seed=0"),
+        (spaces.Discrete(2), "env.max_edges=0"),
+        (spaces.Box(0, 1, (3,)), "env.max_edges.graph=0"),
+    ],
+)
+def test_a_graph_may_have_no_edges(edge_space, setting):
+    class Islands(Maze):
+        observation_space = spaces.Dict(graph=spaces.Graph(spaces.Box(0, 1, (1,)), edge_space))
+
+        def reset(self, *, seed=None, options=None):
+            return {"graph": spaces.GraphInstance(np.ones((2, 1)), None, None)}, {}
+
+    with driven(Islands, "env.max_items=3", setting) as driver:
+        graph = driver.reset(jax.random.key(0))[1].observation["graph"]
+    assert (graph["present"][0].tolist(), graph["linked"].any()) == ([1, 1, 0], False)

@@ -175,7 +175,8 @@ def _differs_from_copies(env: gymnasium.Env, make: Factory, alone: Alone) -> boo
     with _trial(), contextlib.closing(make()) as spare, contextlib.closing(make()) as fresh:
         first, again, other = (_play(alone(each)) for each in (env, env, spare))
         given, played, unplayed = map(held, (env, spare, fresh))
-        changed = (played.get(key) == unplayed.get(key) != x for key, x in given.items())
+        known = (key for key in given if hasattr(layers(fresh)[-1], key))
+        changed = (played.get(key) == unplayed.get(key) != given[key] for key in known)
         return any(changed) or (_same(first, again) and not _same(first, other))
     return False
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import os
 import time
 
 import chex
@@ -286,6 +287,7 @@ def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, workers, 
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "waitid"), reason="needs waitid")
 def test_seeds_have_their_workers_in_common_and_outlive_one():
     before, seen = set(psutil.Process().children()), []
 
@@ -293,12 +295,11 @@ def test_seeds_have_their_workers_in_common_and_outlive_one():
         seen.append(set(psutil.Process().children()) - before)
         if report.steps == 512 and len(seen) == 2:
             (victim := min(seen[-1], key=lambda process: process.pid)).kill()
-            while victim.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.01)
+            os.waitid(os.P_PID, victim.pid, os.WEXITED | os.WNOWAIT)
 
     sizes = "num_seeds=3", "total_steps=768", "log_every=256", "eval.every=256", "eval.episodes=2"
     alone = jaxgae.train(settings(*sizes), env=Scripted)
-    shared = jaxgae.train(settings(*sizes, "env.workers=2"), env=Scripted, callbacks=kill_one)
+    shared = jaxgae.train(settings(*sizes, "env.workers=2"), env=Scripted, callbacks=[kill_one])
     assert ({*map(len, seen)}, len(set.union(*seen))) == ({2}, 3)
     assert shared.summary["failures"] == [None] * 3
     expected, found = (

@@ -188,7 +188,7 @@ def test_a_users_wrapper_loses_no_durations(env):
 def test_a_wrapper_that_drops_durations_is_refused_unless_they_are_fixed():
     with pytest.raises(jaxgae.TrainingError, match="lost its duration in Twice"):
         durations(Twice(timed(), lambda a, b: {}))
-    assert durations(Twice(timed(), lambda a, b: {}), "env.duration=2") == [2] * 4
+    assert durations(Twice(timed(), lambda a, b: {}), "env.duration=2", steps=2) == [2, 2]
 
 
 def test_an_instance_is_left_as_it_was():
