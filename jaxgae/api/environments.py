@@ -51,8 +51,7 @@ def find_factory(env_id: str | None) -> Callable[..., EnvSource]:
     if kind == "python":
         return _import_factory(name)
     if kind == "gymnasium":
-        # The spec travels to workers, which know nothing of what this process has registered.
-        return functools.partial(_make_gymnasium, gymnasium.registry.get(name, name))
+        return functools.partial(_make_gymnasium, name)
     if kind in suites.SUITES:
         return functools.partial(suites.make, kind, name)
     if kind == "pettingzoo":
@@ -104,12 +103,12 @@ def _import_factory(path: str) -> Callable[..., EnvSource]:
     return factory
 
 
-def _make_gymnasium(spec: Any, /, **kwargs: Any) -> gymnasium.Env:
+def _make_gymnasium(name: str, /, **kwargs: Any) -> gymnasium.Env:
     try:
         # Gymnasium's checker would hide which environment and step went wrong.
-        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+        return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
     except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise ConfigError(f"Gymnasium cannot make {getattr(spec, 'id', spec)}: {error}") from error
+        raise ConfigError(f"Gymnasium cannot make {name}: {error}") from error
 
 
 def make_driver(

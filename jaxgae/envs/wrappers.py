@@ -103,7 +103,7 @@ class Timed:
         if self.fixed or (is_unit and key in info):
             return np.float32(self.fixed) if self.fixed else info[key]
         for name in filter(sounds_like_time, info if given is TimeStep.duration else ()):
-            if getattr(info[name], "shape", None) == () and info[name].dtype != bool:
+            if getattr(info[name], "size", None) == 1 and info[name].dtype != bool:
                 raise ConfigError(
                     f"the environment's info[{name!r}] may tell the time: set env.duration_key = "
                     f'"{name}" if it is a step\'s duration, or else give the TimeStep a duration, '

@@ -182,6 +182,7 @@ class JaxCut(JaxTeam):
         return count, timestep.replace(truncated_members=~timestep.present)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [ZooCut(), JaxCut()])
 def test_a_member_that_is_truncated_alone_keeps_its_future(env, rows):
     agent, weights = shared_agent()

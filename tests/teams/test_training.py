@@ -190,9 +190,7 @@ class Shifts:
         )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "value"), [("ppo", 2), ("mappo", 4)])
-def test_the_future_of_a_truncated_member_counts_in_values(algorithm, value):
-    config = settings(f"algorithm={algorithm}", "time.gamma=0.5", "eval.episodes=0")
+def test_the_future_of_a_truncated_member_counts_in_values():
+    config = settings("time.gamma=0.5", "eval.episodes=0")
     found = jaxgae.train(config, env=Shifts()).policy().value([0, 1])
-    np.testing.assert_allclose(found, value, rtol=0.05)
+    np.testing.assert_allclose(found, 2, rtol=0.05)

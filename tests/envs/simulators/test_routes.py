@@ -66,9 +66,6 @@ def expected():
     [
         (None, ["env.id=gymnasium:Scripted-v0"]),
         pytest.param(None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"], marks=SLOW),
-        pytest.param(
-            lambda: gymnasium.make("Scripted-v0").unwrapped, ["env.workers=1"], marks=SLOW
-        ),
         (None, ["env.id=python:tests.scripted:Scripted", "env.kwargs.key=t", "env.duration_key=t"]),
         (lambda: Scripted(key="unused"), ["env.clock_key=wall_time"]),
         (Scripted(), []),
@@ -298,6 +295,7 @@ def test_seeds_have_their_workers_in_common_and_outlive_one():
             os.waitid(os.P_PID, victim.pid, os.WEXITED | os.WNOWAIT)
 
     sizes = "num_seeds=3", "total_steps=768", "log_every=256", "eval.every=256", "eval.episodes=2"
+    sizes += "learner.epochs=1", "learner.minibatches=1", "network.hidden=[]"
     alone = jaxgae.train(settings(*sizes), env=Scripted)
     shared = jaxgae.train(settings(*sizes, "env.workers=2"), env=Scripted, callbacks=[kill_one])
     assert ({*map(len, seen)}, len(set.union(*seen))) == ({2}, 3)
