@@ -106,6 +106,11 @@ class WorkerGroup:
         return self._call("render", [()])[0]
 
     def close(self) -> None:
+        """The processes end with the group that started them."""
+        if self._number:
+            with contextlib.suppress(TrainingError):
+                self._call("close", [() for worker in self._workers if not worker.stdin.closed])
+            return
         for worker in self._workers:
             _hang_up(worker)
         allowed = _SECONDS_TO_CLOSE_AN_ENVIRONMENT * len(self._indices[0]) * len(self._numbers)
@@ -119,6 +124,7 @@ class WorkerGroup:
             for worker in self._workers:
                 worker.kill()
                 worker.wait()
+            self._busy.clear()
 
     def _start(self) -> None:
         # Groups in the same processes have these three in common.
@@ -226,12 +232,13 @@ def serve(parent: int) -> None:
         while True:
             number, method, arguments = pickle.load(requests)
             try:
-                if method != "build":
+                reply = None
+                if method not in ("build", "close"):
                     reply = getattr(groups[number], method)(*arguments)
-                else:
-                    if number in groups:
-                        groups.pop(number).close()
-                    groups[number], reply = _built(*arguments), None
+                elif number in groups:
+                    groups.pop(number).close()
+                if method == "build":
+                    groups[number] = _built(*arguments)
             except Exception as error:
                 _send(replies, (_portable(error), None))
             else:

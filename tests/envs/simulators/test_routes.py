@@ -31,6 +31,8 @@ from tests.scripted import (
     MaskInObservation,
     Scripted,
     ScriptedJax,
+    driven,
+    play,
 )
 from tests.toys import settings
 
@@ -306,6 +308,19 @@ def test_seeds_have_their_workers_in_common_and_outlive_one():
     )
     assert found == expected
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.slow
+def test_environments_that_fail_and_are_discarded_leave_their_worker_to_the_others():
+    with driven(lambda: Scripted(failure="raises"), "env.workers=1") as driver:
+        driver.use(1)
+        with pytest.raises(jaxgae.TrainingError, match="raised KeyError"):
+            play(driver, 5)
+        driver.discard()
+        for index in 1, 0:
+            driver.use(index)
+            assert not driver.has_lost_episodes()
+            assert play(driver, 1)[0][0].reward.tolist() == [1, 1]
 
 
 class Forking(Scripted):
