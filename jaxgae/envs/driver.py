@@ -151,6 +151,10 @@ class Driver(abc.ABC):
         """Direct `reset` and `send` to one seed's environments."""
         return None
 
+    def discard(self) -> None:
+        """Close the last environments that `use` made, so that it makes new ones."""
+        return None
+
     def has_lost_episodes(self) -> bool:
         """Whether the seed's environments need a reset, since a process that held some has died."""
         return False

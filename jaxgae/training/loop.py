@@ -212,14 +212,15 @@ class Run:
 
     def _evaluate_periodically(self, states: State, chunks: dict[int, Row]) -> None:
         """Add each slot's scores to its chunk. A failed evaluation does no harm to training."""
-        self._runner.step_aside()
         cases, rows = self._cases(states, list(chunks)), self._runner.rows_to_evaluate
         self._judge.score_ahead("periodic", [*cases.values()], rows, lambda share: None)
         for slot, case in cases.items():
+            self._runner.step_aside()
             try:
                 chunks[slot] |= self._judge.periodic(*case, chunks[slot])
             except TrainingError as error:
                 self._adviser.tell([f"seed {case[1]} goes on without an evaluation: {error}"])
+                self._algorithm.driver.discard()
 
     def _cases(self, states: State, slots: Sequence[int]) -> dict[int, Case]:
         return {slot: (*self._owners[slot], seed_state(states.weights, slot)) for slot in slots}

@@ -89,7 +89,7 @@ def test_a_final_evaluation_that_fails_can_be_repeated():
     chex.assert_trees_all_equal(again.policy().params, result.policy().params)
 
 
-def test_a_periodic_evaluation_that_fails_costs_one_score():
+def test_a_dead_simulator_of_the_evaluation_costs_one_score():
     dead = []
 
     class Mortal(Scripted):
@@ -97,12 +97,14 @@ def test_a_periodic_evaluation_that_fails_costs_one_score():
             # Only the evaluation resets with a seed after it has taken steps.
             if seed is not None and self.steps and not dead:
                 dead.append(self)
+            if self in dead:
                 crash()
             return super().reset(seed=seed)
 
     config = jaxgae.Config.load(SHORT, "num_seeds=2", "eval.every=256")
     with pytest.warns(UserWarning, match="seed 1 goes on without an evaluation.*licence"):
         result = jaxgae.train(config, env=Mortal)
+    assert dead[0].closed
     assert ["eval.best" in row for row in result.metrics] == [True, False, True, True]
     assert result.summary["failures"] == [None, None]
 

@@ -147,6 +147,9 @@ class SimulatorDriver(Driver):
                 self._groups[-1].keep_info(self._kept, self.spec.info)
         self._group = self._groups[index]
 
+    def discard(self) -> None:
+        self._groups.pop().close()
+
     def has_lost_episodes(self) -> bool:
         group = self._group
         if not isinstance(group, WorkerGroup):
