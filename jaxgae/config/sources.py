@@ -168,7 +168,7 @@ def _read(path: Path) -> dict[str, Any]:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise ConfigError(f"{path} is larger than a config may be (1 MiB)")
-        text = content.decode(json.detect_encoding(content))
+        text = re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content)))
         return tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None

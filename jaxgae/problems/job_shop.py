@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxgae.core.records import Record
+from jaxgae.core import records
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Features, FlatMask, Key, Numbers, Observation
 from jaxgae.envs.parameters import Parameterised, static
@@ -40,7 +40,7 @@ _DEFAULT_SIZE, _POOL = 10, 64
 _MOST_LABELS = 300
 
 
-class Floor(Record):
+class Floor(records.Record):
     """Whole numbers, for J jobs of O operations on M machines. Checkpoints store them by name.
 
     Attributes:
@@ -48,6 +48,7 @@ class Floor(Record):
             is padded with a machine of -1 and a time of 0.
         done, job_free: [J] the operations that have a start, and when the last of them ends.
         machine_free, load: [M] when its last operation ends, and its work that has no start.
+        padded: Whether any job is shorter than O. Other shops are spared looking for padding.
     """
 
     machines: jax.Array
@@ -57,9 +58,10 @@ class Floor(Record):
     job_free: jax.Array
     machine_free: jax.Array
     load: jax.Array
+    padded: bool = records.static(default=False)
 
     @classmethod
-    def of(cls, machines: jax.Array, times: jax.Array, count: int) -> "Floor":
+    def of(cls, machines: jax.Array, times: jax.Array, count: int, padded: bool) -> "Floor":
         zeros, load = jnp.zeros(len(times), jnp.int32), jnp.zeros(count, jnp.int32)
         return cls(
             machines=machines,
@@ -69,11 +71,13 @@ class Floor(Record):
             job_free=zeros,
             machine_free=load,
             load=load.at[machines].add(times),
+            padded=padded,
         )
 
     @property
     def active(self) -> jax.Array:
-        return (self.done < self.times.shape[1]) & (self.coming(self.machines) >= 0)
+        in_table = self.done < self.times.shape[1]
+        return in_table & (self.coming(self.machines) >= 0) if self.padded else in_table
 
     @property
     def earliest(self) -> jax.Array:
@@ -274,7 +278,8 @@ class JobShop(Parameterised):
             order, length = jax.random.uniform(key, (2, *self._shape))
             machines, times = order.argsort(1), 1 + jnp.floor(length * self.max_time)
         count = max(map(max, self.machines)) + 1 if self.times else self._shape[1]
-        floor = Floor.of(machines.astype(jnp.int32), times.astype(jnp.int32), count)
+        padded = self.max_episode_steps < times.size
+        floor = Floor.of(machines.astype(jnp.int32), times.astype(jnp.int32), count, padded)
         return floor, self._seen(floor)
 
     def step(self, key: Key, state: Floor, action: jax.Array) -> tuple[Floor, TimeStep]:

@@ -72,7 +72,9 @@ def _blocks(text: str) -> list[_Block]:
             continue
         block = blocks[-1] if blocks and blocks[-1].takes(words) else None
         if block and not others:
-            gaps = _WORD.split(re.sub(r"[ \t]+", " ", content))[1 : len(words)]
+            # A spreadsheet writes tabs alone, and then two of them are an empty cell.
+            spaced = re.sub(r"[ \t]+", " ", content) if " " in content.strip() else content
+            gaps = _WORD.split(spaced)[1 : len(words)]
             block.rows.append(_Row(line, _whole(words, line), set(gaps)))
         # Taillard follows the size with two seeds and two bounds.
         elif not others and len(words) in (2, 6) and min(size := _whole(words, line)[:2]) > 0:

@@ -21,7 +21,7 @@ def test_shipped_configs_load_by_path_and_by_name(path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_files_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "größe 1.toml"
-    path.write_bytes("\ufefftotal_steps = 1e6\r\n[time]\r\nlam = 1 # λ\r\n".encode(encoding))
+    path.write_bytes("\ufefftotal_steps = 1e6\r[time]\r\nlam = 1 # λ\r\n".encode(encoding))
     config = Config.load(path)
     assert (config.total_steps, config.time.lam) == (1_000_000, 1)
 

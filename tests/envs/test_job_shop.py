@@ -90,6 +90,7 @@ def test_a_file_gives_its_instance_however_it_is_saved(text, instance, tmp_path)
         (PAIRS.replace("1 7", "1 -1"), "line 3 has -1"),
         (TAILLARD.replace("3  1  2", "3  1  5"), "line 8 has machine 5"),
         ("2 3\n0,1\n2,,0,1,,2\n", "line 3 separates numbers by ',' and by ',,'"),
+        ("2\t3\n0\t1\n2\t\t0\t1\t\t2\n", "line 3 separates"),
         ("2 3\n0 1,001,002\n2 4\n", "line 2 separates"),
         ("2 3\n0;1\n2;1,2;0;1,2\n", "line 3 separates"),
         ("2 3 1.5\n1 2 1 5 2 6\n1 1 3 4\n", "flexible job shop"),
