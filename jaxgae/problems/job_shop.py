@@ -369,7 +369,7 @@ class JobShop(Parameterised):
 
     def _seen(self, floor: Floor) -> TimeStep:
         allowed, (jobs, operations) = floor.allowed(self.delay), self._shape
-        lengths = np.int32([*map(len, self.times)] if self.times else [operations] * jobs)
+        lengths = np.array([*map(len, self.times)] if self.times else [operations] * jobs)
         longest = max(map(max, self.times)) if self.times else self.max_time
         fine = longest * max(jobs, operations) > 2**_FEATURE_BITS
         features = _features(floor, allowed, lengths, fine)
@@ -377,7 +377,7 @@ class JobShop(Parameterised):
 
 
 def _padded(rows: tuple[tuple[int, ...], ...], filler: int) -> jax.Array:
-    return jnp.asarray(np.int32([*itertools.zip_longest(*rows, fillvalue=filler)]).T)
+    return jnp.asarray(np.array([*itertools.zip_longest(*rows, fillvalue=filler)], np.int32).T)
 
 
 def _features(floor: Floor, allowed: jax.Array, lengths: Numbers, fine: bool) -> Features:

@@ -186,7 +186,7 @@ def _check_pairs(block: _Block) -> None:
 
 def _most_choices(numbers: list[int], machines: int) -> int:
     """Read a flexible job: its operations, then for each a count of pairs and those. 0 if not."""
-    at, counts = 1, []
+    at, counts = 1, list[int]()
     while at < len(numbers) and 0 < (count := numbers[at]) <= machines:
         if max(numbers[at + 1 : at + 2 * count : 2], default=0) > machines:
             return 0
