@@ -183,7 +183,7 @@ def export(
         if out.suffix.lower() != ".onnx":
             raise jaxgae.ConfigError(f"--out must end in .onnx, and {out} does not")
         policy = contestants.policy_at(source, step, seed_index)
-        way = _WAYS[explore] if explore else policy._agent.architecture.constrained
+        way = policy._explore(_WAYS[explore])
         policy.to_onnx(out, explore=way, member=member)
     typer.echo(f"{'a sampling' if way else 'a greedy'} policy: {out}")
 

@@ -122,7 +122,7 @@ class Reader:
         self, mask: Mask, observation: Observation, batch: Batch, deciding: Flags
     ) -> FlatMask:
         actions, mask = self._agent.actions, masks.given_or_observed(mask, observation)
-        if mask is None and self._agent.needs_mask:
+        if mask is None and self._agent.needs_mask and self._may_be_forbidden(deciding):
             raise ValueError(
                 "this policy was trained with action masks, and without one it may choose what is "
                 "forbidden: pass action_mask=, and export it without masked=False"
@@ -145,6 +145,15 @@ class Reader:
         ):
             raise ValueError("action_mask allows nothing: True marks an allowed action")
         return flat
+
+    def _may_be_forbidden(self, deciding: Flags) -> bool:
+        """A team needs a mask only if a member with discrete choices decides."""
+        if not isinstance(deciding, np.ndarray):
+            return True
+        if isinstance(agent := self._agent, KindsAgent):
+            kinds = [kind for kind in agent.kinds if kind.agent.needs_mask]
+            return any(deciding[..., kind.places].any() for kind in kinds)
+        return bool(deciding.any())
 
 
 class _Part:

@@ -37,14 +37,14 @@ class RuleMemory:
     """Calls a rule for a `lane`: one environment, or one member of its team."""
 
     def __init__(self, rule: Callable, name: str) -> None:
-        self._rule, names = rule, _Names()
+        self._rule, names, known = rule, _Names(), set[types.CodeType]()
         while True:  # A method is reached once some code names it, and may name others.
-            found, known = list(_reachable(rule, names)), len(names.mentioned)
-            for _, value in found:
-                if isinstance(value, types.FunctionType):
-                    names.add(value.__code__)
-            if len(names.mentioned) == known:
+            found = list(_reachable(rule, names))
+            if not (new := {x.__code__ for _, x in found if inspect.isfunction(x)} - known):
                 break
+            known |= new
+            for code in new:
+                names.add(code)
         places = (place for pair in found for place in _places(*pair, names, name))
         self.places = list({place.identity: place for place in places}.values())
         self._lanes: dict[int, dict[_Attribute | _Contents, Any]] = {}
@@ -164,12 +164,12 @@ class _Names:
             targets.add(_start(step))
             rest = [x for x in line if _start(x) > _start(step) and x.offset < step.offset]
             if is_statement and target & {"next", "print"}:
-                unread.update(rest)
+                unread.update(x.offset for x in rest)
             elif is_store and sum(x in stores for x in line) == 1:  # As in `calls = calls + 1`.
-                unread.update(x for x in rest if _named(x) <= target)
+                unread.update(x.offset for x in rest if _named(x) <= target)
         for step in steps:
             self.mentioned |= _named(step)
-            if step.opname.startswith("LOAD") and not (_start(step) in targets or step in unread):
+            if "LOAD" in step.opname and not (_start(step) in targets or step.offset in unread):
                 self.read |= _named(step)
         for inner in filter(inspect.iscode, code.co_consts):
             self.add(inner)
@@ -205,6 +205,7 @@ def _reachable(rule: Callable, names: _Names) -> Iterator[tuple[str | None, Any]
                 parts = {**inspect.signature(value.func).bind_partial(*value.args).arguments}
             parts |= value.keywords
         elif isinstance(value, (tuple, *_CONTAINERS)) and not isinstance(value, np.ndarray):
+            due.append((None, type(value)))
             if len(value) > _SMALL and name not in names.written:
                 continue
             due += [(name, x) for x in (value.values() if isinstance(value, dict) else value)]

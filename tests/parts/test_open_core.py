@@ -267,10 +267,13 @@ def test_replaced_parameters_give_the_probabilities(policy):
     found = changed.probabilities(seen, action_mask={"branches": ([1, 1], [1, 1, 0])})
     assert found["force"] is None
     assert_allclose(np.hstack(found["branches"]), [1 / 4, 3 / 4, 1 / 3, 2 / 3, 0], rtol=1e-6)
-    assert changed.act(seen)[0]["branches"].tolist() == [1, 2]
+    free = {"action_mask": [True] * 5}
+    assert changed.act(seen, **free)[0]["branches"].tolist() == [1, 2]
     assert policy.params["policy_head_0"]["kernel"].any(), "the original is unchanged"
 
-    slope = jax.grad(lambda x: policy.replace(params=x).probabilities(seen)["branches"][0][1])
+    slope = jax.grad(
+        lambda x: policy.replace(params=x).probabilities(seen, **free)["branches"][0][1]
+    )
     assert_allclose(
         slope(changed.params)["policy_head_0"]["bias"], [-3 / 16, 3 / 16, 0, 0, 0], 1e-5
     )

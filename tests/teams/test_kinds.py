@@ -115,6 +115,9 @@ def test_a_policy_takes_a_tuple_a_batch_some_members_or_a_trace(crew):
     policy, seen = crew.policy(), observations(1)
     assert policy.act(tuple(seen.values()), action_mask=MASKS)[0][::2] == (1, 0)
     assert policy.act({"other.scout": [10.0]}, action_mask=MASKS)[0] == {"other.scout": 0}
+    assert policy.act({"lifter": seen["lifter"]})[0]["lifter"].shape == (1,)
+    with pytest.raises(ValueError, match="pass action_mask="):
+        policy.act(seen)
     batch = jax.tree.map(lambda *x: np.stack(x), *map(observations, range(3)))
     masks = dict.fromkeys(MASKS, np.tile(ALLOWED, (3, 1)))
     action = jax.jit(lambda seen: policy.act(seen, action_mask=masks)[0])(batch)
