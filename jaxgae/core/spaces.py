@@ -199,7 +199,7 @@ def first_difference(old: Space, new: Space, whole: str, may_widen: bool = False
             continue
         before, now = (np.array(bounds(box), float) for box in (first, second))
         fits = np.allclose(before, before.clip(*now) if may_widen else now, rtol=1e-6, atol=0)
-        is_whole, stays_whole = (box.dtype.kind != "f" for box in (first, second))
+        is_whole, stays_whole = (box.low.dtype.kind != "f" for box in (first, second))
         if not (fits and (is_whole == stays_whole or (may_widen and is_whole))):
             return f"{part(name, whole)} had the space {first}, and now has {second}"
     return None

@@ -145,8 +145,10 @@ class _Names:
     def add(self, code: types.CodeType) -> None:
         steps: list[Any] = list(dis.get_instructions(code))
         stores = [step for step in steps if step.opname.startswith("STORE")]
-        targets, unread = set(), set()
-        temporary = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]
+        targets, unread = set(), set[int]()
+        temporary = set(code.co_varnames[code.co_argcount + code.co_kwonlyargcount :])
+        # Writing to a variable that only ever holds new objects leaves nothing behind.
+        fresh = temporary.difference(*(_named(x) for x in stores if not _stores_new(x, steps)))
         for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
             is_statement = step.opname.startswith("CALL") and after.opname == "POP_TOP"
             is_store = step.opname.startswith(("STORE", "DELETE")) and "FAST" not in step.opname
@@ -158,7 +160,8 @@ class _Names:
             line = [x for x in steps if _start(x)[0] == _start(step)[0]]
             chain = [x for x in line if _start(x) == _start(step)]
             target = set().union(*map(_named, chain))
-            self.writes, self.written = True, self.written | target.difference(temporary)
+            if not _named(chain[0]) or not _named(chain[0]) <= fresh:
+                self.writes, self.written = True, self.written | (target - temporary)
             if before.opname == "COPY" or _named(step) & _TAKES:
                 continue  # The value is used as well.
             targets.add(_start(step))
@@ -179,6 +182,14 @@ def _start(step: Any) -> tuple[int, int]:
     # Without columns, as under `-X no_debug_ranges`, nothing passes for a part of a target.
     column = step.positions.col_offset
     return step.positions.lineno or 0, step.offset if column is None else column
+
+
+def _stores_new(store: Any, steps: list[Any]) -> bool:
+    """Whether the value is a literal, or comes from arithmetic, `np` or a `copy`."""
+    last = steps[steps.index(store) - 1]
+    if last.opname.startswith("CALL"):
+        return any(_named(x) & {"np", "copy"} for x in steps if _start(x) == _start(last))
+    return last.opname.startswith(("BUILD", "BINARY_OP")) and last.argrepr != "[]"
 
 
 def _named(step: dis.Instruction) -> set[str]:

@@ -136,12 +136,12 @@ def test_logs_and_counts_see_every_call():
 
 def test_a_table_is_no_memory():
     class Greedy:
-        q = np.zeros((1000, 1000))
+        q, weights = np.zeros((1000, 1000)), [1, 2]
 
         def __call__(self, seen, mask):
             q = self.q[seen].copy()
             q[~mask] = -np.inf
-            return q.argmax()
+            return q.argmax() * self.weights[0]
 
     assert not Rule(Greedy(), spaces.Discrete(1000)).remembers
 
