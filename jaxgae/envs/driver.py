@@ -134,7 +134,7 @@ class Driver(abc.ABC):
         return self
 
     def resized(self, num_envs: int) -> Self:
-        """Return this driver with that many environments, if more cost nothing to make."""
+        """Return this driver with up to that many environments, if more cost nothing to make."""
         return self
 
     def has_changed(self) -> bool:

@@ -34,6 +34,8 @@ from jaxgae.estimators.decay import RewardAt
 
 # Resets are drawn for a whole rollout at once, which is faster, unless they would fill memory.
 _LARGEST_BULK_RESET_BYTES = 512
+# An evaluation holds hundreds of steps of a batch, so it plays more episodes than fit in rounds.
+_STEP_BYTES, _ALWAYS_ROOM_FOR = 2**21, 128
 # No environment's stream has this number, so a pool of starts shares no draws with one.
 _POOL_STREAM = 2**31
 
@@ -168,7 +170,8 @@ class JaxDriver(Driver):
         return _changed(self, _pool=jax.vmap(self._reset_one)(keys))
 
     def resized(self, num_envs: int) -> Self:
-        return _changed(self, num_envs=num_envs)
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._dynamics.timestep))
+        return _changed(self, num_envs=min(num_envs, max(_STEP_BYTES // size, _ALWAYS_ROOM_FOR)))
 
     def stepwise(self) -> Driver:
         return Stepwise(self)

@@ -150,6 +150,7 @@ class Evaluator:
             self._read = Program(read, *reads)
         self._is_compiled = collector.compiled
         self.rows_per_block = self._block_steps * driver.num_envs * (driver.spec.members or 1)
+        self.has_one_round = driver.num_envs >= episodes
 
     def rehearse(self, weights: Weights, parameters: EnvParameters, key: Key) -> None:
         """Trace a JAX environment's evaluation, which fails now if it ever will."""

@@ -50,7 +50,9 @@ class Judge:
         self, occasion: Occasion, cases: Sequence[Case], rows: int, show: Callable[[float], None]
     ) -> None:
         """Score seeds in batches of about `rows` rows, for `periodic` and `final` to pick up."""
-        if not self.evaluator or (size := rows // self.evaluator.rows_per_block) < 2:
+        if not (self.evaluator and self.evaluator.has_one_round):
+            return
+        if (size := rows // self.evaluator.rows_per_block) < 2:
             return
         for first in range(0, len(cases), size):
             batch = cases[first : first + size]

@@ -134,7 +134,7 @@ class Run:
             Result(
                 **self._report_fields(journal),
                 summary=self._summary(journal),
-                run_dir=journal.folder and journal.folder.path,
+                run_dir=journal.folder.path if journal.folder else None,
             )
             for journal in self._journals
         ]

@@ -71,7 +71,7 @@ def test_only_what_changes_the_program_starts_another():
         {"learner.optimizer": "lion"},
     ]
     configs = [jaxgae.Config.load(with_values(CONFIG, values)) for values in changes]
-    assert by_program(configs, "CartPole") == [[0, 1, 5], [6], [2], [3, 4], [7]]
+    assert by_program(configs, "CartPole") == [[0, 1, 3, 4, 5], [6], [2], [7]]
 
 
 @pytest.mark.parametrize(

@@ -393,3 +393,12 @@ def test_the_limits_of_a_container_count(membership, files, tmp_path, monkeypatc
     monkeypatch.setattr(resources, "_GROUPS", tmp_path)
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
     assert (resources.capacity(1), resources.cores()) == (5000, 1)
+
+
+@pytest.mark.slow
+def test_many_episodes_with_large_observations_are_played_in_rounds():
+    env = Gives(spaces.Box(0, 1, (4096,)), start=jnp.zeros(4096), reward=1.0, terminated=True)
+    algorithm, state = fresh(env)
+    assert algorithm.driver.resized(10**6).num_envs == 128
+    score = jaxgae.evaluate(algorithm.policy(state), {"eval": {"episodes": 200}}, env=env)
+    assert score.returns.tolist() == [1] * 200
