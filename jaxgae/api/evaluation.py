@@ -1,15 +1,18 @@
 """Scoring policies and rules on fresh episodes, alone or side by side."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import gymnasium
+
 from jaxgae.api.defaults import with_info_kinds
-from jaxgae.api.environments import make_driver, make_rendering_driver
+from jaxgae.api.environments import is_factory, make_driver, make_rendering_driver
 from jaxgae.api.limits import check_actions, check_evaluation_memory
 from jaxgae.api.plan import constraints_of, watched_measures
 from jaxgae.api.run_config import stored_config
@@ -20,9 +23,23 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvSource, PyTree
-from jaxgae.evaluation.evaluator import Evaluator, doubts_of, evaluation_key, film, without_unheard
+from jaxgae.envs.driver import Driver
+from jaxgae.evaluation.evaluator import (
+    LEAST_RUNS,
+    Evaluator,
+    doubts_of,
+    evaluation_key,
+    film,
+    without_unheard,
+)
 from jaxgae.evaluation.scores import Evaluation
-from jaxgae.evaluation.verdicts import COLUMNS, MEASURES, doubts_about_returns, paired_table
+from jaxgae.evaluation.verdicts import (
+    COLUMNS,
+    MEASURES,
+    doubts_about_returns,
+    paired_table,
+    usual_measure,
+)
 from jaxgae.learners.collector import Actor, PolicyActor, RuleActor
 from jaxgae.learners.metrics import Constraint
 from jaxgae.models.agent import Agent, bare_agent
@@ -88,24 +105,42 @@ def evaluate_all(
             actor, weights = _player(contestants[0], driver.spec, explore)
             film(driver, actor, weights, evaluation_key(seed), Path(gif))
     # A run that skipped its own evaluation can still be scored.
-    limits = config.eval.episodes or None, config.eval.max_steps
+    section, sources = config.eval, _unused_copies(env, len(contestants))
+    num_envs = min(section.episodes or LEAST_RUNS, LEAST_RUNS)
     evaluators: list[Evaluator] = []
-    scores: list[Evaluation] = []
-    with (
-        contextlib.closing(make_driver(config.env, env)) as driver,
-        wait_display("evaluating", progress) as show,
-    ):
+    with wait_display("evaluating", progress) as show, contextlib.ExitStack() as stack:
+
+        def opened() -> Driver:
+            stack.close()
+            driver = make_driver(config.env, sources(), most_envs=num_envs)
+            return stack.enter_context(contextlib.closing(driver))
+
+        def score(index: int, episodes: int | None) -> Evaluation:
+            nonlocal driver
+            # A simulator may remember what it has played, as one that walks through its data does.
+            driver = driver if driver.compiled or not evaluators else opened()
+            limits = episodes, section.max_steps, watched_measures(config, driver)
+            (actor, weights), key = players[index], evaluation_key(seed)
+            evaluators.append(Evaluator(driver, actor, *limits, section.warmup_steps))
+            found = evaluators[-1](
+                weights, driver.parameters, key, lambda x: show((index + x) / len(players))
+            )
+            if not isinstance(contestants[index], Policy):
+                driver.check_readings()
+            return found
+
+        driver = opened()
         config = with_info_kinds(config, driver.spec)
         measures = watched_measures(config, driver)
         # All are checked before the first is scored.
-        for actor, weights in [_player(each, driver.spec, explore) for each in contestants]:
-            evaluators.append(
-                score := Evaluator(driver, actor, *limits, measures, config.eval.warmup_steps)
-            )
-            own = weights, driver.parameters, evaluation_key(seed)
-            scores.append(score(*own, lambda part: show((len(scores) + part) / len(contestants))))
-        if not all(isinstance(each, Policy) for each in contestants):
-            driver.check_readings()
+        players = [_player(each, driver.spec, explore) for each in contestants]
+        scores = [score(index, section.episodes or None) for index in range(len(players))]
+        # Where one needed more episodes, so do the gains.
+        most = max(scores, key=lambda each: len(each.returns))
+        for index, each in enumerate(scores):
+            is_alike = each.ended.any() == most.ended.any() and not each.unscored
+            if is_alike and len(each.returns) < len(most.returns):
+                scores[index] = score(index, len(most.returns))
     heard = set().union(*(each.heard for each in evaluators))
     scores = [without_unheard(each, measures, heard) for each in scores]
     for doubt in doubts_of(evaluators):
@@ -117,6 +152,19 @@ def evaluate_all(
             stacklevel=3,
         )
     return scores, constraints_of(config)
+
+
+def _unused_copies(env: EnvSource, count: int) -> Callable[[], EnvSource]:
+    """Return a function that gives `env`, and then copies of it as it was, if it has a state."""
+    spare, unused = None, [env]
+    if (
+        count > 1
+        and not is_factory(env)
+        and (isinstance(env, gymnasium.Env) or hasattr(env, "possible_agents"))
+    ):
+        with contextlib.suppress(Exception):  # One that cannot be copied serves all in turn.
+            spare = copy.deepcopy(env)
+    return lambda: unused.pop() if unused else env if spare is None else copy.deepcopy(spare)
 
 
 def _player(contestant: Contestant, spec: Spec, explore: Explore | None) -> tuple[Actor, PyTree]:
@@ -174,6 +222,7 @@ class Comparison:
     and whether that gain is `within_noise`. `info`, `info_half_width`, `info_gain` and
     `info_gain_half_width` hold the same by reported key. `verdicts` has "met", "broken" or
     "undecided" for each limited key, and `unmet` lists those that are not met.
+    Where the mean is None, `unscored` says why.
     """
 
     measure: str
@@ -217,8 +266,8 @@ def compare(
     """Score policies and rules, by name, on the same random episodes, each against the first.
 
     Over episodes i, gain = mean(x_i - first_i), with Student's interval on those differences.
-    `measure` is "return" or "reward_rate"; by default the return, unless no episode ends. The
-    other arguments are as in `evaluate`.
+    `measure` is "return" or "reward_rate"; by default the return, if episodes terminate or all
+    last equally long. The other arguments are as in `evaluate`.
 
     >>> import jaxgae
     >>> rules = {"all": lambda offer, mask: 1, "short": lambda offer, mask: int(offer == 0)}
@@ -236,7 +285,7 @@ def compare(
         [*policies.values()], config, env, explore, seed, None, progress
     )
     scores = dict(zip(map(str, policies), scored, strict=True))
-    measure = measure or ("return" if any(own.ended.any() for own in scored) else "reward_rate")
+    measure = measure or usual_measure([each.summary() for each in scored])
     for doubt in doubts_about_returns(scores) if measure == "return" else ():
         warnings.warn(doubt, stacklevel=2)
     return Comparison(measure, paired_table(scores, measure, constraints), scores, constraints)

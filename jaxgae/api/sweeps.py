@@ -34,6 +34,7 @@ from jaxgae.core.errors import ConfigError, require
 from jaxgae.core.types import EnvSource
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import mean_and_half_width
+from jaxgae.evaluation.verdicts import usual_measure
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
@@ -107,7 +108,7 @@ def sweep(
     `grid` may also list the points to try, as [{"time.lam": 0.8}, {"learner.clip": 0.1}] does.
     Those that differ only in `seed`, scalars, a learner's numeric kwargs and a JAX environment's
     real-valued parameters train together as one compiled program.
-    `rank_by` is "return" or "reward_rate"; by default the return, where episodes end. `out` gets
+    `rank_by` is "return" or "reward_rate"; by default as in `compare`. `out` gets
     a run folder for each combination; if it holds this same sweep, that is finished. The
     other arguments are as in `train`.
 
@@ -342,8 +343,9 @@ def _plain(value: Any) -> Any:
 def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:
     evaluations = [result.summary["eval"] for result in results]
     if by is None:
-        ends = any(score is not None for scores in evaluations for score in scores["return"])
-        by = "return" if ends else "reward_rate"
+        keys = "terminates", "time", "episodes"
+        each = (zip(*(scores[key] for key in keys), strict=True) for scores in evaluations)
+        by = usual_measure([dict(zip(keys, seed, strict=True)) for seeds in each for seed in seeds])
     table: list[dict[str, Any]] = []
     for settings, scores, result in zip(combinations, evaluations, results, strict=True):
         mean, half_width = mean_and_half_width(scores[by])
@@ -360,11 +362,18 @@ def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str |
             }
         )
 
-    def badness(index: int) -> tuple[int, int, int, float]:
-        # A mean over the surviving seeds alone would flatter settings that diverge.
-        row = table[index]
-        loss = math.inf if row["mean"] is None else -row["mean"]
-        return row["failed_seeds"], row["broken_seeds"], row["unmet_seeds"], loss
+    def badness(index: int) -> tuple[float, ...]:
+        # A mean over the seeds that survive, or that settle, would flatter settings that diverge.
+        row, scores = table[index], evaluations[index]["earned" if by == "return" else by]
+        known = [score for score in scores if score is not None]
+        loss = -sum(known) / len(known) if known else math.inf
+        return (
+            row["failed_seeds"],
+            len(scores) - len(known),
+            row["broken_seeds"],
+            row["unmet_seeds"],
+            loss,
+        )
 
     order = sorted(range(len(table)), key=badness)
     return Sweep(by, [table[i] for i in order], [results[i] for i in order])

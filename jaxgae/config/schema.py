@@ -177,7 +177,7 @@ class Network(Section):
 
 class Eval(Section):
     episodes: Annotated[Whole, Field(ge=0)] | None = None
-    max_steps: Count = 10_000
+    max_steps: Count | None = None
     warmup_steps: Annotated[Whole, Field(ge=0)] = 0
     every: Count | None = None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import Evaluation, Ratio
+from jaxgae.evaluation.tally import REWARD, Tally
 from jaxgae.learners.collector import Actor, Collector, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
 from jaxgae.learners.metrics import Measure, Measures, describe_unreported
@@ -27,62 +28,22 @@ from jaxgae.storage.folder import replacing
 # Steps between two looks at whether the episodes are over. A simulator's spare ones are dear.
 _JAX_BLOCK, _SIMULATOR_BLOCK = 100, 10
 _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
+# Fewer runs of a task that never ends would not show whether it has settled.
+LEAST_RUNS = 16
+# Student's interval holds once there are this many episodes for each unit of skewness squared.
+_EPISODES_FOR_SKEW, _MOST_TIMES_AS_MANY = 50, 8
 _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 
+Occasion = Literal["asked", "periodic", "final"]
 
-def evaluation_key(seed: int, periodic: bool = False) -> Key:
+
+def evaluation_key(seed: int, occasion: Occasion = "asked") -> Key:
     """Return a key whose stream training never draws from: `init` splits its key in three.
 
-    The `periodic` one chooses the best policy, so that the other can score it without flattery.
+    A winner looks too good on the episodes that it won on. So the best checkpoint is chosen on the
+    periodic ones and a sweep on the final ones, and what a user asks for later is on others again.
     """
-    return jax.random.fold_in(jax.random.key(seed), 2**31 + periodic)
-
-
-class Tally:
-    """Reward, steps, time, termination and end of an episode in each of the first environments.
-
-    The first `warmup` rows do not count.
-    Each of `figures` is an amount, a weight and the number of reports.
-    """
-
-    def __init__(self, episodes: int, max_steps: int, measures: Measures, warmup: int) -> None:
-        self._max_steps, self._measures = max_steps, measures
-        self._warmup, self._discarded = warmup, 0
-        self.totals = np.zeros((5, episodes))
-        self.figures = {name: np.zeros((3, episodes)) for name in measures}
-
-    @property
-    def share(self) -> float:
-        _, steps, *_, ended = self.totals
-        done = (self._discarded + steps) / (self._warmup + self._max_steps)
-        return float(np.where(ended > 0, 1, done).mean())
-
-    @property
-    def finished(self) -> bool:
-        _, steps, *_, ended = self.totals
-        return bool(((ended > 0) | (steps >= self._max_steps)).all())
-
-    def add(self, amounts: PyTree, figures: dict[str, PyTree]) -> None:
-        episodes = self.totals.shape[1]
-        rows = np.array(amounts, float)[..., :episodes]
-        early = min(self._warmup - self._discarded, rows.shape[1])
-        if rows[-1, :early].any():
-            raise ConfigError(
-                "an episode ended within eval.warmup_steps, which is for tasks that never end"
-            )
-        rows[:, :early], self._discarded = 0, self._discarded + early
-        _, steps, *_, ended = self.totals[:, None] + rows.cumsum(1) - rows
-        counted = (ended == 0) & (steps < self._max_steps)
-        counted[:early] = False
-        self.totals += np.where(counted, rows, 0).sum(1)
-        for name, (amount, weight, value) in figures.items():
-            own = np.where(
-                counted, np.array([amount, weight, ~np.isnan(value)], float)[..., :episodes], 0
-            )
-            if self._measures[name].kind == "last":
-                own[0] *= own[2].cumsum(0) == own[2].sum(0)
-                self.figures[name][0] *= ~own[2].any(0)
-            self.figures[name] += own.sum(1)
+    return jax.random.fold_in(jax.random.key(seed), 2**31 + get_args(Occasion).index(occasion))
 
 
 class Evaluator:
@@ -97,7 +58,7 @@ class Evaluator:
         driver: Driver,
         actor: Actor,
         episodes: int | None,
-        max_steps: int,
+        max_steps: int | None,
         measures: Measures = MappingProxyType({}),
         warmup_steps: int = 0,
     ) -> None:
@@ -106,11 +67,12 @@ class Evaluator:
         # A JAX environment's keys are checked when it is traced.
         self.heard = set(measures.values() if driver.compiled else ())
         self._exactly, self._measures = bool(episodes), measures
-        self._space, self._warmup_steps = agent.observation_space, warmup_steps
+        self._space = agent.observation_space
+        self._adapts = not (episodes or max_steps or warmup_steps)
+        self._limits = max_steps, measures, warmup_steps, driver.spec.max_episode_steps or 0
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
         driver = driver.resized(episodes)
-        self._rounds = np.diff([*range(0, episodes, driver.num_envs), episodes]).tolist()
-        self._max_steps = max(max_steps, driver.spec.max_episode_steps or 0)
+        self._episodes, self._num_envs = episodes, driver.num_envs
         self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
         collector = Collector(driver, actor, self._block_steps)
 
@@ -165,21 +127,18 @@ class Evaluator:
         show: Callable[[float], None] = lambda share: None,
     ) -> Evaluation:
         """A rule has no weights. `show` is told now and then what share of the work is done."""
-        keys = [key] if len(self._rounds) == 1 else jax.random.split(key, len(self._rounds))
         tallies: list[Tally] = []
-        steps = 0
-        for episodes, key in zip(self._rounds, keys, strict=True):
-            position, key = self._start(parameters, key)
-            tally = Tally(episodes, self._max_steps, self._measures, self._warmup_steps)
+        played = steps = 0
+        while more := self._wanted(tallies, played) - played:
+            position, noise = self._start(parameters, jax.random.fold_in(key, len(tallies)))
+            tally = Tally(episodes := min(more, self._num_envs), *self._limits)
             while not tally.finished:
-                position, key, block = self._block(weights, parameters, position, key)
+                position, noise, block = self._block(weights, parameters, position, noise)
                 self._record(tally, jax.device_get(block), steps)
                 steps += self._block_steps
-                show((len(tallies) + tally.share) / len(self._rounds))
+                show((played + episodes * tally.share) / (played + more))
             tallies.append(tally)
-            # Runs of a task that never ends are long, so unless more are asked for one round does.
-            if not (self._exactly or any(own.totals[-1].any() for own in tallies)):
-                break
+            played += episodes
         return self._evaluation(tallies)
 
     def together(
@@ -187,12 +146,10 @@ class Evaluator:
     ) -> dict[int, Evaluation]:
         """Score S policies at once in a JAX environment. All arguments have a leading axis [S].
 
-        A policy that meets a fault is left out of the result. Scoring it alone names the fault.
+        A policy that meets a fault or needs more rounds is left out, to be scored alone.
         """
-        (episodes,) = self._rounds
-        limits = episodes, self._max_steps, self._measures, self._warmup_steps
-        tallies = {index: Tally(*limits) for index in range(len(keys))}
-        positions, keys = self._starts(parameters, keys)
+        tallies = {index: Tally(self._episodes, *self._limits) for index in range(len(keys))}
+        positions, keys = self._starts(parameters, jax.vmap(jax.random.fold_in, (0, None))(keys, 0))
         while playing := [index for index, tally in tallies.items() if not tally.finished]:
             show(min(tallies[index].share for index in playing))
             positions, keys, blocks = self._blocks(weights, parameters, positions, keys)
@@ -202,7 +159,27 @@ class Evaluator:
                     self._record(tallies[index], jax.tree.map(itemgetter(index), blocks), 0)
                 except TrainingError:
                     del tallies[index]
-        return {index: self._evaluation([tally]) for index, tally in tallies.items()}
+        return {
+            index: self._evaluation([tally])
+            for index, tally in tallies.items()
+            if self._wanted([tally], self._episodes) == self._episodes
+        }
+
+    def _wanted(self, tallies: list[Tally], played: int) -> int:
+        """Return how many episodes to play in all, given the rounds so far."""
+        if self._exactly or not tallies:
+            return self._episodes
+        any_ended = any(tally.totals[-1].any() for tally in tallies)
+        # Runs of a task that never ends are long.
+        least = self._episodes if any_ended else LEAST_RUNS * self._adapts
+        if not self._adapts:
+            return max(played, least)
+        if (score := self._evaluation(tallies)).unscored:
+            return played
+        most = _MOST_TIMES_AS_MANY * max(least, len(tallies[0].earned))
+        for_skew = _EPISODES_FOR_SKEW * score.ratio("return" if any_ended else REWARD).skewness ** 2
+        is_enough = played >= min(for_skew, most)
+        return max(least, played if is_enough else min(played + self._num_envs, most))
 
     def _record(self, tally: Tally, block: PyTree, steps: int) -> None:
         amounts, figures, fault, stray = block
@@ -214,7 +191,21 @@ class Evaluator:
     def _evaluation(self, tallies: list[Tally]) -> Evaluation:
         returns, lengths, times, terminated, ended = np.hstack([own.totals for own in tallies])
         figures = {name: self._figure(name, tallies, ended.any()) for name in self._measures}
-        return Evaluation(returns, lengths.astype(int), times, ended > 0, figures, terminated > 0)
+        void = set[str]().union(*(tally.unsettled for tally in tallies))
+        reason = "does not settle" if REWARD in void else None
+        if stalled := any(tally.stalled for tally in tallies):
+            void, reason = {"return", REWARD, *figures}, "stops the clock"
+        elif tallies[0].is_automatic and not ended.all():
+            void |= {"return", *(name for name, x in self._measures.items() if x.per_episode)}
+            reason = "has episodes that do not end" if ended.any() else reason
+        return Evaluation(
+            *(returns, lengths.astype(int), times, ended > 0),
+            figures={name: x.voided() if name in void else x for name, x in figures.items()},
+            unscored=reason,
+            _terminated=terminated > 0,
+            _void=frozenset(void),
+            _earned=None if stalled else float(np.hstack([x.earned for x in tallies]).mean()),
+        )
 
     def _figure(self, name: str, tallies: list[Tally], any_ended: bool) -> Ratio:
         measure = self._measures[name]

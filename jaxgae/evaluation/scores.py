@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_ROUNDING = 1e-6
+
 
 def half_width(standard_error: float | None, samples: int) -> float | None:
     """Return Student's half-width, or None where there is no standard error."""
@@ -42,6 +44,16 @@ class Ratio(NamedTuple):
         return (self.amounts - (self.value or 0) * self.weights) / self.weights.mean()
 
     @property
+    def skewness(self) -> float:
+        if self.value is None or (spread := self.influence.std()) <= _ROUNDING * abs(self.value):
+            return 0.0
+        return float((self.influence**3).mean() / spread**3)
+
+    def voided(self) -> "Ratio":
+        """Return this without a value."""
+        return Ratio(self.amounts, 0 * self.weights)
+
+    @property
     def error(self) -> float | None:
         return None if self.value is None else standard_error(self.influence)
 
@@ -54,7 +66,9 @@ class Ratio(NamedTuple):
 class Evaluation:
     """Plain totals [episodes]. Where `ended` is False, the episode was cut at `max_steps`.
 
-    `figures` are by their names in a log, such as "info.late".
+    `figures` are by their names in a log, such as "info.late". `unscored` says why there is no
+    score, if there is none: the policy "does not settle", "stops the clock" or "has episodes that
+    do not end".
     """
 
     returns: np.ndarray
@@ -62,7 +76,11 @@ class Evaluation:
     times: np.ndarray
     ended: np.ndarray
     figures: dict[str, Ratio] = dataclasses.field(default_factory=dict, repr=False)
+    unscored: str | None = None
     _terminated: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    _void: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
+    # The mean total, cut episodes and warm-ups included. It ranks a policy that never fails.
+    _earned: float | None = dataclasses.field(default=None, repr=False)
 
     @property
     def terminates(self) -> bool:
@@ -71,12 +89,12 @@ class Evaluation:
 
     @property
     def mean_return(self) -> float | None:
-        """None where no episode ends. Cut episodes count, or the mean would favour short ones."""
-        return float(self.returns.mean()) if self.ended.any() else None
+        """None where no episode ends. Those that a user's `max_steps` cuts count as they are."""
+        return self.ratio("return").value if self.ended.any() else None
 
     @property
     def return_se(self) -> float | None:
-        return standard_error(self.returns) if self.ended.any() else None
+        return self.ratio("return").error if self.ended.any() else None
 
     @property
     def reward_rate(self) -> float | None:
@@ -103,7 +121,8 @@ class Evaluation:
 
     def ratio(self, measure: str) -> Ratio:
         """Return the "return" or the "reward_rate"."""
-        return Ratio(self.returns, np.ones(len(self.times)) if measure == "return" else self.times)
+        ratio = Ratio(self.returns, np.ones(len(self.times)) if measure == "return" else self.times)
+        return ratio.voided() if measure in self._void else ratio
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -114,6 +133,10 @@ class Evaluation:
             "episodes": int(self.ended.sum()),
             "cut_episodes": int((~self.ended).sum()),
             "decisions": int(self.steps.sum()),
+            "terminates": self.terminates,
+            "time": float(self.times.mean()) if self.times.size else None,
+            "earned": self._earned,
+            "unscored": self.unscored,
         }
 
 

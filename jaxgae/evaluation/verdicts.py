@@ -61,7 +61,7 @@ def describe_misses(constraints: Sequence[Constraint], score: Evaluation) -> Ite
 
 def as_row(score: Evaluation, episodic: bool) -> Row:
     """Return an evaluation's part of a log row. If `episodic`, cut episodes have returns."""
-    measures = {"return": score.ratio("return").value if episodic else score.mean_return}
+    measures = {"return": score._earned if episodic else score.mean_return}
     measures |= {"reward_rate": score.reward_rate}
     measures |= {name: figure.value for name, figure in score.figures.items()}
     return {
@@ -72,7 +72,7 @@ def as_row(score: Evaluation, episodic: bool) -> Row:
 
 def is_better(row: Row, than: Row, constraints: Sequence[Constraint], by_rate: bool) -> bool:
     """Keeping the constraints comes first. In a tie, the one that has trained longer is better."""
-    by_rate = by_rate or None in (row["eval.return"], than["eval.return"])
+    by_rate = by_rate or row["eval.return"] is than["eval.return"] is None
 
     def rank(own: Row) -> tuple[float, float]:
         shortfall = sum(each.shortfall(own[f"eval.{each.name}"]) for each in constraints)
@@ -82,6 +82,22 @@ def is_better(row: Row, than: Row, constraints: Sequence[Constraint], by_rate: b
     return rank(row) >= rank(than)
 
 
+def usual_measure(summaries: Sequence[Mapping[str, Any]]) -> str:
+    """Totals are fair where episodes end by themselves, or where a limit gives all the same time.
+
+    A limit on steps would favour long steps.
+    """
+    if any(each["terminates"] for each in summaries):
+        return "return"
+    times = [each["time"] for each in summaries if each["time"] is not None]
+    equally_long = times and math.isclose(min(times), max(times), rel_tol=1e-3)
+    return (
+        "return"
+        if equally_long and all(each["episodes"] != 0 for each in summaries)
+        else "reward_rate"
+    )
+
+
 def paired_table(
     scores: Mapping[str, Evaluation], measure: str, constraints: Sequence[Constraint]
 ) -> list[dict[str, Any]]:
@@ -89,6 +105,8 @@ def paired_table(
     for name, score in scores.items():
         row: dict[str, Any] = {"name": name, **_paired(score.ratio(measure), first.ratio(measure))}
         row["within_noise"] = _within_noise(row)
+        no_end = "has episodes that do not end" if measure == "return" else "takes no time"
+        row["unscored"] = (score.unscored or no_end) if row["mean"] is None else None
         figures = {key: _paired(own, first.reported[key]) for key, own in score.reported.items()}
         for column in COLUMNS:
             label = "info" if column == "mean" else f"info_{column}"
@@ -102,7 +120,7 @@ def paired_table(
 def doubts_about_returns(scores: Mapping[str, Evaluation]) -> Iterator[str]:
     """Totals are comparable only over whole episodes, or over equal times."""
     for name, score in scores.items():
-        if cut := int((~score.ended).sum()):
+        if (cut := int((~score.ended).sum())) and score.ratio("return").value is not None:
             yield (
                 f"{cut} of the {len(score.ended)} episodes of {name!r} were cut short, so their "
                 "returns are incomplete: raise eval.max_steps"

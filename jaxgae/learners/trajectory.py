@@ -117,6 +117,10 @@ class Groupmates(Record):
     has_next_action: jax.Array
 
 
+class _Counter:
+    times = 0
+
+
 class Trajectory(Record):
     """One rollout, every array [T, B, ...], with rewards and values in the environment's units.
 
@@ -162,6 +166,7 @@ class Trajectory(Record):
     # The run's timing, and the offset in `value`. Spread to [T, B], so that a tree map suits them.
     _timing: PyTree = dataclasses.field(default=None, repr=False)
     _credit: Credit = static(default=Credit())
+    _asked: _Counter = static(default_factory=_Counter)
 
     def advantages(
         self, reward: Numbers = None, value: Numbers = None, next_value: Numbers = None
@@ -173,6 +178,7 @@ class Trajectory(Record):
         Without arguments they are those that the learner would find for this trajectory. Other
         rewards and values, shaped as those fields are, get the reward rate that suits them.
         """
+        self._asked.times += 1
         (timing, offset), credit = jax.tree.map(lambda x: x.ravel()[0], self._timing), self._credit
         given = {"reward": reward, "value": value, "next_value": next_value}
         if given := {name: x for name, x in given.items() if x is not None}:
@@ -276,6 +282,15 @@ def transformed(trajectory: Trajectory, transform: Transform) -> Trajectory:
         changed = transform(trajectory)
     if not isinstance(changed, Trajectory):
         raise ConfigError(f"transform must return a Trajectory, not {type(changed).__name__}")
+    if (
+        changed.advantage is not None
+        and trajectory._timing[0].average
+        and not trajectory._asked.times
+    ):
+        raise ConfigError(
+            "under the average objective each step is charged the reward rate for its duration, "
+            "which transform's own advantages lack: make them with trajectory.advantages(...)"
+        )
     fixed = "present", "next_present", "truncated_members", "real"
     arrays = {name: getattr(trajectory, name) for name in fixed}
     for name in ("reward", "group_reward", "duration", "terminated", "truncated", "advantage"):

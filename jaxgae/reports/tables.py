@@ -53,7 +53,9 @@ def seed_scores(
         parts = _described(
             {k: (x[index], half_width(se[index], ended + cut)) for k, (x, se) in figures.items()}
         )
-        if ended and cut:
+        if reason := scores["unscored"][index]:
+            parts.append(f"no score, as it {reason}")
+        elif ended and cut:
             parts.append(f"{cut} episodes cut at eval.max_steps")
         lines.append(f"seed {seed}: {', '.join(parts)} (95% intervals over {ended + cut} episodes)")
         for key, limit in limits.items():
@@ -103,7 +105,12 @@ def comparison(
         verdict = (
             "within noise" if row["within_noise"] else "better" if row["gain"] > 0 else "worse"
         )
-        gain = [interval(row["gain"], row["gain_half_width"], "+"), verdict] if index else ["", ""]
+        is_paired = index and row["gain"] is not None
+        gain = (
+            [interval(row["gain"], row["gain_half_width"], "+"), verdict]
+            if is_paired
+            else ["", row["unscored"] or ""]
+        )
         figures = [interval(row["info"][key], row["info_half_width"][key]) for key in keys]
         figures += [interval(values[index], None) for values in limited.values()]
         unmet = ", ".join(f"{_MISSES[row['verdicts'][key]]} {key}" for key in row["unmet"])

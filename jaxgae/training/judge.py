@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
+from jaxgae.core.types import Key
 from jaxgae.evaluation.evaluator import Evaluator, evaluation_key, without_unheard
 from jaxgae.evaluation.scores import Evaluation, summarize_scores
 from jaxgae.evaluation.verdicts import (
@@ -57,7 +58,7 @@ class Judge:
         for first in range(0, len(cases), size):
             batch = cases[first : first + size]
             each = [(weights, journal.starts[0].env_parameters) for journal, _, weights in batch]
-            keys = [evaluation_key(seed, occasion == "periodic") for _, seed, _ in batch]
+            keys = [_key(seed, occasion) for _, seed, _ in batch]
             weights, parameters = jax.tree.map(lambda *own: np.array(own), *each)
 
             def show_all(share: float, done: int = first) -> None:
@@ -74,12 +75,6 @@ class Judge:
         log = chunk, *journal.rows
         episodic = any(own["episodes"] for own in log)
         by_rate = not (score.terminates or any(own.get("terminations") for own in log))
-        if not (by_rate or score.ended.all()):
-            warnings.warn(
-                "some episodes were cut short in evaluation, so the best step is chosen on "
-                "incomplete returns: raise eval.max_steps",
-                stacklevel=1,
-            )
         row = as_row(score, episodic)
         best = journal.best.get(seed)
         improved = not best or is_better(row, best.row, self.constraints, by_rate)
@@ -135,3 +130,11 @@ class Judge:
             key = evaluation_key(seed, occasion == "periodic")
             score = self.evaluator(weights, journal.starts[0].env_parameters, key, show)
         return without_unheard(score, self.measures, self.evaluator.heard)
+        if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is not None:
+            return score
+        key = _key(seed, occasion)
+        return self.evaluator(weights, journal.starts[0].env_parameters, key, show)
+
+
+def _key(seed: int, occasion: Occasion) -> Key:
+    return evaluation_key(seed, "periodic" if occasion == "periodic" else "final")

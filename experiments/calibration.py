@@ -1,0 +1,106 @@
+"""How often the default 95% intervals of `evaluate` and `compare` cover the exact value.
+
+python -m experiments.calibration --seeds 200
+"""
+
+import argparse
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Discrete
+from scipy import stats
+
+import jaxgae
+
+TINY = {"total_steps": 64, "network.hidden": [], "time.gamma": 0.9, "learner.rollout_steps": 16}
+
+
+@dataclasses.dataclass
+class LongTail:
+    """An episode has a log-normal number of steps, and each pays 1 + action."""
+
+    median: float = 50.0
+    spread: float = 1.5
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def reset(self, key):
+        steps = self.median * jnp.exp(self.spread * jax.random.normal(key))
+        return steps, jaxgae.TimeStep(observation=0)
+
+    def step(self, key, left, action):
+        return left - 1, jaxgae.TimeStep(observation=0, reward=1.0 + action, terminated=left <= 1)
+
+    def mean_steps(self):
+        return stats.lognorm(self.spread, scale=self.median).sf(np.arange(10**6)).sum()
+
+
+class Coin:
+    """Every policy is worth 0."""
+
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def reset(self, key):
+        return (), jaxgae.TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        luck = jax.random.normal(jax.random.fold_in(key, action))
+        return (), jaxgae.TimeStep(observation=0, reward=luck, terminated=True)
+
+
+def preferring(env, sign):
+    """Return a policy that takes the last allowed choice, or with -1 the first. It runs compiled."""
+    algorithm = jaxgae.make_algorithm(TINY, env=env)
+    policy = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
+
+    def ramp(leaf):
+        return sign * np.arange(leaf.size) if leaf.ndim == 1 else np.zeros(leaf.shape)
+
+    return policy.replace(params=jax.tree.map(ramp, policy.params))
+
+
+def covers(row, exact, column="mean", margin="half_width"):
+    return row[column] is not None and abs(row[column] - exact) <= row[margin]
+
+
+def long_tail(seeds, **shape):
+    env = LongTail(**shape)
+    both, exact = {"one": preferring(env, -1), "two": preferring(env, 1)}, env.mean_steps()
+    for seed in seeds:
+        one, two = jaxgae.compare(both, env=env, seed=seed).table
+        yield covers(one, exact), covers(two, exact, "gain", "gain_half_width")
+
+
+def queue(seeds, load):
+    """One server holds load / (1 - load) jobs on average, and each costs 1."""
+    env = jaxgae.envs.QueueingNetwork(arrival_rates=[load], service_rates=[1])
+    only = {"serve": preferring(env, 1)}
+    for seed in seeds:
+        yield (covers(jaxgae.compare(only, env=env, seed=seed).table[0], -load / (1 - load)),)
+
+
+def winner(seeds):
+    """The best of eight equal runs, whose seeds include that of the comparison."""
+    for seed in seeds:
+        config = jaxgae.Config.load(TINY, {"seed": seed})
+        grid = {"learner.learning_rate": [0.01, 0.1], "seed": range(seed, seed + 4)}
+        policy = jaxgae.sweep(config, grid, env=Coin()).results[0].policy()
+        yield (covers(jaxgae.compare({"winner": policy}, env=Coin(), seed=seed).table[0], 0),)
+
+
+CASES = {
+    "episodes with a long tail: the mean, and a gain": long_tail,
+    "a queue at a load of 0.5": functools.partial(queue, load=0.5),
+    "a queue at a load of 0.95": functools.partial(queue, load=0.95),
+    "the winner of a sweep among equals": winner,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=200)
+    seeds = range(parser.parse_args().seeds)
+    for name, case in CASES.items():
+        shares = np.mean(list(case(seeds)), axis=0)
+        print(f"| {name} | {', '.join(f'{share:.1%}' for share in shares)} |", flush=True)

@@ -1,0 +1,122 @@
+"""Under default settings an interval covers the truth, or there is no score."""
+
+import dataclasses
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+from scipy import stats
+
+import jaxgae
+from experiments import calibration
+from jaxgae import TimeStep
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "count"),
+    [
+        (calibration.long_tail, {"median": 2.0}, 20),
+        (calibration.queue, {"load": 0.95}, 4),
+        (calibration.winner, {}, 10),
+    ],
+)
+def test_intervals_cover_the_exact_value(case, options, count):
+    covered = np.sum(list(case(range(count), **options)), axis=0)
+    # Fewer would happen less than once in 100 if nine intervals of ten were right.
+    assert (covered >= stats.binom(count, 0.9).ppf(0.01)).all()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Scripted:
+    """Step t pays -min(t, `full`) and reports t. A coin gives an episode `short` or `long` steps."""
+
+    full: float = 0.0
+    short: float = 1e9
+    long: float = 1e9
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def reset(self, key):
+        return (0, jnp.where(jax.random.bernoulli(key), self.short, self.long)), TimeStep(
+            observation=0
+        )
+
+    def step(self, key, state, action):
+        t, end = state[0] + 1, state[1]
+        paid = {"reward": -jnp.minimum(t, self.full), "info": {"t": t}}
+        return (t, end), TimeStep(observation=0, terminated=t >= end, **paid)
+
+
+@pytest.fixture(scope="module")
+def scored():
+    policy = calibration.preferring(Scripted(), 1)
+    config = {"eval.episodes": 8, "env.report.t": "time_mean"}
+    return lambda **numbers: jaxgae.compare({"it": policy}, config, env=Scripted(**numbers))
+
+
+def test_a_run_warms_up_until_it_has_settled_or_says_that_it_does_not(scored):
+    settled = scored(full=6000.0).evaluations["it"]
+    assert (settled.reward_rate, settled.unscored, settled.info) == (-6000, None, {"t": None})
+    growing = scored(full=1e9)
+    assert (growing.table[0]["mean"], growing.table[0]["unscored"]) == (None, "does not settle")
+    assert "does not settle" in repr(growing)
+
+
+def test_long_episodes_are_played_out_or_there_is_no_mean(scored):
+    score = scored(full=1.0, short=5000.0, long=45_000.0).evaluations["it"]
+    assert {*score.returns} == {-5000, -45_000}
+    assert score.mean_return == score.returns.mean()
+    (row,) = scored(full=1.0, short=10.0).table
+    assert (row["mean"], row["unscored"]) == (None, "has episodes that do not end")
+
+
+class Walking(gymnasium.Env):
+    """Action 1 takes a unit of time, and 0 takes none. The cost rises with each episode."""
+
+    observation_space, action_space = Discrete(1), Discrete(2)
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes, self.clock = self.episodes + 1, 0
+        return 0, {}
+
+    def step(self, action):
+        self.clock += action
+        return 0, -float(self.episodes * action), self.clock == 5, False, {"d_ts": float(action)}
+
+
+@pytest.mark.parametrize("env", [Walking, Walking()], ids=["factory", "instance"])
+def test_contestants_get_fresh_simulators_and_none_wins_by_stopping_the_clock(env):
+    rules = {
+        name: lambda seen, mask, name=name: int(name != "stall") for name in ("a", "b", "stall")
+    }
+    table = jaxgae.compare(rules, {"eval": {"episodes": 4, "max_steps": 50}}, env=env).table
+    assert table[1]["gain"] == 0
+    assert (table[2]["mean"], table[2]["unscored"]) == (None, "stops the clock")
+
+
+def test_a_limit_on_steps_does_not_favour_long_steps():
+    limit = {"env.id": "JobSelection", "env.max_episode_steps": 50, "eval.episodes": 32}
+    rules = {"all": lambda offer, mask: 1, "short": lambda offer, mask: int(offer == 0)}
+    comparison = jaxgae.compare(rules, limit)
+    assert (comparison.measure, comparison.table[1]["gain"] > 0.7) == ("reward_rate", True)
+    config = jaxgae.Config.load(calibration.TINY, limit)
+    assert jaxgae.sweep(config, {"learner.learning_rate": [0, 1]}).ranked_by == "reward_rate"
+
+
+def test_advantages_that_miss_the_average_objectives_charge_are_refused():
+    with pytest.raises(jaxgae.ConfigError, match=r"trajectory\.advantages"):
+        jaxgae.make_algorithm(
+            {
+                "env.id": "JobSelection",
+                "time.objective": "average",
+                "time.lam": 1,
+                "learner.entropy_weight": 0,
+            },
+            transform=lambda steps: steps.replace(advantage=steps.reward),
+        )
