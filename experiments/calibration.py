@@ -51,7 +51,7 @@ class Coin:
 
 
 def preferring(env, sign):
-    """Return a policy that takes the last allowed choice, or with -1 the first. It runs compiled."""
+    """Return a policy, which runs compiled, that takes the last choice, or with -1 the first."""
     algorithm = jaxgae.make_algorithm(TINY, env=env)
     policy = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
 

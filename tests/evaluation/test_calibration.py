@@ -34,7 +34,7 @@ def test_intervals_cover_the_exact_value(case, options, count):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Scripted:
-    """Step t pays -min(t, `full`) and reports t. A coin gives an episode `short` or `long` steps."""
+    """Step t pays -min(t, `full`) and reports t. An episode has `short` or `long` steps."""
 
     full: float = 0.0
     short: float = 1e9
