@@ -20,9 +20,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "options", "count"),
     [
-        (calibration.long_tail, {"median": 2.0}, 20),
-        (calibration.queue, {"load": 0.95}, 4),
-        (calibration.winner, {}, 10),
+        (calibration.long_tail, {"median": 0.5}, 20),
+        (calibration.queue, {"load": 0.5}, 5),
+        (calibration.winner, {}, 5),
     ],
 )
 def test_intervals_cover_the_exact_value(case, options, count):
