@@ -83,19 +83,21 @@ def is_better(row: Row, than: Row, constraints: Sequence[Constraint], by_rate: b
 
 
 def usual_measure(summaries: Sequence[Mapping[str, Any]]) -> str:
-    """Totals are fair where episodes end by themselves, or where a limit gives all the same time.
+    """Return "return", unless no episode ends or a limit gave some policies more time than others.
 
-    A limit on steps would favour long steps.
+    A limit on steps favours long steps. One on time may be overshot, which counts if it decides.
     """
     if any(each["terminates"] for each in summaries):
         return "return"
-    times = [each["time"] for each in summaries if each["time"] is not None]
-    equally_long = times and math.isclose(min(times), max(times), rel_tol=1e-3)
-    return (
-        "return"
-        if equally_long and all(each["episodes"] != 0 for each in summaries)
-        else "reward_rate"
-    )
+    scored = [each for each in summaries if each["time"] is not None]
+    if not scored or any(each["return"] is None for each in scored):
+        return "reward_rate"
+    times = [each["time"] for each in scored]
+    if math.isclose(min(times), max(times), rel_tol=1e-3) or not min(times):
+        return "return"
+    steps = {each["decisions"] / (each["episodes"] + each["cut_episodes"]) for each in scored}
+    by_return, by_rate = (np.argsort([each[name] for each in scored]) for name in MEASURES)
+    return "return" if len(steps) > 1 and (by_return == by_rate).all() else "reward_rate"
 
 
 def paired_table(
