@@ -343,7 +343,7 @@ def _plain(value: Any) -> Any:
 def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:
     evaluations = [result.summary["eval"] for result in results]
     if by is None:
-        keys = "terminates", "time", "episodes"
+        keys = [key for key in evaluations[0] if not key.startswith("info")]
         each = (zip(*(scores[key] for key in keys), strict=True) for scores in evaluations)
         by = usual_measure([dict(zip(keys, seed, strict=True)) for seeds in each for seed in seeds])
     table: list[dict[str, Any]] = []

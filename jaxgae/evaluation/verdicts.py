@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
+import numpy as np
+
 from jaxgae.evaluation.scores import Evaluation, Ratio, half_width, standard_error
 from jaxgae.learners.metrics import Constraint, Verdict
 from jaxgae.storage.folder import Row
