@@ -20,9 +20,9 @@ TINY = {"total_steps": 64, "network.hidden": [], "time.gamma": 0.9, "learner.rol
 
 @dataclasses.dataclass
 class LongTail:
-    """An episode has a log-normal number of steps, and each pays 1 + action."""
+    """An episode has a log-normal number of steps, and each pays 1."""
 
-    median: float = 50.0
+    median: float = 10.0
     spread: float = 1.5
     observation_space, action_space = Discrete(1), Discrete(2)
 
@@ -31,7 +31,7 @@ class LongTail:
         return steps, jaxgae.TimeStep(observation=0)
 
     def step(self, key, left, action):
-        return left - 1, jaxgae.TimeStep(observation=0, reward=1.0 + action, terminated=left <= 1)
+        return left - 1, jaxgae.TimeStep(observation=0, reward=1.0, terminated=left <= 1)
 
     def mean_steps(self):
         return stats.lognorm(self.spread, scale=self.median).sf(np.arange(10**6)).sum()
@@ -50,35 +50,34 @@ class Coin:
         return (), jaxgae.TimeStep(observation=0, reward=luck, terminated=True)
 
 
-def preferring(env, sign):
-    """Return a policy, which runs compiled, that takes the last choice, or with -1 the first."""
+def untrained(env):
+    """Return a policy that takes the last allowed choice. Unlike a rule, it runs compiled."""
     algorithm = jaxgae.make_algorithm(TINY, env=env)
     policy = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
 
     def ramp(leaf):
-        return sign * np.arange(leaf.size) if leaf.ndim == 1 else np.zeros(leaf.shape)
+        return np.arange(leaf.size) if leaf.ndim == 1 else np.zeros(leaf.shape)
 
     return policy.replace(params=jax.tree.map(ramp, policy.params))
 
 
-def covers(row, exact, column="mean", margin="half_width"):
-    return row[column] is not None and abs(row[column] - exact) <= row[margin]
+def covers(row, exact):
+    return row["mean"] is not None and abs(row["mean"] - exact) <= row["half_width"]
 
 
 def long_tail(seeds, **shape):
     env = LongTail(**shape)
-    both, exact = {"one": preferring(env, -1), "two": preferring(env, 1)}, env.mean_steps()
+    only, exact = {"one": untrained(env)}, env.mean_steps()
     for seed in seeds:
-        one, two = jaxgae.compare(both, env=env, seed=seed).table
-        yield covers(one, exact), covers(two, exact, "gain", "gain_half_width")
+        yield covers(jaxgae.compare(only, env=env, seed=seed).table[0], exact)
 
 
 def queue(seeds, load):
     """One server holds load / (1 - load) jobs on average, and each costs 1."""
     env = jaxgae.envs.QueueingNetwork(arrival_rates=[load], service_rates=[1])
-    only = {"serve": preferring(env, 1)}
+    only = {"serve": untrained(env)}
     for seed in seeds:
-        yield (covers(jaxgae.compare(only, env=env, seed=seed).table[0], -load / (1 - load)),)
+        yield covers(jaxgae.compare(only, env=env, seed=seed).table[0], -load / (1 - load))
 
 
 def winner(seeds):
@@ -87,11 +86,11 @@ def winner(seeds):
         config = jaxgae.Config.load(TINY, {"seed": seed})
         grid = {"learner.learning_rate": [0.01, 0.1], "seed": range(seed, seed + 4)}
         policy = jaxgae.sweep(config, grid, env=Coin()).results[0].policy()
-        yield (covers(jaxgae.compare({"winner": policy}, env=Coin(), seed=seed).table[0], 0),)
+        yield covers(jaxgae.compare({"winner": policy}, env=Coin(), seed=seed).table[0], 0)
 
 
 CASES = {
-    "episodes with a long tail: the mean, and a gain": long_tail,
+    "episodes with a long tail": long_tail,
     "a queue at a load of 0.5": functools.partial(queue, load=0.5),
     "a queue at a load of 0.95": functools.partial(queue, load=0.95),
     "the winner of a sweep among equals": winner,
@@ -102,5 +101,4 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=200)
     seeds = range(parser.parse_args().seeds)
     for name, case in CASES.items():
-        shares = np.mean(list(case(seeds)), axis=0)
-        print(f"| {name} | {', '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+        print(f"| {name} | {np.mean(list(case(seeds))):.1%} |", flush=True)

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ from jaxgae.api.defaults import (
 from jaxgae.api.environments import make_driver, make_shared_driver
 from jaxgae.api.limits import check_memory, check_spaces, check_warmup
 from jaxgae.api.parts import Parts
-from jaxgae.api.survey import Survey
+from jaxgae.api.survey import Findings, Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
 from jaxgae.core import spaces
@@ -57,6 +56,7 @@ class Plan:
         given: The parts as they came.
         algorithm: The static half. Its `identity` names the compiled programs.
         starts: The data: each config's scalars and environment's parameters.
+        conventions: Those that each config would have alone.
     """
 
     configs: list[Config]
@@ -64,6 +64,7 @@ class Plan:
     given: Parts
     algorithm: Algorithm
     starts: list[Start]
+    conventions: list[Conventions]
 
     def seed_starts(self, index: int) -> list[Start]:
         """Return a start for each seed of one config. They take any warm weights in turn."""
@@ -72,11 +73,12 @@ class Plan:
             self.starts[index].replace(weights=origins[i % len(origins)].weights) for i in seeds
         ]
 
-    def fixed_kwargs(self, index: int) -> Hashable:
-        """Return what a config's learner needs as plain values, and so is part of the program."""
+    def constants(self, index: int) -> Hashable:
+        """Return the numbers of a config that cannot be traced, and so are part of the program."""
         traced = self.starts[index].hyperparameters.kwargs
         leaves = named_leaves(self.configs[index].learner.kwargs)
-        return tuple((name, repr(value)) for name, value in leaves if name not in traced)
+        plain = ((name, repr(value)) for name, value in leaves if name not in traced)
+        return self.conventions[index], *plain
 
 
 @contextlib.contextmanager
@@ -114,8 +116,13 @@ def make_plan(
     ]
     configs = [Config.load(given.named_in(config)) for config in configs]
     # Weights that were learned before keep the conventions that they were learned with.
-    conventions = earlier.conventions if earlier else _conventions(configs[0], driver, survey)
-    setup = _setup(configs[0], parts, driver, conventions)
+    conventions = [
+        earlier.conventions
+        if earlier
+        else _conventions(config, driver, functools.partial(survey, values))
+        for config, values in zip(configs, parameters, strict=True)
+    ]
+    setup = _setup(configs[0], parts, driver, conventions[0])
     learner, scalars = _learner(configs[0], parts, setup, driver), _hyperparameters(configs)
     weights = [weights_for(setup.agent, driver.spec, policy) for policy in policies]
 
@@ -134,7 +141,7 @@ def make_plan(
         )
         if kwargs:
             algorithm.rehearse()
-        return Plan(list(configs), parts, given, algorithm, starts)
+        return Plan(list(configs), parts, given, algorithm, starts, conventions)
 
     return traceable(_numeric_kwargs(configs), planned)
 
@@ -183,9 +190,11 @@ def _env_parameters(configs: Sequence[Config], parts: Parts, first: Driver) -> l
     return [found[env_arguments(config)] for config in configs]
 
 
-def _conventions(config: Config, driver: Driver, survey: Survey) -> Conventions:
+def _conventions(
+    config: Config, driver: Driver, survey: Callable[[], Findings | None]
+) -> Conventions:
     are_inputs = driver.spec.own_clocks or {"reward", "duration"} & {*config.network.previous}
-    if not (are_inputs and (found := survey(driver.parameters))):
+    if not (are_inputs and (found := survey())):
         return Conventions()
     return Conventions(reward_unit=found.reward or 1.0, duration_unit=found.duration or 1.0)
 
@@ -236,14 +245,13 @@ def _hyperparameters(configs: Sequence[Config]) -> list[Hyperparameters]:
 def _numeric_kwargs(configs: Sequence[Config]) -> EnvParameters:
     """Return each config's value of the kwargs that may be traced, by dotted path.
 
-    A whole number is mostly a size, so it is tried only where the configs differ in it.
+    A whole number is mostly a size, so it is tried only where the configs differ in it. It is
+    then a float, since int32 would overflow and has no negative powers.
     """
     each, found = [dict(named_leaves(config.learner.kwargs)) for config in configs], {}
     for name in each[0]:
-        values: list[Any] = [kwargs[name] for kwargs in each]
-        if {*map(type, values)} == {int}:
-            if len({*values}) > 1 and max(map(abs, values)) < 2**31:
-                found[name] = np.array(values, np.int32)
-        elif {*map(type, values)} <= {int, float}:
+        values = [kwargs[name] for kwargs in each]
+        kinds = {*map(type, values)}
+        if kinds <= {int, float} and (float in kinds or len({*values}) > 1):
             found[name] = np.array(values, float)
-    return {k: x for k, x in found.items() if x.dtype != float} | numeric_parameters(found)
+    return numeric_parameters(found)

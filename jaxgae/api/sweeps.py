@@ -88,7 +88,7 @@ class Sweep:
 
 
 def sweep(
-    config: ConfigSource,
+    config: ConfigSource | None,
     grid: Grid,
     *,
     env: EnvSource = None,
@@ -120,7 +120,7 @@ def sweep(
     if rank_by not in (None, "return", "reward_rate"):
         raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
-    configs = [Config.load(config, settings) for settings in combinations]
+    configs = [Config.load({} if config is None else config, settings) for settings in combinations]
     if any(own.eval.episodes == 0 for own in configs):
         raise ConfigError("a sweep ranks by evaluation, which eval.episodes = 0 would skip")
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
@@ -181,7 +181,7 @@ def _rehearsed(
         last.close()
         group = waiting.pop(0)
         plan = last.enter_context(opened([configs[i] for i in group], parts))
-        alike = _grouped(range(len(group)), plan.fixed_kwargs)
+        alike = _grouped(range(len(group)), plan.constants)
         if len(alike) > 1:
             waiting += [[group[place] for place in places] for places in alike]
             continue

@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import flax
 import jax
 import numpy as np
 import optax
@@ -29,8 +28,14 @@ from jaxgae.core.types import Numbers, PyTree
 MOST_PROGRAMS = 64
 # Their other parameters say how to differentiate or batch them, and are new in each trace.
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint"
-# Code that reads nothing that a user could change.
-_LIBRARIES = tuple(each.__path__[0] + os.sep for each in (jax, flax, optax, jaxgae))
+# Code that JAX keeps no stale trace of. Our wrappers of environments are not, as users jit them.
+_LIBRARIES = (
+    *(each.__path__[0] + os.sep for each in (jax, optax)),
+    *(
+        os.path.join(jaxgae.__path__[0], each)
+        for each in ("estimators", "learners", "models", "training")
+    ),
+)
 
 # JAX keeps traces too, as of a user's jitted helper, but looks them up under this context.
 _context, _generation = jax.make_user_context(), [0]
@@ -224,7 +229,7 @@ class _Reader:
 
     def _equations(self, closed: Any) -> _Hashed:
         jaxpr, numbers = getattr(closed, "jaxpr", closed), dict[core.Var, int]()
-        if (file := jaxpr.debug_info.func_filename) and not file.startswith(_LIBRARIES):
+        if not (jaxpr.debug_info.func_filename or "").startswith(_LIBRARIES):
             self.of_users.add(jaxpr)
 
         def named(variables: list) -> tuple:
@@ -235,6 +240,12 @@ class _Reader:
                 for x in variables
             )
 
+        constants = getattr(closed, "consts", [])
+        # JAX serves its 32-bit copy of a user's array again, for as long as a trace holds that.
+        if any(isinstance(each, np.ndarray) for each in constants):
+            constants[:] = [
+                each.copy() if isinstance(each, np.ndarray) else each for each in constants
+            ]
         lines: list[Hashable] = [named([*jaxpr.constvars, *jaxpr.invars])]
         for step in jaxpr.eqns:
             settings = [
@@ -244,7 +255,7 @@ class _Reader:
                 or isinstance(value, core.Jaxpr | core.ClosedJaxpr)
             ]
             lines.append((step.primitive, named(step.invars), named(step.outvars), *settings))
-        return _Hashed(*lines, named(jaxpr.outvars), *map(_digest, getattr(closed, "consts", ())))
+        return _Hashed(*lines, named(jaxpr.outvars), *map(_digest, constants))
 
 
 def _digest(value: Numbers) -> Hashable:

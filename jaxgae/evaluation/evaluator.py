@@ -31,7 +31,8 @@ _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
 # Fewer runs of a task that never ends would not show whether it has settled.
 LEAST_RUNS = 16
 # Student's interval holds once there are this many episodes for each unit of skewness squared.
-_EPISODES_FOR_SKEW, _MOST_TIMES_AS_MANY = 50, 8
+_EPISODES_FOR_SKEW = 50
+_MOST_JAX_EPISODES, _MOST_SIMULATOR_EPISODES = 4096, 512
 _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 
 Occasion = Literal["asked", "periodic", "final"]
@@ -71,6 +72,7 @@ class Evaluator:
         self._adapts = not (episodes or max_steps or warmup_steps)
         self._limits = max_steps, measures, warmup_steps, driver.spec.max_episode_steps or 0
         episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
+        self._most_episodes = _MOST_JAX_EPISODES if driver.compiled else _MOST_SIMULATOR_EPISODES
         driver = driver.resized(episodes)
         self._episodes, self._num_envs = episodes, driver.num_envs
         self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
@@ -176,7 +178,7 @@ class Evaluator:
             return max(played, least)
         if (score := self._evaluation(tallies)).unscored:
             return played
-        most = _MOST_TIMES_AS_MANY * max(least, len(tallies[0].earned))
+        most = self._most_episodes // (1 if any_ended else 4)
         for_skew = _EPISODES_FOR_SKEW * score.ratio("return" if any_ended else REWARD).skewness ** 2
         is_enough = played >= min(for_skew, most)
         return max(least, played if is_enough else min(played + self._num_envs, most))

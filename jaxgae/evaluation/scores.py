@@ -62,7 +62,7 @@ class Ratio(NamedTuple):
         return half_width(self.error, len(self.amounts))
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Evaluation:
     """Plain totals [episodes]. Where `ended` is False, the episode was cut at `max_steps`.
 
@@ -81,6 +81,17 @@ class Evaluation:
     _void: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
     # The mean total, cut episodes and warm-ups included. It ranks a policy that never fails.
     _earned: float | None = dataclasses.field(default=None, repr=False)
+
+    def __repr__(self) -> str:
+        each = {"return": self.ratio("return")} if self.ended.any() else {}
+        each |= {"reward rate": self.ratio("reward_rate"), **self.figures}
+        parts = [
+            f"{name} {x.value:.5g}" + ("" if x.half_width is None else f" +- {x.half_width:.2g}")
+            for name, x in each.items()
+            if x.value is not None
+        ]
+        parts += [self.unscored] if self.unscored else []
+        return f"Evaluation({', '.join(parts)}; 95% intervals over {len(self.returns)} episodes)"
 
     @property
     def terminates(self) -> bool:

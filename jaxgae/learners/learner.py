@@ -257,11 +257,11 @@ class UserLearner(Learner):
         return type(self._as_given).__name__
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
-        return self._inner(state).collect(state)
+        return self._call("collect", state)
 
     def init(self, state: State) -> State:
         with blamed("learner", "learner.init(state) -> state"):
-            state = self._inner(state).init(state)
+            state = self._call("init", state)
             if not isinstance(state, State):
                 raise ConfigError(f"learner.init must return the state, not {_kind(state)}")
             # With a dtype of its own, a Python number cannot change its type in a step.
@@ -279,7 +279,7 @@ class UserLearner(Learner):
 
     def explore(self, state: State, policy: Heads) -> Heads:
         with blamed("learner", "learner.explore(state, policy) -> policy"):
-            changed = self._inner(state).explore(state, policy)
+            changed = self._call("explore", state, policy)
         if fault := misfit(changed, policy):
             raise ConfigError(f"in the policy that learner.explore returned, {fault}")
         return changed
@@ -288,7 +288,7 @@ class UserLearner(Learner):
         counted = _timing(self.setup, state).counted(rollout.timestep, rollout.context.real)
         rollout = rollout.replace(timestep=counted)
         with blamed("learner", _LEARN):
-            result = self._inner(state).learn(state, rollout)
+            result = self._call("learn", state, rollout)
         match result:
             case [State() as learned, terms]:
                 metrics = collectives.average(as_terms("learner", terms))
@@ -301,9 +301,15 @@ class UserLearner(Learner):
         agree = _same_on_all_devices((after["params"], after["units"], after["shared"]))
         return state.replace(**after), {**metrics, "fault": faults.unless(agree, faults.DRIFT)}
 
-    def _inner(self, state: State) -> Learner:
-        traced = state.hyperparameters.kwargs
-        return self._made(with_parameters(self._kwargs, traced)) if traced else self._as_given
+    def _call(self, method: str, state: State, *others: PyTree) -> PyTree:
+        if not (traced := state.hyperparameters.kwargs):
+            return getattr(self._as_given, method)(state, *others)
+        inner = self._made(with_parameters(self._kwargs, traced))
+        before = jax.tree.leaves(vars(inner))
+        result = getattr(inner, method)(state, *others)
+        if [*map(id, before)] != [*map(id, jax.tree.leaves(vars(inner)))]:
+            raise ConfigError("a learner that changes its attributes needs plain kwargs")
+        return result
 
     def _made(self, kwargs: Mapping) -> Learner:
         with blamed("learner", "learner(setup, **kwargs), with the kwargs of learner.kwargs"):

@@ -127,13 +127,9 @@ class Judge:
         assert self.evaluator
         self.evaluator.heard |= {x for name, x in self.measures.items() if journal.has_value(name)}
         if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is None:
-            key = evaluation_key(seed, occasion == "periodic")
+            key = _key(seed, occasion)
             score = self.evaluator(weights, journal.starts[0].env_parameters, key, show)
         return without_unheard(score, self.measures, self.evaluator.heard)
-        if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is not None:
-            return score
-        key = _key(seed, occasion)
-        return self.evaluator(weights, journal.starts[0].env_parameters, key, show)
 
 
 def _key(seed: int, occasion: Occasion) -> Key:

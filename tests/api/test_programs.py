@@ -101,7 +101,12 @@ class Priced:
         return self.pay
 
 
-PRICED, CELL = Priced(), [1.0]
+class Reading:
+    def __call__(self, state):
+        return PAY
+
+
+PRICED, CELL, WIDE = Priced(), [1.0], np.ones(2000)
 THIS = sys.modules[__name__]
 # What pays, and how to change it.
 CHANGES = {
@@ -114,6 +119,12 @@ CHANGES = {
         lambda state: jax.lax.cond(state > 0, branch, jnp.float32, state),
         lambda patch, x: patch.setattr(THIS, "PAY", x),
     ),
+    "float64": (lambda state: jnp.asarray(WIDE)[state], lambda patch, x: WIDE.put(1000, x)),
+    "jitted float64": (
+        jax.jit(lambda state: jnp.asarray(WIDE)[state]),
+        lambda patch, x: WIDE.put(1000, x),
+    ),
+    "jitted object": (jax.jit(Reading()), lambda patch, x: patch.setattr(THIS, "PAY", x)),
     "jitted method": (PRICED, lambda patch, x: patch.setattr(Priced, "pay", x)),
 }
 
@@ -135,7 +146,10 @@ def test_training_sees_a_changed_attribute_and_another_callback():
         return lambda state: call(lambda _: np.float32(amount), shape, state)
 
     env = Paying(None)
-    for amount, env.pay in ((1, lambda state: 1), (2, on_the_host(2)), (3, on_the_host(3))):
+    table = np.ones(2000)
+    pays = [lambda state: jnp.asarray(table)[state]] * 2 + [on_the_host(3), on_the_host(4)]
+    for amount, env.pay in enumerate(pays, 1):
+        table[:] = amount
         result = jaxgae.train(TINY, env=env)
         assert result.metrics[-1]["reward"] == result.summary["eval"]["reward_rate"][0] == amount
 
@@ -223,7 +237,7 @@ class Counting(jaxgae.Learner):
 
     def learn(self, state, rollout):
         bonus = 100 if self.switch > 0.5 else 0
-        return state, {"found": self.amount + self.every + jnp.ones(self.size).sum() + bonus}
+        return state, {"found": self.amount + 10**-self.every + jnp.ones(self.size).sum() + bonus}
 
 
 @pytest.mark.slow
@@ -236,7 +250,9 @@ def test_a_learners_numbers_are_traced_unless_it_needs_them_plain():
         tuple(row["settings"].values()): run
         for row, run in zip(swept.table, swept.results, strict=True)
     }
-    assert [runs[each].metrics[-1]["found"] for each in kwargs] == [3.5, 5, 5.25, 103.5]
+    assert [runs[each].metrics[-1]["found"] for each in kwargs] == pytest.approx(
+        [1.51, 1.0001, 3.26, 101.51]
+    )
     # Runs that trained as one program took the same time.
     seconds = [runs[each].summary["compile_seconds"] for each in kwargs]
     assert seconds[0] == seconds[1]
@@ -266,3 +282,32 @@ def test_a_list_of_points_is_one_program():
 def test_what_is_neither_a_grid_nor_points_is_refused(grid):
     with pytest.raises(jaxgae.ConfigError, match="a list of points"):
         jaxgae.sweep(TINY, grid)
+
+
+def test_a_learner_keeps_what_its_init_noted_on_itself():
+    @dataclasses.dataclass
+    class Noting(jaxgae.Learner):
+        rate: float = 0.1
+        size: int = 0
+
+        def init(self, state):
+            self.size = 3
+            return state
+
+        def learn(self, state, rollout):
+            return state, {f"size_{self.size}": self.rate}
+
+    algorithm = jaxgae.make_algorithm(
+        tiny("env.id=JobSelection", "learner.kwargs.rate=0.2"), learner=Noting
+    )
+    state = jax.eval_shape(algorithm.init, jax.random.key(0))
+    assert "size_3" in jax.eval_shape(algorithm.step, state)[1]
+
+
+@pytest.mark.slow
+def test_plain_code_never_makes_jax_trace_its_own_functions_again():
+    """JAX frees no such trace, so that would be a leak."""
+    config, before = tiny("env.id=JobSelection", "eval.episodes=0"), programs._generation[0]
+    for _ in range(2):
+        jaxgae.train(config, loss=lambda rows: jaxgae.default_loss(rows))
+    assert programs._generation[0] == before

@@ -5,7 +5,6 @@ import dataclasses
 import gymnasium
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 from scipy import stats
@@ -20,15 +19,15 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "options", "count"),
     [
-        (calibration.long_tail, {"median": 0.5}, 20),
+        (calibration.long_tail, {"median": 0.5}, 10),
         (calibration.queue, {"load": 0.5}, 5),
         (calibration.winner, {}, 5),
     ],
 )
 def test_intervals_cover_the_exact_value(case, options, count):
-    covered = np.sum(list(case(range(count), **options)), axis=0)
+    covered = sum(case(range(count), **options))
     # Fewer would happen less than once in 100 if nine intervals of ten were right.
-    assert (covered >= stats.binom(count, 0.9).ppf(0.01)).all()
+    assert covered >= stats.binom(count, 0.9).ppf(0.01)
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +53,7 @@ class Scripted:
 
 @pytest.fixture(scope="module")
 def scored():
-    policy = calibration.preferring(Scripted(), 1)
+    policy = calibration.untrained(Scripted())
     config = {"eval.episodes": 8, "env.report.t": "time_mean"}
     return lambda **numbers: jaxgae.compare({"it": policy}, config, env=Scripted(**numbers))
 

@@ -228,12 +228,14 @@ ERRANDS = {"near": lambda seen, mask: 0, "far": lambda seen, mask: 1}
 def test_returns_of_cut_episodes_are_doubted():
     config = {"eval": {"max_steps": 3, "episodes": 4}}
     with pytest.warns(UserWarning, match=r"4 of the 4 episodes of 'near'.*eval\.max_steps"):
-        jaxgae.compare(ERRANDS, config, env=errands(until=10))
+        jaxgae.compare(ERRANDS, config, env=errands(until=10), measure="return")
 
 
-def test_a_verdict_that_rests_on_longer_episodes_is_doubted():
+def test_a_verdict_does_not_rest_on_longer_episodes():
+    near, far = jaxgae.compare(ERRANDS, env=errands(until=10)).table
+    assert (near["mean"], far["mean"]) == (1, 7 / 9)
     with pytest.warns(UserWarning, match="'far' is the opposite.* 18 on average.* 10:"):
-        near, far = jaxgae.compare(ERRANDS, env=errands(until=10)).table
+        near, far = jaxgae.compare(ERRANDS, env=errands(until=10), measure="return").table
     assert (near["mean"], far["mean"]) == (10, 14)
 
 
