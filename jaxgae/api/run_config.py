@@ -65,6 +65,9 @@ def stored_config(stored: dict[str, Any], *overrides: str, env: EnvSource = None
     settings = {key: stored[key] for key in Config.model_fields if key in stored}
     if "restarts" not in settings["learner"]:
         settings = _upgraded(settings)
+    if "directory" not in stored and not settings["env"].get("duration_key"):
+        # Its release did not look through `info` for time, and it must go on as it began.
+        settings["env"] = {**settings["env"], "duration_key": ""}
     if "kwargs_types" in stored:
         try:
             kwargs = _typed(settings["env"]["kwargs"], stored["kwargs_types"])

@@ -96,7 +96,10 @@ def _common_config(runs: list[str], source: str | None, overrides: list[str]) ->
         first, *others = (dict(_config_at(Path(run), *overrides).env) for run in runs)
         for run, env in zip(runs[1:], others, strict=True):
             if keys := [
-                key for key in env.keys() - _OF_NO_ACCOUNT if _differ(env[key], first[key])
+                key
+                for key in env.keys() - _OF_NO_ACCOUNT
+                if env[key] or first[key]
+                if _differ(env[key], first[key])
             ]:
                 raise ConfigError(
                     f"{run} and {source} differ in env.{min(keys)}: say where all are to be "

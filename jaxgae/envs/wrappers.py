@@ -95,6 +95,8 @@ class Timed:
         given, info = timestep.duration, info_arrays(timestep.info)
         key = self.key or DEFAULT_DURATION_KEY
         is_unit = isinstance(given, int | float) and given == 1
+        if self.key == "":
+            return np.float32(self.fixed) if self.fixed and is_unit else given
         if ((self.fixed or self.key) and not is_unit) or (self.fixed and key in info):
             setting = "duration" if self.fixed else "duration_key"
             raise ConfigError(f"the environment gives its durations: remove env.{setting}")

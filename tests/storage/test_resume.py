@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import chex
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -260,3 +261,34 @@ def test_a_relative_path_leads_to_the_same_file_from_another_directory(out, tmp_
     assert jaxgae.resume(result).summary["eval"]["reward_rate"] == [1]
     (tmp_path / "1/pay.txt").unlink()
     assert jaxgae.resume(result).summary["eval"]["reward_rate"] == [2]
+
+
+class Stamped(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0, False, False, {"duration": 5.0}
+
+
+class JaxStamped:
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, key):
+        return (), jaxgae.TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        return (), jaxgae.TimeStep(observation=0, reward=1.0, info={"duration": 5.0, "d_ts": 3.0})
+
+
+@pytest.mark.parametrize("env", [Stamped, JaxStamped])
+def test_a_run_of_an_earlier_release_keeps_its_time_whatever_its_info_holds(env):
+    config = jaxgae.Config.load({"eval": {"episodes": 1, "max_steps": 10}})
+    stored = json.loads(as_json(describe(config, [])))
+    del stored["directory"]
+    assert (
+        jaxgae.evaluate(lambda seen, mask: 0, stored_config(stored, env=env), env=env).reward_rate
+        == 1
+    )

@@ -209,7 +209,7 @@ class Reader:
             duration = _number(info, self._duration_key or DEFAULT_DURATION_KEY, "info")
         else:
             self._untimed = True
-            if self._keys.fixed is None:
+            if self._keys.fixed is self._keys.duration is None:
                 self._refuse_unread_time(info)
             return self._fixed
         if not 0 <= duration < math.inf:
@@ -249,7 +249,7 @@ class Reader:
     def _finds_default_key(self, info: Mapping[str, Any]) -> bool:
         if DEFAULT_DURATION_KEY not in info:
             return False
-        if self._keys.fixed is not None:
+        if self._keys.fixed is not None and self._keys.duration is None:
             raise Misreport(f"gave its duration as {DEFAULT_DURATION_KEY!r}: remove env.duration")
         if self._untimed:
             raise Misreport(f"gave info[{DEFAULT_DURATION_KEY!r}], which its earlier steps lacked")
