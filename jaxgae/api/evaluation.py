@@ -105,14 +105,16 @@ def evaluate_all(
             actor, weights = _player(contestants[0], driver.spec, explore)
             film(driver, actor, weights, evaluation_key(seed), Path(gif))
     # A run that skipped its own evaluation can still be scored.
-    section, sources = config.eval, _unused_copies(env, len(contestants))
+    section, rewind = config.eval, _rewinder(env if contestants[1:] else None)
     num_envs = min(section.episodes or LEAST_RUNS, LEAST_RUNS)
     evaluators: list[Evaluator] = []
     with wait_display("evaluating", progress) as show, contextlib.ExitStack() as stack:
 
         def opened() -> Driver:
             stack.close()
-            driver = make_driver(config.env, sources(), most_envs=num_envs)
+            if evaluators:
+                rewind()
+            driver = make_driver(config.env, env, most_envs=num_envs)
             return stack.enter_context(contextlib.closing(driver))
 
         def score(index: int, episodes: int | None) -> Evaluation:
@@ -154,17 +156,27 @@ def evaluate_all(
     return scores, constraints_of(config)
 
 
-def _unused_copies(env: EnvSource, count: int) -> Callable[[], EnvSource]:
-    """Return a function that gives `env`, and then copies of it as it was, if it has a state."""
-    spare, unused = None, [env]
-    if (
-        count > 1
-        and not is_factory(env)
-        and (isinstance(env, gymnasium.Env) or hasattr(env, "possible_agents"))
-    ):
-        with contextlib.suppress(Exception):  # One that cannot be copied serves all in turn.
-            spare = copy.deepcopy(env)
-    return lambda: unused.pop() if unused else env if spare is None else copy.deepcopy(spare)
+def _rewinder(env: EnvSource) -> Callable[[], None]:
+    """Return a function that puts a simulator back as it is now. A rule may hold that object."""
+    is_simulator = isinstance(env, gymnasium.Env) or hasattr(env, "possible_agents")
+    layers = [env] if is_simulator and not is_factory(env) else []
+    while layers and hasattr(inner := vars(layers[-1]).get("env"), "step"):
+        layers.append(inner)
+
+    def copied(attributes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return copy.deepcopy(attributes, {id(layer): layer for layer in layers})
+
+    try:
+        saved = copied(list(map(vars, layers)))
+    except Exception:  # One that cannot be copied serves all in turn.
+        saved = []
+
+    def rewind() -> None:
+        for layer, attributes in zip(layers, copied(saved), strict=False):
+            vars(layer).clear()
+            vars(layer).update(attributes)
+
+    return rewind
 
 
 def _player(contestant: Contestant, spec: Spec, explore: Explore | None) -> tuple[Actor, PyTree]:
@@ -237,7 +249,10 @@ class Comparison:
             str(limit): [own.figures[limit.name].value for own in self.evaluations.values()]
             for limit in self._constraints
         }
-        return tables.comparison(self.table, self.measure, episodes, limited)
+        text = tables.comparison(self.table, self.measure, episodes, limited)
+        if not any(each.ended.any() for each in self.evaluations.values()):
+            text += "\nNone of them ended, so the task is taken for one that never does"
+        return text
 
     def to_pandas(self) -> Any:
         """Return the table as a DataFrame, with a column `info.KEY` for each reported figure."""

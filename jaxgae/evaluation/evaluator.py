@@ -17,7 +17,7 @@ from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import Evaluation, Ratio
-from jaxgae.evaluation.tally import REWARD, Tally
+from jaxgae.evaluation.tally import REWARD, Tally, unsettled
 from jaxgae.learners.collector import Actor, Collector, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
 from jaxgae.learners.metrics import Measure, Measures, describe_unreported
@@ -133,7 +133,7 @@ class Evaluator:
         played = steps = 0
         while more := self._wanted(tallies, played) - played:
             position, noise = self._start(parameters, jax.random.fold_in(key, len(tallies)))
-            tally = Tally(episodes := min(more, self._num_envs), *self._limits)
+            tally = Tally(episodes := min(more, self._num_envs), *self._limits, played)
             while not tally.finished:
                 position, noise, block = self._block(weights, parameters, position, noise)
                 self._record(tally, jax.device_get(block), steps)
@@ -179,7 +179,11 @@ class Evaluator:
         if (score := self._evaluation(tallies)).unscored:
             return played
         most = self._most_episodes // (1 if any_ended else 4)
-        for_skew = _EPISODES_FOR_SKEW * score.ratio("return" if any_ended else REWARD).skewness ** 2
+        limited = [x for name, x in score.figures.items() if name.startswith("constraint.")]
+        each = score.ratio("return" if any_ended else REWARD), *limited
+        for_skew = _EPISODES_FOR_SKEW * max(ratio.skewness**2 for ratio in each)
+        # That an event has not happened yet says little about a limit on it.
+        for_skew = most if any_ended and not all(x.amounts.any() for x in limited) else for_skew
         is_enough = played >= min(for_skew, most)
         return max(least, played if is_enough else min(played + self._num_envs, most))
 
@@ -193,7 +197,7 @@ class Evaluator:
     def _evaluation(self, tallies: list[Tally]) -> Evaluation:
         returns, lengths, times, terminated, ended = np.hstack([own.totals for own in tallies])
         figures = {name: self._figure(name, tallies, ended.any()) for name in self._measures}
-        void = set[str]().union(*(tally.unsettled for tally in tallies))
+        void = unsettled(tallies)
         reason = "does not settle" if REWARD in void else None
         if stalled := any(tally.stalled for tally in tallies):
             void, reason = {"return", REWARD, *figures}, "stops the clock"

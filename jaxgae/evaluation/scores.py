@@ -136,6 +136,7 @@ class Evaluation:
         return ratio.voided() if measure in self._void else ratio
 
     def summary(self) -> dict[str, Any]:
+        limited = np.ones_like(self.ended) if self._terminated is None else ~self._terminated
         return {
             "return": self.mean_return,
             "return_se": self.return_se,
@@ -144,8 +145,8 @@ class Evaluation:
             "episodes": int(self.ended.sum()),
             "cut_episodes": int((~self.ended).sum()),
             "decisions": int(self.steps.sum()),
-            "terminates": self.terminates,
-            "time": float(self.times.mean()) if self.times.size else None,
+            "terminated_episodes": int((~limited).sum()),
+            "time": float(self.times[limited].mean()) if limited.any() else None,
             "earned": self._earned,
             "unscored": self.unscored,
         }

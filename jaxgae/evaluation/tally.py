@@ -1,6 +1,7 @@
 """Adding up one round of evaluation on the host, and deciding how long it must go on."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from jaxgae.learners.metrics import Measures
 
 # Unless a user sets it, a run has the first of these lengths, and may double up to the last.
 _FIRST_STEPS, _GROWING_STEPS, _MOST_STEPS = 10_000, 40_000, 160_000
-# The totals are noted here, which is at an eighth, a quarter and a half of any such length.
-_MARKS = 1200, *(_FIRST_STEPS // 4 * 2**power for power in range(24))
+# The totals are noted after every so many rows.
+_STRIDE = 100
 # Episodes are awaited for this many times as long as the longest that has ended.
 _PATIENCE = 16
 # A drift is real beyond this many half-widths, and matters beyond this share of a figure's size.
 _NOISE, _NEGLIGIBLE = 1.3, 0.005
+# A false alarm there costs the score, and not just more steps.
+_FINAL_NOISE = 2.5
 # A backlog that grows steadily doubles with the time, and one that only wanders grows by 1.4.
 _GROWTH = 1.7
 REWARD = "reward_rate"
@@ -29,35 +32,37 @@ class Tally:
     weight and the number of reports. The first `warmup` rows count in neither.
 
     Without `max_steps` or a warm-up, it plays until the episodes end. If none does, it plays until
-    the second eighth of the run agrees with the last three quarters, and counts those alone.
+    the second eighth of the run agrees with the last three quarters, and counts most of those.
+    `first` numbers its first episode among those of all rounds.
     """
 
     def __init__(
-        self, episodes: int, max_steps: int | None, measures: Measures, warmup: int, time_limit: int
+        self,
+        episodes: int,
+        max_steps: int | None,
+        measures: Measures,
+        warmup: int,
+        time_limit: int,
+        first: int = 0,
     ) -> None:
         self.is_automatic = not (max_steps or warmup)
         self._length, self._measures = max(max_steps or _FIRST_STEPS, time_limit), measures
         if self.is_automatic:
-            self._length = next(mark for mark in _MARKS if mark >= self._length)
+            self._length = _FIRST_STEPS * 2 ** math.ceil(math.log2(self._length / _FIRST_STEPS))
         self._warmup, self._discarded, self._played = warmup, 0, 0
         self.totals = np.zeros((5, episodes))
         self.figures = {name: np.zeros((3, episodes)) for name in measures}
-        self.finished, self.unsettled = False, set[str]()
+        self.finished, self.stalled, self.unsettled = False, False, set[str]()
+        self._numbers, self._windows = first + np.arange(episodes), dict[str, tuple]()
         self.earned, self._last_moved = np.zeros(episodes), np.zeros(episodes)
         self._sizes = {name: np.zeros(episodes) for name in (REWARD, *measures)}
-        self._earlier: dict[int, tuple[np.ndarray, dict[str, np.ndarray]]] = {}
+        self._earlier: dict[int, np.ndarray] = {}
 
     @property
     def share(self) -> float:
         _, steps, *_, ended = self.totals
         done = (self._discarded + steps) / (self._warmup + self._length)
         return float(np.where(ended > 0, 1, done).mean())
-
-    @property
-    def stalled(self) -> bool:
-        """Whether an episode was cut after the clock had stood still for most of it."""
-        _, steps, *_, ended = self.totals
-        return bool(((ended == 0) & (2 * self._last_moved < steps)).any())
 
     def add(self, amounts: PyTree, figures: dict[str, PyTree]) -> None:
         episodes = self.totals.shape[1]
@@ -84,14 +89,12 @@ class Tally:
                 self.figures[name][0] *= ~block[2].any(0)
             self.figures[name] += block.sum(1)
             self._sizes[name] += abs(block[0]).sum(0)
-        if self._played in _MARKS:
-            self._earlier[self._played] = (
-                self.totals.copy(),
-                {k: x.copy() for k, x in self.figures.items()},
-            )
         _, steps, *_, ended = self.totals
+        if self.is_automatic and not (ended.any() or self._played % _STRIDE):
+            self._earlier[self._played] = np.vstack([self.totals, *self.figures.values()])
         if ((ended > 0) | (steps >= self._length)).all():
-            self.finished = ended.all() or not (self.is_automatic and self._goes_on())
+            self.stalled = bool(((ended == 0) & (2 * self._last_moved < steps)).any())
+            self.finished = bool(ended.all()) or not (self.is_automatic and self._goes_on())
 
     def _goes_on(self) -> bool:
         """Double the length, or else leave out the warm-up of a task that never ends."""
@@ -100,47 +103,58 @@ class Tally:
             is_worth_it = self._length < _PATIENCE * steps[ended > 0].max()
         else:
             moving = dict(self._drifting()) if not self.stalled else {}
-            self.unsettled = set(moving)
-            is_worth_it = bool(moving) and (
-                self._length < _GROWING_STEPS or not all(moving.values())
-            )
+            self.unsettled, is_hopeless = set(moving), all(moving.values())
+            is_worth_it = bool(moving) and not (is_hopeless and self._length >= _GROWING_STEPS)
         if is_worth_it and self._length < _MOST_STEPS:
             self._length, self.unsettled = 2 * self._length, set()
             return True
         if not (ended.any() or self.stalled):
-            totals, figures = self._earlier[self._length // 4]
-            self.totals -= totals
-            self._last_moved -= totals[1]
-            self.figures = {name: x - figures[name] for name, x in self.figures.items()}
+            # Each run has its own window, or all would count the same part of a daily cycle.
+            start, end = (self._numbers * step % 1 / 8 for step in (2**0.5, 3**0.5))
+            windows = enumerate(zip(1 / 4 + start, 1 - end, strict=True))
+            kept = np.transpose([self._at(b)[:, i] - self._at(a)[:, i] for i, (a, b) in windows])
+            self.totals, *figures = np.split(kept, range(5, len(kept), 3))
+            self.figures = dict(zip(self.figures, figures, strict=True))
+        self._earlier = {}
         return False
+
+    def _at(self, part: float) -> np.ndarray:
+        return self._earlier[int(part * self._length) // _STRIDE * _STRIDE]
 
     def _drifting(self) -> Iterator[tuple[str, bool]]:
         """Yield each figure that has not settled, and whether it grows without a sign of ending."""
-        marks = [mark for mark in _MARKS if mark <= self._length][-4:]
-        for name in (
-            REWARD,
-            *(k for k, measure in self._measures.items() if not measure.per_episode),
-        ):
-            sums = [
-                totals[[0, 2]] if name == REWARD else figures[name][:2]
-                for totals, figures in map(self._earlier.__getitem__, marks)
-            ]
-            early, middle, last, late = (
-                Ratio(*sums[b] - sums[a]) for a, b in ((0, 1), (1, 2), (2, 3), (1, 3))
-            )
-            if (
-                early.value is None
-                or middle.value is None
-                or last.value is None
-                or late.value is None
-            ):
+        rows = {REWARD: [0, 2]} | {
+            name: [5 + 3 * index, 6 + 3 * index]
+            for index, (name, measure) in enumerate(self._measures.items())
+            if not measure.per_episode
+        }
+        for name, pair in rows.items():
+            a, b, c, d = (self._at(part)[pair] for part in (1 / 8, 1 / 4, 1 / 2, 1))
+            early, middle, last = (Ratio(*x).value for x in (b - a, c - b, d - c))
+            if early is None or middle is None or last is None:
                 continue
-            grows = abs(last.value) > _GROWTH * abs(middle.value) > _GROWTH**2 * abs(early.value)
-            noise = half_width(standard_error(late.influence - early.influence), len(late.amounts))
-            least = _NEGLIGIBLE * self._sizes[name].sum() / sums[3][1].sum()
-            if (
-                grows
-                if noise is None
-                else abs(late.value - early.value) > max(_NOISE * noise, least)
-            ):
+            grows = abs(last) > _GROWTH * abs(middle) > _GROWTH**2 * abs(early)
+            size = np.array([self._sizes[name], d[1]])
+            self._windows[name] = b - a, d - b, size
+            if _differ(b - a, d - b, size, _NOISE) if len(self._numbers) > 1 else grows:
                 yield name, grows
+
+
+def unsettled(tallies: Sequence[Tally]) -> set[str]:
+    """Name the figures that drift in any round, or in all together where each has few runs."""
+    found = set[str]().union(*(tally.unsettled for tally in tallies))
+    for name in set.intersection(*({*tally._windows} for tally in tallies)) if tallies[1:] else ():
+        early, late, size = map(np.hstack, zip(*(x._windows[name] for x in tallies), strict=True))
+        if not any(tally.totals[-1].any() for tally in tallies) and _differ(
+            early, late, size, _FINAL_NOISE
+        ):
+            found.add(name)
+    return found
+
+
+def _differ(early: np.ndarray, late: np.ndarray, size: np.ndarray, half_widths: float) -> bool:
+    """Each array is an amount and a weight for each run."""
+    first, second, usual = Ratio(*early), Ratio(*late), Ratio(*size)
+    noise = half_width(standard_error(second.influence - first.influence), early.shape[1]) or 0
+    drift = abs((second.value or 0) - (first.value or 0))
+    return drift > max(half_widths * noise, _NEGLIGIBLE * (usual.value or 0))

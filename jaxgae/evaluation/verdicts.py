@@ -12,6 +12,8 @@ from jaxgae.storage.folder import Row
 
 COLUMNS = "mean", "half_width", "gain", "gain_half_width"
 MEASURES = "return", "reward_rate"
+# Only a return shows what a termination forgoes, so there it gives way only to this much more time.
+_MUCH_LONGER = 1.1
 
 
 def verdicts_on(constraints: Sequence[Constraint], score: Evaluation) -> dict[str, Verdict]:
@@ -89,9 +91,12 @@ def usual_measure(summaries: Sequence[Mapping[str, Any]]) -> str:
 
     A limit on steps favours long steps. One on time may be overshot, which counts if it decides.
     """
-    if any(each["terminates"] for each in summaries):
-        return "return"
-    scored = [each for each in summaries if each["time"] is not None]
+    scored = [each for each in summaries if each["episodes"] is not None]
+    if any(each["terminated_episodes"] for each in scored):
+        times = [
+            each["time"] for each in scored if 2 * each["terminated_episodes"] < each["episodes"]
+        ]
+        return "reward_rate" if times and max(times) > _MUCH_LONGER * min(times) else "return"
     if not scored or any(each["return"] is None for each in scored):
         return "reward_rate"
     times = [each["time"] for each in scored]

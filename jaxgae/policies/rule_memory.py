@@ -161,7 +161,11 @@ class _Names:
             chain = [x for x in line if _start(x) == _start(step)]
             target = set().union(*map(_named, chain))
             if not _named(chain[0]) or not _named(chain[0]) <= fresh:
-                self.writes, self.written = True, self.written | (target - temporary)
+                # A local variable may be another name for what it was assigned from.
+                lines = {_start(x)[0] for x in stores if _named(x) & target & temporary}
+                sources = (_named(x) for x in steps if _start(x)[0] in lines)
+                self.writes = True
+                self.written |= target.union(*sources) - temporary
             if before.opname == "COPY" or _named(step) & _TAKES:
                 continue  # The value is used as well.
             targets.add(_start(step))

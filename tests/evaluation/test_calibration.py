@@ -1,10 +1,12 @@
 """Under default settings an interval covers the truth, or there is no score."""
 
 import dataclasses
+import itertools
 
 import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 from scipy import stats
@@ -12,6 +14,8 @@ from scipy import stats
 import jaxgae
 from experiments import calibration
 from jaxgae import TimeStep
+from jaxgae.evaluation.scores import Ratio
+from jaxgae.evaluation.tally import Tally, unsettled
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +123,52 @@ def test_advantages_that_miss_the_average_objectives_charge_are_refused():
             },
             transform=lambda steps: steps.replace(advantage=steps.reward),
         )
+
+
+def test_a_rare_termination_does_not_bring_back_the_return():
+    class Rides:
+        observation_space, action_space, max_episode_steps = Discrete(1), Discrete(2), 20
+
+        def reset(self, key):
+            return (), TimeStep(observation=0)
+
+        def step(self, key, state, far):
+            paid = {"reward": 8.0 + 7 * far, "duration": 10.0 + 50 * far}
+            return (), TimeStep(observation=0, terminated=jax.random.bernoulli(key, 0.01), **paid)
+
+    rules = {"near": lambda seen, mask: 0, "far": lambda seen, mask: 1}
+    comparison = jaxgae.compare(rules, {"eval.episodes": 32}, env=Rides())
+    assert comparison.evaluations["far"].terminates
+    assert [row["mean"] for row in comparison.table] == [0.8, 0.25]
+
+
+def test_a_rule_may_read_the_simulator_whatever_its_place():
+    env = Walking()
+    rules = {"a": lambda seen, mask: 1, "b": lambda seen, mask: int(env.clock < 5)}
+    config = {"env.num_envs": 1, "eval": {"episodes": 2, "max_steps": 50}}
+    assert jaxgae.compare(rules, config, env=env).table[1]["gain"] == 0
+
+
+def tallied(pay, runs, rounds=1):
+    """Tally a task that never ends, in which step t pays `pay(t)` and some noise."""
+    rng, found = np.random.default_rng(0), []
+    for first in range(0, runs * rounds, runs):
+        found.append(tally := Tally(runs, None, {}, 0, 0, first))
+        for start in itertools.takewhile(lambda _: not found[-1].finished, itertools.count(0, 100)):
+            reward = pay(start + np.arange(100)[:, None]) + 0.1 * rng.normal(size=(100, runs))
+            ones = np.ones_like(reward)
+            tally.add((reward, ones, ones, 0 * ones, 0 * ones), {})
+    return found
+
+
+@pytest.mark.parametrize("period", [96, 288, 1440])
+def test_a_daily_cycle_does_not_bias_the_rate(period):
+    (tally,) = tallied(lambda t: 1 + np.sin(2 * np.pi * t / period), 16)
+    rate = Ratio(*tally.totals[[0, 2]])
+    assert not tally.unsettled
+    assert abs(rate.value - 1) < rate.half_width
+
+
+def test_single_runs_show_a_drift_together():
+    assert unsettled(tallied(lambda t: 10 - t / 10_000, 1, 4)) == {"reward_rate"}
+    assert not unsettled(tallied(lambda t: 10 + 0 * t, 1, 4))

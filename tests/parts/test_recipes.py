@@ -134,7 +134,7 @@ def test_double_dqn_reaches_the_optimum_and_its_values(objective):
 def test_a_transforms_own_advantages_count_time(objective):
     pay = jaxgae.envs.JobSelection().pay + np.array([0, subsidy.SUBSIDY, 0])
     tables = jaxgae.envs.JobSelection(pay=pay).tables()
-    rate = {"discount_rate": 0.005} if objective == "discounted" else {}
+    rate = {"discount_rate": 0.005} if objective == "discounted" else {"objective": objective}
     best = jaxgae.exact.solve(tables, **rate).policy.tolist()
     assert best == [1, 1, 0]
     assert subsidy.main(f"time.objective={objective}", "time.discount_rate=0.005") == best

@@ -91,6 +91,17 @@ def in_a_heap():
     return rule
 
 
+def under_another_name():
+    counts = np.full(1000, -1)
+
+    def rule(seen, mask):
+        alias = counts
+        alias[seen] += 1
+        return alias[seen]
+
+    return rule
+
+
 def using_up():
     numbers = [*range(100)]
     return lambda seen, mask: numbers.pop(0)
@@ -106,6 +117,7 @@ def wrapped():
     [
         *(Ticker(), Notebook().choose, in_a_closure(), in_a_global, on_itself),
         *(functools.partial(in_an_argument, np.array(-1)), in_a_heap(), using_up(), wrapped()),
+        under_another_name(),
     ],
 )
 def test_each_episode_has_a_memory_and_the_rule_is_left_as_it_was(rule):
