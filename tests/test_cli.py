@@ -38,7 +38,7 @@ def test_job_selection_reaches_its_optimal_rate(run):
     assert scores["return"] == [None, None]
     assert min(scores["reward_rate"]) > 0.98 * 4 / 3
     assert max(scores["reward_rate_se"]) < 0.005
-    assert min(scores["decisions"]) >= 1_000_000
+    assert min(scores["decisions"]) >= 128 * 10_000 / 2  # At least half of each run counts.
 
 
 def test_the_run_folder(run):

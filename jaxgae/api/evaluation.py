@@ -203,10 +203,10 @@ def _agent_for(policy: Policy, spec: Spec) -> Agent:
     for name, own in trained.items():
         if not spaces.interchangeable(own, given := getattr(spec, name)):
             raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
-    check_actions(agent.actions.space, agent.architecture, spec, "the policy", may_widen=True)
     if (team is None) != (agent.architecture.members is None):
         kinds = ("one agent", "a team") if team else ("a team", "one agent")
         raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")
+    check_actions(agent.actions.space, agent.architecture, spec, "the policy", may_widen=True)
     return agent.resized(team) if team and team != agent.architecture.members else agent
 
 

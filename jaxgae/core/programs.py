@@ -30,6 +30,7 @@ MOST_PROGRAMS = 64
 _WITH_RULES = "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint"
 # Code that JAX keeps no stale trace of. Our wrappers of environments are not, as users jit them.
 _LIBRARIES = (
+    __file__,
     *(each.__path__[0] + os.sep for each in (jax, optax)),
     *(
         os.path.join(jaxgae.__path__[0], each)

@@ -130,6 +130,7 @@ memory, numbers = np.zeros((3, inputs["memory"].shape[1]), np.float32), []
 for _ in range(2):
     action, memory = program.call(
         observation,
+        action_mask=np.ones((3, inputs["action_mask"].shape[1]), bool),
         memory=memory,
         previous_reward=np.float32([0.5] * 3),
         previous_duration=np.float32([1.5] * 3),

@@ -73,7 +73,7 @@ def test_a_bad_file_is_explained(tmp_path, name, content, message):
         ("env.id=CartPole-v1", r"did you mean gymnasium:CartPole-v1\?"),
         ("env.id=gymnasium:CartPol-v1", "Did you mean: `CartPole`"),
         ("env.id=gymnax:CartPol-v1", r"did you mean CartPole-v1\?"),
-        ("env.duration_key=dt", "does not apply to a JAX environment"),
+        ("env.duration_key=dt", "is .dt., but the keys of info are"),
         ("env.id=null", "env.id is required"),
         ("env.id=python:absent_module:make", "cannot import absent_module"),
         ("env.id=python:tests.toys:Bandi", r"did you mean Bandit\?"),

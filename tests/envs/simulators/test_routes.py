@@ -273,14 +273,15 @@ def test_a_vector_environment_that_omits_one_duration():
 @pytest.mark.parametrize(
     ("failure", "workers", "message"),
     [
-        ("raises", 1, "at its step 5 raised KeyError"),
-        ("dies", 2, "died at its step 5, with exit code 7"),
+        ("raises", 1, "0 at its step 5 raised KeyError"),
+        # Both die, and either may be the first.
+        ("dies", 2, "[01] died at its step 5, with exit code 7"),
     ],
 )
 @pytest.mark.slow
 def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, workers, message):
     before = set(psutil.Process().children())
-    with pytest.raises(jaxgae.TrainingError, match=f"environment 0 {message}"):
+    with pytest.raises(jaxgae.TrainingError, match=f"environment {message}"):
         collect(lambda: Scripted(failure=failure), f"env.workers={workers}")
     assert set(psutil.Process().children()) <= before
 
