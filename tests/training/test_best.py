@@ -62,7 +62,8 @@ def test_evaluating_leaves_a_simulators_training_alone_and_the_best_is_scored_af
     assert [row["return"] for row in watched.metrics] == [row["return"] for row in plain.metrics]
     assert [row["step"] for row in watched.metrics if "eval.return" in row] == [256, 384]
     (score,) = watched.summary["best"]["return"]
-    assert score == jaxgae.evaluate(watched.policy(step="best"), config, env=Windy).mean_return
+    # It has the luck of the final episodes, and not that of those on which it was chosen.
+    assert abs(score - watched.summary["eval"]["return"][0]) < 2
     assert all(abs(score - row.get("eval.return", np.inf)) > 2 for row in watched.metrics)
     for find in (plain.policy, lambda step: jaxgae.load_policy(tmp_path, step=step)):
         with pytest.raises(ConfigError, match=r"set eval\.every"):
