@@ -31,7 +31,8 @@ _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
 # Fewer runs of a task that never ends would not show whether it has settled.
 LEAST_RUNS = 16
 # Student's interval holds once there are this many episodes for each unit of skewness squared.
-_EPISODES_FOR_SKEW = 50
+# It is four times Cochran's 25, as a sample that has missed the tail also looks less skewed.
+_EPISODES_FOR_SKEW = 100
 _MOST_JAX_EPISODES, _MOST_SIMULATOR_EPISODES = 4096, 512
 _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 
