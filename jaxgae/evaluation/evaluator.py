@@ -32,7 +32,10 @@ _JAX_EPISODES, _SIMULATOR_EPISODES = 128, 32
 LEAST_RUNS = 16
 # Student's interval holds once there are this many episodes for each unit of skewness squared.
 # It is four times Cochran's 25, as a sample that has missed the tail also looks less skewed.
-_EPISODES_FOR_SKEW = 100
+_EPISODES_FOR_SKEW = 100.0
+# Where none ends, skew says that runs are short for the system's memory. More of them would narrow
+# the interval around what is left of the start, so each stage's are twice as long.
+_RUNS_FOR_SKEW, _STAGES = 50.0, 3
 _MOST_JAX_EPISODES, _MOST_SIMULATOR_EPISODES = 4096, 512
 _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 
@@ -46,6 +49,10 @@ def evaluation_key(seed: int, occasion: Occasion = "asked") -> Key:
     periodic ones and a sweep on the final ones, and what a user asks for later is on others again.
     """
     return jax.random.fold_in(jax.random.key(seed), 2**31 + get_args(Occasion).index(occasion))
+
+
+def _any_ended(tallies: list[Tally]) -> bool:
+    return any(tally.totals[-1].any() for tally in tallies)
 
 
 class Evaluator:
@@ -76,6 +83,7 @@ class Evaluator:
         self._most_episodes = _MOST_JAX_EPISODES if driver.compiled else _MOST_SIMULATOR_EPISODES
         driver = driver.resized(episodes)
         self._episodes, self._num_envs = episodes, driver.num_envs
+        self._stage = max(LEAST_RUNS, driver.num_envs)
         self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
         collector = Collector(driver, actor, self._block_steps)
 
@@ -134,7 +142,8 @@ class Evaluator:
         played = steps = 0
         while more := self._wanted(tallies, played) - played:
             position, noise = self._start(parameters, jax.random.fold_in(key, len(tallies)))
-            tally = Tally(episodes := min(more, self._num_envs), *self._limits, played)
+            doublings = 0 if _any_ended(tallies) or not self._adapts else played // self._stage
+            tally = Tally(episodes := min(more, self._num_envs), *self._limits, played, doublings)
             while not tally.finished:
                 position, noise, block = self._block(weights, parameters, position, noise)
                 self._record(tally, jax.device_get(block), steps)
@@ -172,17 +181,18 @@ class Evaluator:
         """Return how many episodes to play in all, given the rounds so far."""
         if self._exactly or not tallies:
             return self._episodes
-        any_ended = any(tally.totals[-1].any() for tally in tallies)
+        any_ended = _any_ended(tallies)
         # Runs of a task that never ends are long.
         least = self._episodes if any_ended else LEAST_RUNS * self._adapts
         if not self._adapts:
             return max(played, least)
         if (score := self._evaluation(tallies)).unscored:
             return played
-        most = self._most_episodes // (1 if any_ended else 4)
+        most = self._most_episodes if any_ended else _STAGES * self._stage
         limited = [x for name, x in score.figures.items() if name.startswith("constraint.")]
         each = score.ratio("return" if any_ended else REWARD), *limited
-        for_skew = _EPISODES_FOR_SKEW * max(ratio.skewness**2 for ratio in each)
+        for_skew = _EPISODES_FOR_SKEW if any_ended else _RUNS_FOR_SKEW
+        for_skew *= max(ratio.skewness**2 for ratio in each)
         # That an event has not happened yet says little about a limit on it.
         for_skew = most if any_ended and not all(x.amounts.any() for x in limited) else for_skew
         is_enough = played >= min(for_skew, most)

@@ -33,7 +33,7 @@ class Tally:
 
     Without `max_steps` or a warm-up, it plays until the episodes end. If none does, it plays until
     the second eighth of the run agrees with the last three quarters, and counts most of those.
-    `first` numbers its first episode among those of all rounds.
+    `first` numbers its first episode among those of all rounds, and its length has had `doublings`.
     """
 
     def __init__(
@@ -44,11 +44,13 @@ class Tally:
         warmup: int,
         time_limit: int,
         first: int = 0,
+        doublings: int = 0,
     ) -> None:
         self.is_automatic = not (max_steps or warmup)
         self._length, self._measures = max(max_steps or _FIRST_STEPS, time_limit), measures
         if self.is_automatic:
-            self._length = _FIRST_STEPS * 2 ** math.ceil(math.log2(self._length / _FIRST_STEPS))
+            doublings = max(doublings, math.ceil(math.log2(self._length / _FIRST_STEPS)))
+            self._length = _FIRST_STEPS * 2**doublings
         self._warmup, self._discarded, self._played = warmup, 0, 0
         self.totals = np.zeros((5, episodes))
         self.figures = {name: np.zeros((3, episodes)) for name in measures}

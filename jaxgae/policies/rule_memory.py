@@ -160,7 +160,8 @@ class _Names:
             line = [x for x in steps if _start(x)[0] == _start(step)[0]]
             chain = [x for x in line if _start(x) == _start(step)]
             target = set().union(*map(_named, chain))
-            if not _named(chain[0]) or not _named(chain[0]) <= fresh:
+            # From Python 3.13, one step may load two variables.
+            if not (_named(chain[0]) and np.ravel(chain[0].argval)[0] in fresh):
                 # A local variable may be another name for what it was assigned from.
                 lines = {_start(x)[0] for x in stores if _named(x) & target & temporary}
                 sources = (_named(x) for x in steps if _start(x)[0] in lines)
