@@ -192,7 +192,8 @@ def test_the_command(tmp_path, monkeypatch):
         "--out",
         "gains.png",
     )
-    _, rule, *policies, note, _ = compared.stdout.splitlines()
+    _, rule, *policies, note, endless, _ = compared.stdout.splitlines()
+    assert endless.startswith("None of them ended")
     assert rule.startswith("job_rules:every")
     assert "over 9 episodes" in note
     assert [line.split("  ")[0] for line in policies] == ["a=b seed 0", "a=b seed 1", "one.policy"]
