@@ -17,7 +17,7 @@ from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, Key, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import Evaluation, Ratio
-from jaxgae.evaluation.tally import REWARD, Tally, unsettled
+from jaxgae.evaluation.tally import REWARD, Tally, has_ending, unsettled
 from jaxgae.learners.collector import Actor, Collector, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
 from jaxgae.learners.metrics import Measure, Measures, describe_unreported
@@ -49,10 +49,6 @@ def evaluation_key(seed: int, occasion: Occasion = "asked") -> Key:
     periodic ones and a sweep on the final ones, and what a user asks for later is on others again.
     """
     return jax.random.fold_in(jax.random.key(seed), 2**31 + get_args(Occasion).index(occasion))
-
-
-def _any_ended(tallies: list[Tally]) -> bool:
-    return any(tally.totals[-1].any() for tally in tallies)
 
 
 class Evaluator:
@@ -142,7 +138,7 @@ class Evaluator:
         played = steps = 0
         while more := self._wanted(tallies, played) - played:
             position, noise = self._start(parameters, jax.random.fold_in(key, len(tallies)))
-            doublings = 0 if _any_ended(tallies) or not self._adapts else played // self._stage
+            doublings = 0 if has_ending(tallies) or not self._adapts else played // self._stage
             tally = Tally(episodes := min(more, self._num_envs), *self._limits, played, doublings)
             while not tally.finished:
                 position, noise, block = self._block(weights, parameters, position, noise)
@@ -181,7 +177,7 @@ class Evaluator:
         """Return how many episodes to play in all, given the rounds so far."""
         if self._exactly or not tallies:
             return self._episodes
-        any_ended = _any_ended(tallies)
+        any_ended = has_ending(tallies)
         # Runs of a task that never ends are long.
         least = self._episodes if any_ended else LEAST_RUNS * self._adapts
         if not self._adapts:

@@ -142,14 +142,18 @@ class Tally:
                 yield name, grows
 
 
+def has_ending(tallies: Sequence[Tally]) -> bool:
+    return any(tally.totals[-1].any() for tally in tallies)
+
+
 def unsettled(tallies: Sequence[Tally]) -> set[str]:
     """Name the figures that drift in any round, or in all together where each has few runs."""
     found = set[str]().union(*(tally.unsettled for tally in tallies))
-    for name in set.intersection(*({*tally._windows} for tally in tallies)) if tallies[1:] else ():
+    if len(tallies) < 2 or has_ending(tallies):
+        return found
+    for name in set.intersection(*({*tally._windows} for tally in tallies)):
         early, late, size = map(np.hstack, zip(*(x._windows[name] for x in tallies), strict=True))
-        if not any(tally.totals[-1].any() for tally in tallies) and _differ(
-            early, late, size, _FINAL_NOISE
-        ):
+        if _differ(early, late, size, _FINAL_NOISE):
             found.add(name)
     return found
 
