@@ -2,7 +2,8 @@
 
 Decay is held as a rate, -ln(factor), because float32 has no digits left for a factor near 1.
 A rate may be infinite (a factor of 0); no time then means no decay, so 0 ** 0 is 1.
-Nothing here checks its arguments, and all of it works on traced values.
+Nothing here checks its arguments, and all of it works on traced values. What a program calls
+several times is jitted, so that it is traced once.
 """
 
 import math
@@ -30,6 +31,7 @@ def rate_of(factor: ArrayLike) -> float | jax.Array:
     return jnp.where(is_zero, jnp.inf, -jnp.log(jnp.where(is_zero, 1, factor)))
 
 
+@jax.jit
 def decay(rate: ArrayLike, durations: ArrayLike) -> jax.Array:
     """Return exp(-rate * durations)."""
     exponent, vanished = _exponent(rate, durations)
@@ -69,6 +71,7 @@ class Factor(NamedTuple):
         return decayed + jnp.where(durations == 1, self.at_zero, 0)
 
 
+@jax.jit
 def _mean_decay(rate: ArrayLike, durations: ArrayLike) -> jax.Array:
     """Return the mean of exp(-rate * t) for t from 0 to each duration."""
     exponent, vanished = _exponent(rate, durations)

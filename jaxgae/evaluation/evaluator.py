@@ -43,7 +43,7 @@ Occasion = Literal["asked", "periodic", "final"]
 
 
 def evaluation_key(seed: int, occasion: Occasion = "asked") -> Key:
-    """Return a key whose stream training never draws from: `init` splits its key in three.
+    """Return a key whose stream training never draws from: `init` splits its key in four.
 
     A winner looks too good on the episodes that it won on. So the best checkpoint is chosen on the
     periodic ones and a sweep on the final ones, and what a user asks for later is on others again.

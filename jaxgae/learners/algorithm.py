@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jaxgae.core import backend, collectives
 from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import is_traced
-from jaxgae.core.types import EnvParameters, Key, Metrics, PerEnv, PyTree, Statistics
+from jaxgae.core.types import EnvParameters, Flags, Key, Metrics, PerEnv, PyTree, Statistics
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.jax_driver import KeyBits
 from jaxgae.learners.collector import Collector, PolicyActor, Position
@@ -72,7 +72,7 @@ class Algorithm:
     def init(self, key: Key, start: Start | None = None) -> State:
         """Return the state before any learning."""
         start = self.starts[0] if start is None else start
-        weights_key, env_key, key = _three_keys(key)
+        weights_key, env_key, _, key = _keys(key)
         weights = start.weights or self._weights_program(weights_key)
         if self.settings.warmup_steps:
             warmup_key, key = jax.random.split(key)
@@ -83,18 +83,17 @@ class Algorithm:
 
     def step(self, state: State) -> tuple[State, Metrics]:
         """Collect one rollout and learn from it."""
-        collect_key, learn_key, key = _three_keys(state.key)
+        collect_key, learn_key, restart_bits, key = _keys(state.key)
         position, rollout = self.learner.collect(state.replace(key=collect_key))
         learn = self._learn if is_traced(key) else self._learn_program
-        state, metrics, restart = learn(
+        state, metrics, is_due = learn(
             state.replace(position=position, key=key), rollout, learn_key
         )
-        if restart is None:
+        if is_due is None:
             return state, metrics
-        due, bits = restart
         fresh = self.driver.cond(
-            due,
-            lambda: self._restarted(state, bits.keys()).of_environments,
+            is_due,
+            lambda: self._restarted(state, restart_bits.keys()).of_environments,
             lambda: state.of_environments,
         )
         return state.replace(**fresh), metrics
@@ -161,10 +160,8 @@ class Algorithm:
             fields = jax.tree.map(lambda x: x[rows], fields)
         return state.replace(**fields)
 
-    def _learn(
-        self, state: State, rollout: Rollout, key: Key
-    ) -> tuple[State, Metrics, tuple[jax.Array, KeyBits] | None]:
-        """The third result says whether the episodes are to restart, and with which key."""
+    def _learn(self, state: State, rollout: Rollout, key: Key) -> tuple[State, Metrics, Flags]:
+        """The third result says whether the episodes are to restart."""
         hyper = state.hyperparameters.scheduled(self.settings, state.iteration)
         learned, metrics = self.learner.learn(
             state.replace(hyperparameters=hyper, key=key), rollout
@@ -191,10 +188,7 @@ class Algorithm:
         }
         if not self.settings.restarts:
             return state, metrics, None
-        due = _is_restart_due(rollout, totals["episode_steps"], state.iteration)
-        env_key, key = jax.random.split(state.key)
-        # Under vmap both branches get every argument, which JAX would take for a key's reuse.
-        return state.replace(key=key), metrics, (due, KeyBits.of(env_key))
+        return state, metrics, _is_restart_due(rollout, totals["episode_steps"], state.iteration)
 
     def _no_totals(self) -> Metrics:
         count = self.driver.num_envs
@@ -214,9 +208,13 @@ class Algorithm:
 
 
 @jax.jit
-def _three_keys(key: Key) -> tuple[Key, ...]:
-    """Compiled for simulators: unpacking keys in Python takes as long as several steps."""
-    return tuple(jax.random.split(key, 3))
+def _keys(key: Key) -> tuple[Key, Key, KeyBits, Key]:
+    """One split, as each takes long to compile, and jitted, as unpacking keys in Python is slow.
+
+    The third is for a branch. Under vmap both get it, which JAX would take for a key's reuse.
+    """
+    first, second, third, fourth = jax.random.split(key, 4)
+    return first, second, KeyBits.of(third), fourth
 
 
 def _is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:

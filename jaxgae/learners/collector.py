@@ -178,11 +178,11 @@ class Collector:
         steps, driver = self._steps, self._driver.using(parameters)
 
         def draw(env: jax.Array) -> Noise:
-            keys = jax.random.split(jax.random.fold_in(key, env), 1 + 2 * steps)
+            streams = (1 + 2 * steps) * env + jnp.arange(1 + 2 * steps)
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, streams)
             env_noise = driver.noise(keys[1 : 1 + steps], keys[1 + steps :])
-            return self.actor.agent.actions.noise(
-                keys[0], (steps, *driver.spec.member_shape)
-            ), env_noise
+            batch = steps, *driver.spec.member_shape
+            return self.actor.agent.actions.noise(keys[0], batch), env_noise
 
         return jax.vmap(draw, out_axes=1)(collectives.numbering(len(rows)))
 

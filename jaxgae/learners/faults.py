@@ -39,35 +39,36 @@ _ROUNDING = 1e-4
 def first_fault(agent: Agent, rollout: Rollout, may_terminate: bool = True) -> Fault:
     """Return the earliest bad row, with its kind as an index into FAULTS."""
     context, timestep, shape = rollout.context, rollout.timestep, rollout.done.shape
-    nothing_allowed = jnp.zeros(shape, bool)
+    nothing_allowed = ended = None
     if context.action_mask is not None and agent.actions.num_choices:
-        nothing_allowed = ~agent.actions.branches.allow_something(context.action_mask)
-    ended = timestep.terminated
-    if agent.architecture.members and agent.architecture.critic == "own":
-        ended = ended | _anywhere(context.present & ~timestep.present, shape)
+        allowed = agent.actions.branches.allow_something(context.action_mask)
+        nothing_allowed = _anywhere(~allowed, shape)
+    if not may_terminate:
+        ended = timestep.terminated
+        if agent.architecture.members and agent.architecture.critic == "own":
+            ended = ended | _anywhere(context.present & ~timestep.present, shape)
     lossy = timestep.duration == LOSSY_CAST
     found = (
         _not_finite(context.observation, shape)
         | (_not_finite(timestep.observation, shape) & ~timestep.terminated),
-        _anywhere(nothing_allowed, shape),
+        nothing_allowed,
         _not_finite((timestep.reward, timestep.reward_parts, timestep.group_reward), shape),
         _not_finite(timestep.duration, shape) | ((timestep.duration < 0) & ~lossy),
-        ended & (not may_terminate),
-        *(bad & ~lossy for bad in _bad_payments(timestep)),
+        ended,
+        *jax.tree.map(lambda bad: bad & ~lossy, _bad_payments(timestep)),
         lossy,
     )
     # One number orders the faults by step, then environment, then kind.
     extent = shape[0], shape[1] * collectives.devices(), len(FAULTS)
-    place = (jnp.arange(shape[0])[:, None] * extent[1] + collectives.numbering(shape[1])) * extent[
-        2
-    ]
-    none = math.prod(extent)
-    codes = jnp.full(shape, none)
+    none, strides = math.prod(extent), np.array([1, extent[1] * extent[2], extent[2]], np.int32)
+    steps = jnp.arange(shape[0], dtype=jnp.int32)[:, None]
+    places = steps * strides[1] + collectives.numbering(shape[1]) * strides[2]
+    codes = jnp.full(shape, none, jnp.int32)
     for kind, bad in reversed(list(enumerate(found))):
-        codes = jnp.where(bad, place + kind, codes)
+        codes = codes if bad is None else jnp.where(bad, places + kind, codes)
     code = collectives.least(codes.min())
-    step, env, kind = jnp.unravel_index(code, extent)
-    return jnp.where(code < none, jnp.stack([kind, step, env]), -1).astype(jnp.int32)
+    digits = jax.lax.rem(jax.lax.div(code, strides), np.array(np.roll(extent, 1), np.int32))
+    return jnp.where(code < none, digits, -1)
 
 
 def unless(good: jax.Array, kind: int) -> Fault:
@@ -88,9 +89,9 @@ def raise_fault(fault: np.ndarray, steps_before: int, place: str) -> None:
         )
 
 
-def _bad_payments(timestep: TimeStep) -> tuple[PerStep, ...]:
+def _bad_payments(timestep: TimeStep) -> tuple[Flags, Flags]:
     if (parts := timestep.reward_parts) is None:
-        return (jnp.zeros_like(timestep.terminated),) * 2
+        return None, None
     gap = jnp.abs(parts.sum(-1) - timestep.reward)
     times = jnp.stack(jax.tree.leaves((timestep.reward_offsets, timestep.reward_spans)))
     # A slot that pays nothing may be padding.

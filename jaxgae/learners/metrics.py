@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import select
+from jaxgae.core.records import Record, select, static
 from jaxgae.core.timestep import HELD, REPEATED
 from jaxgae.core.types import Info, MeasureKind, Metrics, Numbers, PerEnv, PerStep, PyTree, Tree
 from jaxgae.learners.transition import Rollout
@@ -30,6 +30,31 @@ _TOLERANCE = 0.05
 _UNITS = {"sum": "episode", "last": "episode", "mean": "decision"}
 
 Verdict: TypeAlias = Literal["met", "undecided", "broken"]
+
+
+class Stacked(Record):
+    """Metrics as one vector for each dtype. A loop would compile a kernel to log each of them."""
+
+    vectors: dict[str, Numbers]
+    places: tuple[tuple[str, str, int | range], ...] = static()
+
+    @classmethod
+    def of(cls, metrics: Metrics) -> Self:
+        """Each metric is a scalar or a vector."""
+        parts: dict[str, list[jax.Array]] = {}
+        places = []
+        for name, value in sorted(jax.tree.map(jnp.asarray, metrics).items()):
+            earlier = parts.setdefault(value.dtype.name, [])
+            start = sum(map(len, earlier))
+            places.append(
+                (name, value.dtype.name, range(start, start + len(value)) if value.ndim else start)
+            )
+            earlier.append(value.ravel())
+        return cls(vectors={x: jnp.concatenate(parts[x]) for x in parts}, places=tuple(places))
+
+    def by_name(self) -> dict[str, Numbers]:
+        """The vectors may have gained leading axes, which each metric then has."""
+        return {name: self.vectors[dtype][..., at] for name, dtype, at in self.places}
 
 
 def initial_totals(num_envs: int) -> Metrics:

@@ -126,10 +126,14 @@ def largest_divisor(number: int, at_most: int) -> int:
 
 def map_in_groups(function: Callable[[Tree], PyTree], seeds: Tree, together: int) -> PyTree:
     """Map over the leading axis, with `together` entries vmapped at a time."""
+    count = len(jax.tree.leaves(seeds)[0])
+    if count == 1:  # A loop of one turn would only add to the compiling.
+        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], seeds)))
     if together == 1:
         return jax.lax.map(function, seeds)
+    if together == count:
+        return jax.vmap(function)(seeds)
     # The batch_size of lax.map fails on empty arrays, which MuJoCo's states hold.
-    count = len(jax.tree.leaves(seeds)[0])
     groups = jax.tree.map(lambda x: x.reshape(count // together, together, *x.shape[1:]), seeds)
     results = jax.lax.map(jax.vmap(function), groups)
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)

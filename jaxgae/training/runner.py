@@ -17,6 +17,7 @@ from jaxgae.core.programs import Program
 from jaxgae.core.records import as_keys, is_key, select
 from jaxgae.core.types import Flags, Metrics, Numbers, PyTree, Tree
 from jaxgae.learners.algorithm import Algorithm
+from jaxgae.learners.metrics import Stacked
 from jaxgae.learners.state import Start, State
 from jaxgae.training import machines, resources
 from jaxgae.training.placement import Placement, Shares, largest_divisor, map_in_groups
@@ -177,7 +178,8 @@ class CompiledRunner(Runner):
             count = np.array(min(iterations - done, _ITERATIONS_A_CALL), np.int32)
             states, log = self._shares.run(self.program, states, _place(count, self._everywhere))
             logs.append(log)
-        return states, jax.tree.map(lambda *x: np.hstack(x)[:, :iterations], *jax.device_get(logs))
+        log = jax.tree.map(lambda *x: np.hstack(x)[:, :iterations], *jax.device_get(logs))
+        return states, log.by_name()
 
     def merge(self, chosen: Flags, states: State, otherwise: State) -> State:
         shardings = self._placement.shardings(otherwise)
@@ -265,15 +267,20 @@ class CompiledRunner(Runner):
         self.together = largest_divisor(self._own_seeds, fitting)
         return None
 
-    def _iterations(self, states: State, count: jax.Array) -> tuple[State, Metrics]:
+    def _iterations(self, states: State, count: jax.Array) -> tuple[State, Stacked]:
         """`count` is traced, so that runs and chunks of any length have one program."""
-        step = jax.jit(self.algorithm.step)
+
+        @jax.jit
+        def step(state: State) -> tuple[State, Stacked]:
+            state, metrics = self.algorithm.step(state)
+            return state, Stacked.of(metrics)
 
         def iterate(index: jax.Array, carry: PyTree) -> PyTree:
             state, row = step(carry[0])
-            return state, jax.tree.map(lambda log, x: log.at[index].set(x), carry[1], row)
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+            return state, jax.tree.map(write, carry[1], row)
 
-        def run_seed(state: State) -> tuple[State, Metrics]:
+        def run_seed(state: State) -> tuple[State, Stacked]:
             row = step.eval_shape(state)[1]
             log = jax.tree.map(lambda x: jnp.zeros((_ITERATIONS_A_CALL, *x.shape), x.dtype), row)
             return jax.lax.fori_loop(0, count, iterate, (state, log))

@@ -14,7 +14,7 @@ from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.records import is_used_by, select, spread
 from jaxgae.core.types import Memory, Metrics, Params, PyTree, Scalar
 from jaxgae.learners.learner import Setup
-from jaxgae.learners.metrics import as_terms
+from jaxgae.learners.metrics import Stacked, as_terms
 from jaxgae.learners.ppo.advantages import Targets
 from jaxgae.learners.ppo.loss import (
     Loss,
@@ -67,7 +67,7 @@ class Update:
             if hyper.target_kl is not None:
                 goes_on = active & (kl <= hyper.target_kl)
                 after = optax.tree.where(goes_on, after, before)
-            return (after, goes_on), ({"approx_kl": kl, **metrics}, active)
+            return (after, goes_on), (Stacked.of({"approx_kl": kl, **metrics}), active)
 
         per_env, num_envs = (
             settings.rollout_steps // settings.sequence_length,
@@ -78,9 +78,10 @@ class Update:
         )
         start = (vector, state.optimizer), jnp.bool_(True)
         ((vector, optimizer), _), (metrics, counted) = jax.lax.scan(gradient_step, start, indices)
+        means = jax.tree.map(lambda rows: rows.mean(0, where=counted[:, None]), metrics)
         return state.replace(params=unravel(vector), optimizer=optimizer), {
             "explained_variance": _explained_variance(targets),
-            **{name: values.mean(where=counted) for name, values in metrics.items()},
+            **means.by_name(),
         }
 
     def gradients(self, state: State, sequences: Sequences) -> tuple[Params, Metrics]:
@@ -225,11 +226,13 @@ def minibatch_indices(
     """
     group_size = envs_per_group(sequences_per_env, minibatches)
     groups = num_envs // group_size
-    secrets = jax.random.bits(key, (2 * _ROUNDS, epochs, 1, 1, 1), jnp.uint32)
+    words, counters = jax.random.key_data(key), jnp.arange(2 * _ROUNDS * epochs, dtype=jnp.uint32)
+    secrets = _hash(_hash(counters ^ words[0]) ^ words[-1]).reshape(-1, epochs, 1, 1, 1)
     secrets = _hash(secrets ^ _hash(collectives.numbering(groups).astype(jnp.uint32)))
     dealt = _deal(secrets, minibatches, group_size * sequences_per_env // minibatches)
-    envs = jnp.arange(groups, dtype=jnp.int32) * group_size + dealt % group_size
-    return (dealt // group_size * num_envs + envs).reshape(epochs * minibatches, -1)
+    times, members = (divide(dealt, jnp.int32(group_size)) for divide in (jax.lax.div, jax.lax.rem))
+    envs = jnp.arange(groups, dtype=jnp.int32) * group_size + members
+    return (times * num_envs + envs).reshape(epochs * minibatches, -1)
 
 
 def _deal(secrets: jax.Array, rows: int, columns: int) -> jax.Array:
@@ -239,10 +242,13 @@ def _deal(secrets: jax.Array, rows: int, columns: int) -> jax.Array:
     hash of the other. Every shift can be undone, so the whole is a bijection for any shape.
     """
 
+    def shifted(half: jax.Array, by: jax.Array, size: int) -> jax.Array:
+        return jax.lax.rem(half + jax.lax.rem(by, jnp.uint32(size)), jnp.uint32(size))
+
     def mix(pair: tuple[jax.Array, jax.Array], keys: jax.Array) -> tuple[tuple, None]:
         row, column = pair
-        row = (row + _hash(column ^ keys[0]) % rows) % rows
-        return (row, (column + _hash(row ^ keys[1]) % columns) % columns), None
+        row = shifted(row, _hash(column ^ keys[0]), rows)
+        return (row, shifted(column, _hash(row ^ keys[1]), columns)), None
 
     _, epochs, _, _, groups = secrets.shape
     _, row, column, _ = jnp.indices((epochs, rows, columns, groups), jnp.uint32)
