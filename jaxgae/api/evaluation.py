@@ -26,9 +26,9 @@ from jaxgae.core.types import EnvSource, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.evaluator import (
     LEAST_RUNS,
+    Episodes,
     Evaluator,
     doubts_of,
-    evaluation_key,
     film,
     without_unheard,
 )
@@ -103,7 +103,7 @@ def evaluate_all(
     if gif is not None:
         with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
             actor, weights = _player(contestants[0], driver.spec, explore)
-            film(driver, actor, weights, evaluation_key(seed), Path(gif))
+            film(driver, actor, weights, Episodes(seed), Path(gif))
     # A run that skipped its own evaluation can still be scored.
     section, rewind = config.eval, _rewinder(env if contestants[1:] else None)
     num_envs = min(section.episodes or LEAST_RUNS, LEAST_RUNS)
@@ -122,10 +122,13 @@ def evaluate_all(
             # A simulator may remember what it has played, as one that walks through its data does.
             driver = driver if driver.compiled or not evaluators else opened()
             limits = episodes, section.max_steps, watched_measures(config, driver)
-            (actor, weights), key = players[index], evaluation_key(seed)
+            actor, weights = players[index]
             evaluators.append(Evaluator(driver, actor, *limits, section.warmup_steps))
             found = evaluators[-1](
-                weights, driver.parameters, key, lambda x: show((index + x) / len(players))
+                weights,
+                driver.parameters,
+                Episodes(seed),
+                lambda x: show((index + x) / len(players)),
             )
             if not isinstance(contestants[index], Policy):
                 driver.check_readings()

@@ -10,9 +10,10 @@ import numpy as np
 from jaxgae.api.agents import agent_by_kind
 from jaxgae.config import Config
 from jaxgae.core.backend import compiler_options
+from jaxgae.core.keys import KeyBits, key_shape
 from jaxgae.core.programs import Program
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import EnvParameters, Key, PyTree
+from jaxgae.core.types import EnvParameters, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.faults import first_fault, raise_fault
@@ -62,15 +63,19 @@ class Survey:
             amounts = real, steps.duration, paid, paid > 0, steps.terminated, alone, rows.done
             return [x.sum(where=real) for x in amounts], first_fault(agent, rows)
 
-        def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
-            rollout_key, key = jax.random.split(key)
-            at, rows = collector(weights, parameters, at, rollout_key)
-            return at, key, self._read(rows)
+        def start(parameters: EnvParameters, bits: KeyBits) -> Position:
+            return collector.start(parameters, bits.keys())
+
+        def block(
+            weights: Weights, parameters: EnvParameters, at: Position, bits: KeyBits
+        ) -> PyTree:
+            at, rows = collector(weights, parameters, at, bits.keys())
+            return at, self._read(rows)
 
         def compiled(function: Callable) -> Callable:
             return Program(function, collector.identity, compiler_options=compiler_options(0))
 
-        self._start = compiled(collector.start) if collector.compiled else collector.start
+        self._start = compiled(start) if collector.compiled else start
         self._block = compiled(block) if collector.compiled else block
         self._read = read if collector.compiled else compiled(read)
         self._found: dict[bytes, Findings] = {}
@@ -89,12 +94,12 @@ class Survey:
 
     def _measured(self, parameters: EnvParameters) -> Findings:
         # Random actions ignore the weights, which are slow to draw.
-        shapes = Program(self._agent.init, self._agent.identity).trace(jax.random.key(0)).out_info
+        shapes = Program(self._agent.init, self._agent.identity).trace(key_shape()).out_info
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        position, key = self._start(parameters, jax.random.key(0)), jax.random.key(1)
+        position = self._start(parameters, KeyBits.seeded(0))
         totals = np.zeros(7)
         for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
-            position, key, block = self._block(weights, parameters, position, key)
+            position, block = self._block(weights, parameters, position, KeyBits.seeded(1 + steps))
             amounts, fault = jax.device_get(block)
             raise_fault(fault, steps, "acting at random")
             totals += amounts

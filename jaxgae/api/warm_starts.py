@@ -12,6 +12,7 @@ from jaxgae.api.parts import Parts
 from jaxgae.config import Config
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.keys import key_shape
 from jaxgae.core.programs import Program
 from jaxgae.core.records import misfit
 from jaxgae.core.spec import Spec
@@ -81,7 +82,7 @@ def weights_for(agent: Agent, spec: Spec, policy: Policy) -> Weights:
         old, new = getattr(theirs.architecture, name), getattr(agent.architecture, name)
         if old != new:
             raise ConfigError(f"start_from was trained with {name} = {old}, but this run has {new}")
-    if fault := misfit(policy._weights, jax.eval_shape(agent.init, jax.random.key(0))):
+    if fault := misfit(policy._weights, jax.eval_shape(agent.init, key_shape())):
         raise ConfigError(
             f"start_from needs the [network], network= and model= that it was trained with: {fault}"
         )

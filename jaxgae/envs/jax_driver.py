@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from gymnasium import Space
 
 from jaxgae.core import backend, masks, spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.keys import KeyBits, key_shape
 from jaxgae.core.programs import (
     Fingerprint,
     Program,
@@ -20,7 +21,7 @@ from jaxgae.core.programs import (
     in_float32,
     output_shapes,
 )
-from jaxgae.core.records import Record, select, static
+from jaxgae.core.records import select
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import LOSSY_CAST, TimeStep
 from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbers, PyTree, Tree
@@ -38,20 +39,6 @@ _LARGEST_BULK_RESET_BYTES = 512
 _STEP_BYTES, _ALWAYS_ROOM_FOR = 2**21, 128
 # No environment's stream has this number, so a pool of starts shares no draws with one.
 _POOL_STREAM = 2**31
-
-
-class KeyBits(Record):
-    """Keys travel as plain bits: JAX's key reuse check takes a transposed key for a used one."""
-
-    bits: jax.Array
-    generator: Any = static()
-
-    @classmethod
-    def of(cls, keys: Key) -> "KeyBits":
-        return cls(bits=jax.random.key_data(keys), generator=jax.random.key_impl(keys))
-
-    def keys(self) -> Key:
-        return jax.random.wrap_key_data(self.bits, impl=self.generator)
 
 
 class Dynamics(NamedTuple):
@@ -201,7 +188,7 @@ class JaxDriver(Driver):
             dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
             return jax.ShapeDtypeStruct(spec.member_shape + leaf.shape, dtype)
 
-        key = jax.eval_shape(jax.random.key, 0)
+        key = key_shape()
         action = spaces.map_leaves(action_shape, spec.action_space)
         resets, of_reset = traced(reset, parameters, key)
         first, start = resets.eval_shape(parameters, key)
@@ -280,7 +267,7 @@ def _read_spec(env: Env, reward_at: RewardAt | None, critic_only: tuple[str, ...
         return tuple(None if field is None else () for field in (mask, start.deciding))
 
     found: list[Space] = []
-    mask, deciding = output_shapes(given, jax.random.key(0))
+    mask, deciding = output_shapes(given, key_shape())
     return Spec(
         observation_space=env.observation_space,
         action_space=found[0],

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from gymnasium import Space
 
 from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.keys import key_shape
 from jaxgae.core.programs import output_shapes
 from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
@@ -43,7 +43,7 @@ def stacker(env: EnvSource) -> Callable[[EnvSource], Env]:
             case [_, TimeStep() as start]:
                 found.append(roster.action_space_under(_masks(roster, start)))
 
-    output_shapes(read_masks, jax.random.key(0))
+    output_shapes(read_masks, key_shape())
     return functools.partial(ByMember, roster=roster.with_action_space(found[-1]))
 
 

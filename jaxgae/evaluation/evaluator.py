@@ -1,11 +1,12 @@
 """Playing a policy or a rule on fresh episodes, through the same rollout as training."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -13,8 +14,9 @@ from PIL import Image
 
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.keys import KeyBits
 from jaxgae.core.programs import Program
-from jaxgae.core.types import EnvParameters, Key, PyTree
+from jaxgae.core.types import EnvParameters, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import Evaluation, Ratio
 from jaxgae.evaluation.tally import REWARD, Tally, has_ending, unsettled
@@ -42,13 +44,19 @@ _MOST_FRAMES, _FRAME_MILLISECONDS = 1000, 40
 Occasion = Literal["asked", "periodic", "final"]
 
 
-def evaluation_key(seed: int, occasion: Occasion = "asked") -> Key:
-    """Return a key whose stream training never draws from: `init` splits its key in four.
+class Episodes(NamedTuple):
+    """Names a stream of episodes that training never meets.
 
     A winner looks too good on the episodes that it won on. So the best checkpoint is chosen on the
     periodic ones and a sweep on the final ones, and what a user asks for later is on others again.
     """
-    return jax.random.fold_in(jax.random.key(seed), 2**31 + get_args(Occasion).index(occasion))
+
+    seed: int
+    occasion: Occasion = "asked"
+
+    def key(self, round_: int, block: int) -> KeyBits:
+        """Block 0 is a round's reset."""
+        return KeyBits.seeded(self.seed, 1 + get_args(Occasion).index(self.occasion), round_, block)
 
 
 class Evaluator:
@@ -91,14 +99,14 @@ class Evaluator:
             }
             return amounts, figures, first_fault(agent, rows), first_stray(self._space, rows)
 
-        def start(parameters: EnvParameters, key: Key) -> tuple[Position, Key]:
-            start_key, key = jax.random.split(key)
-            return collector.start(parameters, start_key), key
+        def start(parameters: EnvParameters, bits: KeyBits) -> Position:
+            return collector.start(parameters, bits.keys())
 
-        def block(weights: Weights, parameters: EnvParameters, at: Position, key: Key) -> PyTree:
-            rollout_key, key = jax.random.split(key)
-            at, rows = collector(weights, parameters, at, rollout_key)
-            return at, key, self._read(rows)
+        def block(
+            weights: Weights, parameters: EnvParameters, at: Position, bits: KeyBits
+        ) -> PyTree:
+            at, rows = collector(weights, parameters, at, bits.keys())
+            return at, self._read(rows)
 
         def starts(*arguments: PyTree) -> PyTree:
             return jax.vmap(start)(*arguments)
@@ -121,46 +129,61 @@ class Evaluator:
         self.rows_per_block = self._block_steps * driver.num_envs * (driver.spec.members or 1)
         self.has_one_round = driver.num_envs >= episodes
 
-    def rehearse(self, weights: Weights, parameters: EnvParameters, key: Key) -> None:
-        """Trace a JAX environment's evaluation, which fails now if it ever will."""
+    def rehearse(self, weights: Weights, parameters: EnvParameters) -> None:
+        """Compile a JAX environment's evaluation, which fails now if it ever will.
+
+        The weights need have only shapes.
+        """
         if self._is_compiled:
-            self._block.trace(weights, parameters, *self._start.trace(parameters, key).out_info)
+            bits = Episodes(0).key(0, 0)
+            start = self._start.trace(parameters, bits)
+            for traced in (start, self._block.trace(weights, parameters, start.out_info, bits)):
+                traced.lower().compile()
 
     def __call__(
         self,
         weights: PyTree,
         parameters: EnvParameters,
-        key: Key,
+        episodes: Episodes,
         show: Callable[[float], None] = lambda share: None,
     ) -> Evaluation:
         """A rule has no weights. `show` is told now and then what share of the work is done."""
         tallies: list[Tally] = []
         played = steps = 0
         while more := self._wanted(tallies, played) - played:
-            position, noise = self._start(parameters, jax.random.fold_in(key, len(tallies)))
+            keys = (episodes.key(len(tallies), block) for block in itertools.count())
+            position = self._start(parameters, next(keys))
             doublings = 0 if has_ending(tallies) or not self._adapts else played // self._stage
-            tally = Tally(episodes := min(more, self._num_envs), *self._limits, played, doublings)
+            tally = Tally(count := min(more, self._num_envs), *self._limits, played, doublings)
             while not tally.finished:
-                position, noise, block = self._block(weights, parameters, position, noise)
+                position, block = self._block(weights, parameters, position, next(keys))
                 self._record(tally, jax.device_get(block), steps)
                 steps += self._block_steps
-                show((played + episodes * tally.share) / (played + more))
+                show((played + count * tally.share) / (played + more))
             tallies.append(tally)
-            played += episodes
+            played += count
         return self._evaluation(tallies)
 
     def together(
-        self, weights: Weights, parameters: EnvParameters, keys: Key, show: Callable[[float], None]
+        self,
+        weights: Weights,
+        parameters: EnvParameters,
+        each: Sequence[Episodes],
+        show: Callable[[float], None],
     ) -> dict[int, Evaluation]:
-        """Score S policies at once in a JAX environment. All arguments have a leading axis [S].
+        """Score S policies at once in a JAX environment. The arrays have a leading axis [S].
 
         A policy that meets a fault or needs more rounds is left out, to be scored alone.
         """
-        tallies = {index: Tally(self._episodes, *self._limits) for index in range(len(keys))}
-        positions, keys = self._starts(parameters, jax.vmap(jax.random.fold_in, (0, None))(keys, 0))
+        tallies = {index: Tally(self._episodes, *self._limits) for index in range(len(each))}
+        keys = (
+            jax.tree.map(lambda *bits: np.array(bits), *(own.key(0, block) for own in each))
+            for block in itertools.count()
+        )
+        positions = self._starts(parameters, next(keys))
         while playing := [index for index, tally in tallies.items() if not tally.finished]:
             show(min(tallies[index].share for index in playing))
-            positions, keys, blocks = self._blocks(weights, parameters, positions, keys)
+            positions, blocks = self._blocks(weights, parameters, positions, next(keys))
             blocks = jax.device_get(blocks)
             for index in playing:
                 try:
@@ -257,14 +280,14 @@ def film(
     driver: Driver,
     actor: Actor,
     weights: PyTree,
-    key: Key,
+    episodes: Episodes,
     path: Path,
 ) -> None:
     """Draw the state at each decision of the first environment's first episode."""
     collector = Collector(driver, actor, 1)
     step = Program(collector.__call__, collector.identity) if collector.compiled else collector
-    start_key, *keys = jax.random.split(key, 1 + _MOST_FRAMES)
-    position, frames = collector.start(driver.parameters, start_key), []
+    keys = (episodes.key(0, block).keys() for block in range(1 + _MOST_FRAMES))
+    position, frames = collector.start(driver.parameters, next(keys)), []
     for step_key in keys:
         frame = np.asarray(driver.render(position.env))
         if frame.ndim != 3:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxgae.core import backend, collectives
+from jaxgae.core.keys import KeyBits, key_shape
 from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import is_traced
 from jaxgae.core.types import EnvParameters, Flags, Key, Metrics, PerEnv, PyTree, Statistics
 from jaxgae.envs.driver import Driver
-from jaxgae.envs.jax_driver import KeyBits
 from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.faults import first_fault, first_stray
 from jaxgae.learners.learner import Learner
@@ -111,7 +111,7 @@ class Algorithm:
             rollout = jax.tree.map(lambda x: jnp.broadcast_to(x, (steps, *x.shape)), example)
             return self.learner.explore(state, policy), self._learn(state, rollout, learn_key)
 
-        jax.eval_shape(iteration, self.starts[0], jax.random.key(0))
+        jax.eval_shape(iteration, self.starts[0], key_shape())
 
     def policy(self, state: State) -> Policy:
         """Return the policy of one state, as `train` and `load_policy` give it."""

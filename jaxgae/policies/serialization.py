@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxgae.core import files, spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.keys import key_shape
 from jaxgae.core.records import as_keys, is_key, misfit
 from jaxgae.core.types import PyTree, Tree
 from jaxgae.models.agent import Agent, Weights
@@ -149,7 +150,7 @@ def named(contents: Contents) -> Arrays:
 
 
 def weights_of(agent: Agent, arrays: Arrays, intro: str, join: Join = joined) -> Weights:
-    template = jax.eval_shape(agent.init, jax.random.key(0))
+    template = jax.eval_shape(agent.init, key_shape())
     return filled(template, policy_contents, arrays, intro, join)
 
 

@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgae.core.errors import TrainingError
-from jaxgae.core.types import Key
-from jaxgae.evaluation.evaluator import Evaluator, evaluation_key, without_unheard
+from jaxgae.evaluation.evaluator import Episodes, Evaluator, without_unheard
 from jaxgae.evaluation.scores import Evaluation, summarize_scores
 from jaxgae.evaluation.verdicts import (
     as_row,
@@ -45,7 +43,7 @@ class Judge:
 
     def rehearse(self, journal: Journal, weights: Weights) -> None:
         if self.evaluator:
-            self.evaluator.rehearse(weights, journal.starts[0].env_parameters, evaluation_key(0))
+            self.evaluator.rehearse(weights, journal.starts[0].env_parameters)
 
     def score_ahead(
         self, occasion: Occasion, cases: Sequence[Case], rows: int, show: Callable[[float], None]
@@ -58,13 +56,13 @@ class Judge:
         for first in range(0, len(cases), size):
             batch = cases[first : first + size]
             each = [(weights, journal.starts[0].env_parameters) for journal, _, weights in batch]
-            keys = [_key(seed, occasion) for _, seed, _ in batch]
+            episodes = [_episodes(seed, occasion) for _, seed, _ in batch]
             weights, parameters = jax.tree.map(lambda *own: np.array(own), *each)
 
             def show_all(share: float, done: int = first) -> None:
                 show(min((done + share * size) / len(cases), 1))
 
-            scores = self.evaluator.together(weights, parameters, jnp.stack(keys), show_all)
+            scores = self.evaluator.together(weights, parameters, episodes, show_all)
             for index, score in scores.items():
                 journal, seed, _ = batch[index]
                 self._ahead[journal.slots[0], seed, occasion] = score
@@ -127,10 +125,10 @@ class Judge:
         assert self.evaluator
         self.evaluator.heard |= {x for name, x in self.measures.items() if journal.has_value(name)}
         if (score := self._ahead.pop((journal.slots[0], seed, occasion), None)) is None:
-            key = _key(seed, occasion)
-            score = self.evaluator(weights, journal.starts[0].env_parameters, key, show)
+            parameters = journal.starts[0].env_parameters
+            score = self.evaluator(weights, parameters, _episodes(seed, occasion), show)
         return without_unheard(score, self.measures, self.evaluator.heard)
 
 
-def _key(seed: int, occasion: Occasion) -> Key:
-    return evaluation_key(seed, "periodic" if occasion == "periodic" else "final")
+def _episodes(seed: int, occasion: Occasion) -> Episodes:
+    return Episodes(seed, "periodic" if occasion == "periodic" else "final")

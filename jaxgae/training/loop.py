@@ -16,6 +16,7 @@ from jaxgae.learners.faults import describe_stray, raise_fault
 from jaxgae.learners.metrics import COUNT, describe_unreported
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.timing import settings_warnings
+from jaxgae.models.agent import Weights
 from jaxgae.reports.logs import summarize
 from jaxgae.reports.progress import progress_display, show_devices, wait_display
 from jaxgae.storage.folder import Row, write_json
@@ -25,7 +26,7 @@ from jaxgae.training.interrupts import Interrupts
 from jaxgae.training.journal import Journal
 from jaxgae.training.judge import Case, Judge
 from jaxgae.training.results import Best, Callback, Report, Result
-from jaxgae.training.runner import Chore, Log, Restore, Runner, seed_state
+from jaxgae.training.runner import Log, Restore, Runner, seed_state
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 
@@ -67,7 +68,7 @@ class Run:
         journals: Sequence[Journal],
         judge: Judge,
         restore: Restore | None,
-        meanwhile: Chore,
+        prove: Callable[[], None],
         tolerant: bool = False,
     ) -> None:
         self._runner, self._algorithm, self._judge = runner, runner.algorithm, judge
@@ -80,11 +81,15 @@ class Run:
         )
         self._adviser = Adviser(self._algorithm)
         self._unscored: dict[int, str] = {}
+
+        def meanwhile(weights: Weights) -> None:
+            prove()
+            judge.rehearse(journals[0], weights)
+
         started = time.perf_counter()
         self._states = runner.start(self._starts, restore, meanwhile)
         self._readable = runner.readable(self._states)
         self._compile_seconds = time.perf_counter() - started
-        judge.rehearse(journals[0], seed_state(self._readable.weights, 0))
         if schedule.evaluate_every:
             runner.step_aside()  # Simulators that cannot be copied once more are refused now.
 

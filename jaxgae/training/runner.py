@@ -19,6 +19,7 @@ from jaxgae.core.types import Flags, Metrics, Numbers, PyTree, Tree
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.metrics import Stacked
 from jaxgae.learners.state import Start, State
+from jaxgae.models.agent import Weights
 from jaxgae.training import machines, resources
 from jaxgae.training.placement import Placement, Shares, largest_divisor, map_in_groups
 
@@ -29,8 +30,8 @@ _ITERATIONS_A_CALL = 32
 
 # One seed's metrics [iterations], or the error of its simulators.
 Log = dict[str, np.ndarray] | TrainingError
-# Work for Python to do while XLA compiles.
-Chore = Callable[[], None]
+# Work to do while XLA compiles, given the shapes of one seed's weights.
+Chore = Callable[[Weights], None]
 
 
 class Restore(NamedTuple):
@@ -61,10 +62,10 @@ class Runner:
 
     def start(self, starts: Sequence[Start], restore: Restore | None, meanwhile: Chore) -> State:
         """Compile, and return the first states: new ones, or those restored to their shapes."""
-        meanwhile()
         slots, algorithm = range(len(self._seeds)), self.algorithm
         keys = [jax.random.key(seed) for seed in self._seeds]
         states = _stack([algorithm.init(keys[slot], starts[slot]) for slot in self.turns(slots)])
+        meanwhile(_weight_shapes(states))
         if restore:
             # A simulator's state is not in a checkpoint.
             stored = restore.fill(states)
@@ -151,14 +152,14 @@ class CompiledRunner(Runner):
         self,
         starts: Sequence[Start] = (),
         restore: Restore | None = None,
-        meanwhile: Chore = lambda: None,
+        meanwhile: Chore = lambda weights: None,
     ) -> State:
         seeds = np.array(self._seeds, np.uint32)
         start = stacked(starts or [self.algorithm.starts[0]] * len(seeds))
         init = self.traced_init(seeds, start)
         states = restore.fill(init.out_info) if restore and restore.episodes else None
         while not (programs := self._compiled(init, not states, meanwhile)):
-            init, meanwhile = self.traced_init(seeds, start), lambda: None
+            init, meanwhile = self.traced_init(seeds, start), lambda weights: None
         self.program = programs[-1]
         if not states:
             states = programs[0](seeds, start)
@@ -243,7 +244,7 @@ class CompiledRunner(Runner):
             jobs = [pool.submit(init.lower().compile, options(0))] if with_init else []
             lowered = self.traced(init.out_info).lower()
             jobs.append(pool.submit(lowered.compile, options(self._driver.compiler_effort)))
-            meanwhile()
+            meanwhile(_weight_shapes(init.out_info))
             wait(jobs)  # A signal in the pool's own wait would end the process while XLA compiles.
         try:
             programs = [job.result() for job in jobs]
@@ -303,6 +304,10 @@ def seed_state(states: Tree, slot: int) -> Tree:
     return jax.tree.map(
         lambda leaf: _through_host(leaf, lambda array: jax.device_put(array[slot])), states
     )
+
+
+def _weight_shapes(states: State) -> Weights:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), states.weights)
 
 
 def _copy_on_host(leaf: jax.Array) -> Numbers:

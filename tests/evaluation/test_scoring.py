@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from jaxgae.evaluation.evaluator import Evaluator, evaluation_key
+from jaxgae.evaluation.evaluator import Episodes, Evaluator
 from jaxgae.evaluation.scores import Evaluation
 from jaxgae.learners.collector import PolicyActor
 from jaxgae.models.agent import Agent
@@ -23,7 +23,7 @@ def weights():
 def score(env, episodes, max_steps=1000, exploration="greedy"):
     with driven(env) as driver:
         evaluator = Evaluator(driver, PolicyActor(AGENT, exploration), episodes, max_steps)
-        return evaluator(weights(), {}, evaluation_key(0))
+        return evaluator(weights(), {}, Episodes(0))
 
 
 def lasting(*lengths):
