@@ -73,6 +73,11 @@ class TimeStep(Record):
     info: Info = dataclasses.field(default_factory=dict)
 
 
+def numbered(name: str, amounts: Numbers) -> Info:
+    """Return the entries of `amounts` as `name_1`, `name_2` and so on."""
+    return {f"{name}_{index + 1}": amounts[index] for index in range(len(amounts))}
+
+
 @functools.lru_cache(1024)
 def sounds_like_time(key: object) -> bool:
     """Whether a key of `info` may be a duration or a clock. "reward/air_time" is a payment."""

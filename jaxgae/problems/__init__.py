@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from jaxgae.envs.protocol import Env
+from jaxgae.problems.admission import Admission, JobSelection
 from jaxgae.problems.classic_control import Acrobot, CartPole, FrozenLake, Pendulum
 from jaxgae.problems.job_shop import JobShop
+from jaxgae.problems.maintenance import Maintenance, Replacement
 from jaxgae.problems.queueing import CrissCross, QueueingNetwork
-from jaxgae.problems.semi_markov import Admission, JobSelection, Maintenance, Replacement, TwoState
 from jaxgae.problems.teams import JobCrew, Sacrifice
+from jaxgae.problems.two_state import TwoState
 
 # By the id that a config gives them.
 BUILT_IN: dict[str, Callable[..., Env]] = {

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxgae.core.records import is_traced
-from jaxgae.core.timestep import TimeStep
+from jaxgae.core.timestep import TimeStep, numbered
 from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.envs.variates import categorical, exponential
@@ -28,7 +28,6 @@ from jaxgae.problems.queueing_stations import (
     standard_rules,
     tabulate,
 )
-from jaxgae.problems.semi_markov import numbered
 
 _NUMBERS = "arrival_rates", "service_rates", "routing", "holding_costs"
 _ROUNDING = 1e-6

@@ -8,7 +8,7 @@ from jaxgae.core.records import Record
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Key
 from jaxgae.envs.parameters import Parameterised, static
-from jaxgae.problems.semi_markov import JobSelection
+from jaxgae.problems.admission import JobSelection
 
 # The steps in which a member of `Sacrifice` may jump.
 _CHANCES = 2
