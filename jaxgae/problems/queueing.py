@@ -1,5 +1,6 @@
 """Open networks of queues with several classes of job, and the criss-cross network."""
 
+import functools
 import math
 import re
 import warnings
@@ -15,7 +16,7 @@ from gymnasium import spaces
 from jaxgae.core.records import is_traced
 from jaxgae.core.timestep import TimeStep, numbered
 from jaxgae.core.types import Key, Numbers
-from jaxgae.envs.parameters import Parameterised, static
+from jaxgae.envs.parameters import Parameterised, static, with_parameters
 from jaxgae.envs.variates import categorical, exponential
 from jaxgae.exact import Tables
 from jaxgae.problems.queueing_stations import (
@@ -52,10 +53,6 @@ _PRESETS: dict[str, dict[str, Numbers]] = {
 _REGIMES = [balance + traffic for traffic in "LMH" for balance in "IB"]
 _STATION_2_RATES = {"I": 1.5, "B": 1.0}
 _ARRIVAL_RATES = {"L": 0.3, "M": 0.6, "H": 0.9}
-
-# [event, class] arrivals of classes 1 and 3, then the ends of service of classes 1, 2 and 3.
-_CHANGES = np.array([[1, 0, 0], [0, 0, 1], [-1, 1, 0], [0, -1, 0], [0, 0, -1]], np.int32)
-_MOST_DEFAULT_JOBS = 200
 
 
 class QueueingNetwork(Parameterised):
@@ -212,23 +209,9 @@ class QueueingNetwork(Parameterised):
     def tables(self) -> Tables:
         """Return tables for the exact solver, over `table_observations` and `table_actions`."""
         layout, queues = self._layout, self.table_observations().astype(int)
-        arrivals, services, routing, costs = (np.asarray(getattr(self, x), float) for x in _NUMBERS)
-        # The events are each class's arrival, then each way for an activity to send its job on.
-        unit = np.eye(len(arrivals) + 1, len(arrivals), dtype=int)
-        onward = np.column_stack([routing, (1 - routing.sum(1)).clip(0)])[layout.served]
-        activities, targets = np.nonzero(onward > 1e-12)
-        changes = np.vstack([unit[:-1], unit[targets] - unit[layout.served[activities]]])
-        moving = layout.rates(services)[activities] * onward[activities, targets]
-        # A lost arrival still ends a step, so that all steps do end.
-        arriving, actions = np.broadcast_to(arrivals, queues.shape), self.table_actions()
-        rates = (
-            np.hstack([arriving, layout.busy(queues, action)[:, activities] * moving])
-            for action in actions
-        )
-        masks = self._mask(queues, np)
+        masks, actions = self._mask(queues, np), self.table_actions()
         allowed = [masks[:, action[layout.station] == layout.position].all(1) for action in actions]
-        law = "fixed" if self.mean_durations else "exponential"
-        return tabulate(queues, changes, rates, queues @ costs, law, allowed)
+        return self._tables(queues, actions, allowed)
 
     def table_observations(self) -> np.ndarray:
         """Return the observation [N, K] of each state of `tables`, in order."""
@@ -248,6 +231,25 @@ class QueueingNetwork(Parameterised):
     @property
     def _layout(self) -> Layout:
         return Layout(self.stations)
+
+    def _tables(self, queues: np.ndarray, actions: Numbers, allowed: Numbers = None) -> Tables:
+        """Each of `actions` is [S], or [N, S] where it depends on the state."""
+        layout = self._layout
+        arrivals, services, routing, costs = (np.asarray(getattr(self, x), float) for x in _NUMBERS)
+        # The events are each class's arrival, then each way for an activity to send its job on.
+        unit = np.eye(len(arrivals) + 1, len(arrivals), dtype=int)
+        onward = np.column_stack([routing, (1 - routing.sum(1)).clip(0)])[layout.served]
+        activities, targets = np.nonzero(onward > 1e-12)
+        changes = np.vstack([unit[:-1], unit[targets] - unit[layout.served[activities]]])
+        moving = layout.rates(services)[activities] * onward[activities, targets]
+        # A lost arrival still ends a step, so that all steps do end.
+        arriving = np.broadcast_to(arrivals, queues.shape)
+        rates = (
+            np.hstack([arriving, layout.busy(queues, action)[:, activities] * moving])
+            for action in actions
+        )
+        law = "fixed" if self.mean_durations else "exponential"
+        return tabulate(queues, changes, rates, queues @ costs, law, allowed)
 
     def _seen(self, queues: jax.Array) -> TimeStep:
         return TimeStep(observation=queues.astype(jnp.float32), action_mask=self._mask(queues, jnp))
@@ -282,10 +284,9 @@ class QueueingNetwork(Parameterised):
 class CrissCross(Parameterised):
     """Station 1 serves class 1 (action 0) or class 3 (action 1), or the other if it has none.
 
-    A served class-1 job goes on to station 2 as class 2. State and observation are the three
-    queue lengths, which start at 0 and have no limit. A step lasts until the next arrival or
-    departure, and costs the number of jobs times that time. The regimes are those of Dai and
-    Gluzman, *Queueing Network Controls via Deep Reinforcement Learning*.
+    It is a `QueueingNetwork` with one choice and no mask, in which a served class-1 job goes on to
+    station 2 as class 2. The observation is the three queue lengths. The regimes are those of Dai
+    and Gluzman, *Queueing Network Controls via Deep Reinforcement Learning*.
 
     Attributes:
         regime: "IL", "BL", "IM", "BM", "IH" or "BH"; it supplies the rates that are not given.
@@ -344,34 +345,35 @@ class CrissCross(Parameterised):
 
     def step(self, key: Key, state: jax.Array, action: jax.Array) -> tuple[jax.Array, TimeStep]:
         """Serve until the next arrival or departure."""
-        for_time, for_event = jax.random.uniform(key, (2,))
-        served = jnp.stack(_in_service(state, action))
-        rates = jnp.concatenate([self.arrival_rates, served * self.service_rates])
-        duration = exponential(for_time, rates.sum())
-        queues = state + jnp.asarray(_CHANGES)[categorical(for_event, rates)]
-        return queues, TimeStep(
-            observation=queues.astype(jnp.float32),
-            reward=-state.sum() * duration,
-            duration=duration,
-        )
+        queues, timestep = self._network.step(key, state, _assignment(state, action))
+        return queues, timestep.replace(action_mask=None, info={})
 
     def tables(self) -> Tables:
         """Return the problem for the exact solver, with the states of `table_observations`."""
         queues = self.table_observations().astype(int)
-        jobs, services = queues.sum(1), np.asarray(self.service_rates)
-        arriving = np.outer(jobs < jobs.max(), self.arrival_rates)
-        rates = (
-            np.hstack([arriving, np.column_stack(_in_service(queues.T, action)) * services])
-            for action in (0, 1)
-        )
-        return tabulate(queues, _CHANGES, rates, jobs, "exponential")
+        return self._network._tables(queues, [_assignment(queues, action) for action in (0, 1)])
 
     def table_observations(self) -> np.ndarray:
         """Return the observation of each state of `tables`, in order."""
-        first, second, third = np.asarray(self.arrival_rates)[[0, 0, 1]] / self.service_rates
-        load = float(max(first + third, second))
-        limit = self.max_tabulated_jobs or default_limit(load, _MOST_DEFAULT_JOBS)
-        return all_queues(3, limit).astype(np.float32)
+        return self._network.table_observations()
+
+    @property
+    def _network(self) -> QueueingNetwork:
+        arrivals = self.arrival_rates[np.array([0, 0, 1])] * np.array([1, 0, 1])
+        rates = {"arrival_rates": arrivals, "service_rates": self.service_rates}
+        return with_parameters(_criss_cross(self.max_tabulated_jobs), rates)
+
+
+@functools.cache
+def _criss_cross(max_tabulated_jobs: int | None) -> QueueingNetwork:
+    """Built once, since checking a network solves a linear program."""
+    return QueueingNetwork(preset="criss_cross_heavy", max_tabulated_jobs=max_tabulated_jobs)
+
+
+def _assignment(queues: Numbers, action: Numbers) -> Numbers:
+    """Return [..., 2] the network's action for a `CrissCross` action, in NumPy or in JAX."""
+    serves_third = (queues[..., 0] == 0) | ((action == 1) & (queues[..., 2] > 0))
+    return serves_third[..., None] * np.array([1, 0])
 
 
 def _preset(name: str) -> dict[str, Numbers]:
@@ -416,10 +418,3 @@ def _stations(given: Any, rates: Numbers) -> Stations:
     if used != list(range(len(rates) if rates.ndim == 2 else len(used))):
         raise ValueError(f"stations are counted from 0 and each needs a class, but {used} have one")
     return tuple(tuple(servers.tolist()) for servers in each)
-
-
-def _in_service(queues: Numbers, action: Numbers) -> tuple[Numbers, Numbers, Numbers]:
-    """Say whether each class is being served; works on NumPy and JAX arrays alike."""
-    first, second, third = queues > 0
-    serve_first = first & ((action == 0) | ~third)
-    return serve_first, second, third & ~serve_first

@@ -150,9 +150,9 @@ def standard_rules(
     return {name: by_index(name, layout, index) for name, index in indices.items()}
 
 
-def default_limit(load: float, most: float = math.inf) -> int:
+def default_limit(load: float) -> int:
     """The busiest station holds n jobs or more for about load ** n of the time."""
-    if load >= 1 or load**most > _NEGLIGIBLE_TAIL:
+    if load >= 1:
         raise ValueError(f"a load of {load:.3g} needs an explicit max_tabulated_jobs")
     return math.ceil(math.log(_NEGLIGIBLE_TAIL, load))
 
