@@ -47,10 +47,16 @@ class VectorGroup:
         # Gymnasium's metadata is shared by all vectors of one class, so ask the instance first.
         listed = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(self._base, "autoreset_mode", listed))
-        self._wrappers = [layer for layer in layers(env) if isinstance(layer, VectorWrapper)]
-        self._has_fillers = mode == AutoresetMode.NEXT_STEP and not self._can_reset_one()
+        wrappers = [layer for layer in layers(env) if isinstance(layer, VectorWrapper)]
+        stateless = VectorWrapper.reset, VectorObservationWrapper.reset
+        self._keeps_state = any(type(wrapper).reset not in stateless for wrapper in wrappers)
+        # Without shared memory, a worker that was reset by hand resets again on its next step.
+        resets_one = self._standard and getattr(self._base, "shared_memory", True)
+        self._has_fillers = mode == AutoresetMode.NEXT_STEP and (
+            self._keeps_state or not resets_one
+        )
         self._last: list[Step] = []
-        for name in (type(wrapper).__name__ for wrapper in self._wrappers):
+        for name in (type(wrapper).__name__ for wrapper in wrappers):
             if name in ("DictInfoToList", "NormalizeObservation"):
                 raise ConfigError(f"remove the {name} vector wrapper: jaxgae does that work itself")
         self._resets_itself = mode == AutoresetMode.SAME_STEP
@@ -106,7 +112,8 @@ class VectorGroup:
             finals = following = self._split(observations)
             done, next_infos = np.logical_or(terminated, truncated), infos
             if done.any() and not (self._resets_itself or self._has_fillers):
-                observations, next_infos = env.reset(options={"reset_mask": done.copy()})
+                options = _LastingOptions if self._keeps_state else dict
+                observations, next_infos = env.reset(options=options(reset_mask=done.copy()))
                 following = self._split(observations)
 
         before, methods, steps = self._last, self._method_masks(), []
@@ -155,20 +162,11 @@ class VectorGroup:
         if not self._borrowed:
             self._env.close()
 
-    def _can_reset_one(self) -> bool:
-        # Without shared memory, a worker that was reset by hand resets again on its next step.
-        if not self._standard or not getattr(self._base, "shared_memory", True):
-            return False
-        stateless = VectorWrapper.reset, VectorObservationWrapper.reset
-        return all(type(wrapper).reset in stateless for wrapper in self._wrappers)
-
     @contextlib.contextmanager
     def _calling(self, when: str) -> Iterator[None]:
         """Around a call of the vector: mend what it would lose, and say when it failed."""
         batch = partial(_add_info, self._base._add_info, self._float_keys)
-        stand_ins = [StandIn(self._base, "_add_info", batch)]
-        for inner in (wrapper.env for wrapper in self._wrappers):
-            stand_ins.append(StandIn(inner, "reset", partial(_reset, inner.reset)))
+        stand_in = StandIn(self._base, "_add_info", batch)
         try:
             yield
         except Misreport as error:
@@ -176,8 +174,7 @@ class VectorGroup:
         except Exception as error:
             raise TrainingError(f"the vector environment {when} raised {error!r}") from error
         finally:
-            for stand_in in stand_ins:
-                stand_in.close()
+            stand_in.close()
 
     def _find_mask_method(self) -> Callable[[], Mask] | None:
         """The outermost `action_masks` counts."""
@@ -201,9 +198,11 @@ class VectorGroup:
         return self._base.get_attr(name)[0] if has_it else default
 
 
-def _reset(reset: Callable, *arguments: Any, **keywords: Any) -> tuple:
-    """A vector takes `reset_mask` out of the options, before its wrappers have looked for it."""
-    return reset(*arguments, **{name: copy.copy(x) for name, x in keywords.items()})
+class _LastingOptions(dict):
+    """A vector pops `reset_mask` from its options, before its wrappers have looked for it."""
+
+    def pop(self, key: Any, default: Any = None) -> Any:
+        return self.get(key, default)
 
 
 def _add_info(add: Callable, float_keys: set, infos: dict, info: dict, index: int) -> dict:
