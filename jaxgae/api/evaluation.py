@@ -150,12 +150,6 @@ def evaluate_all(
     scores = [without_unheard(each, measures, heard) for each in scores]
     for doubt in doubts_of(evaluators):
         warnings.warn(doubt, stacklevel=3)
-    if config.eval.warmup_steps and any(own.terminates for own in scores):
-        warnings.warn(
-            "episodes terminate here, so their returns lack what the first eval.warmup_steps "
-            "earned: that setting is for tasks that never end",
-            stacklevel=3,
-        )
     return scores, constraints_of(config)
 
 

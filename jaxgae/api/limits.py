@@ -7,10 +7,13 @@ import jax
 from gymnasium import Space
 from gymnasium.spaces import Box
 
+from jaxgae.api.survey import Survey
 from jaxgae.config import Config
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.spec import Spec
+from jaxgae.envs.driver import Driver
+from jaxgae.evaluation.tally import WARMUP_ADVICE
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from jaxgae.training import resources
@@ -57,13 +60,18 @@ def check_actions(
         )
 
 
-def check_warmup(config: Config, spec: Spec) -> None:
-    warmup, limit = config.eval.warmup_steps, spec.max_episode_steps
-    if limit and warmup >= limit and config.eval.episodes != 0:
+def check_warmup(config: Config, driver: Driver) -> None:
+    """Foresee what the evaluation would refuse, since that comes after training."""
+    warmup, limit = config.eval.warmup_steps, driver.spec.max_episode_steps
+    if not warmup or config.eval.episodes == 0:
+        return
+    if limit and warmup >= limit:
         raise ConfigError(
             f"every episode ends within eval.warmup_steps, which is for tasks that never end: it "
             f"is {warmup:,}, and the time limit {limit:,}"
         )
+    if (found := Survey(config, driver)(driver.parameters)) and found.terminates:
+        raise ConfigError(f"episodes terminate here, so their returns would lack {WARMUP_ADVICE}")
 
 
 def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) -> None:

@@ -91,9 +91,10 @@ def opened(
     with contextlib.closing(make_shared_driver(first.env, parts.env, most_envs(first))) as driver:
         if stored is None:
             check_spaces(driver.spec)
-            check_warmup(first, driver.spec)
         plan = make_plan(configs, parts, driver, stored)
         check_memory(plan.configs[0], len(configs), plan.algorithm.agent)
+        if stored is None:
+            check_warmup(plan.configs[0], driver)
         yield plan
 
 

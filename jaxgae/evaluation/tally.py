@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxgae.core.errors import ConfigError
+from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.types import PyTree
 from jaxgae.evaluation.scores import Ratio, half_width, standard_error
 from jaxgae.learners.metrics import Measures
@@ -23,6 +23,11 @@ _FINAL_NOISE = 2.5
 # A backlog that grows steadily doubles with the time, and one that only wanders grows by 1.4.
 _GROWTH = 1.7
 REWARD = "reward_rate"
+WARMUP_ADVICE = "eval.warmup_steps, which is for tasks that never end: set it to 0"
+
+
+class WarmupError(ConfigError, TrainingError):
+    """The setting is at fault, but a run that meets this in evaluation keeps its policy."""
 
 
 class Tally:
@@ -71,14 +76,14 @@ class Tally:
         rows = np.array(amounts, float)[..., :episodes]
         early = min(self._warmup - self._discarded, rows.shape[1])
         if rows[-1, :early].any():
-            raise ConfigError(
-                "an episode ended within eval.warmup_steps, which is for tasks that never end"
-            )
+            raise WarmupError(f"an episode ended within {WARMUP_ADVICE}")
         rows[:, :early], self._discarded = 0, self._discarded + early
         _, steps, *_, ended = self.totals[:, None] + rows.cumsum(1) - rows
         counted = (ended == 0) & (steps < self._length)
         counted[:early] = False
         rows = np.where(counted, rows, 0)
+        if self._warmup and rows[3].any():
+            raise WarmupError(f"an episode terminated, so its return would lack {WARMUP_ADVICE}")
         self.totals += rows.sum(1)
         self.earned, self._played = self.totals[0].copy(), self._played + len(counted)
         self._last_moved = np.maximum(self._last_moved, ((rows[2] > 0) * (steps + 1)).max(0))

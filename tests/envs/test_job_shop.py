@@ -268,7 +268,7 @@ def test_the_command_compares_standard_rules_on_a_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_warm_up_that_takes_a_part_of_the_makespan_is_warned_of():
+def test_a_warm_up_that_takes_a_part_of_the_makespan_is_refused():
     shop = JobShop(machines=MACHINES, times=TIMES)
-    with pytest.warns(UserWarning, match="returns lack what the first eval.warmup_steps"):
+    with pytest.raises(jaxgae.ConfigError, match=r"its return would lack eval\.warmup_steps"):
         jaxgae.evaluate(shop.rules()["spt"], {"eval": {"episodes": 1, "warmup_steps": 2}}, env=shop)
