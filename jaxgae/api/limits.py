@@ -1,4 +1,4 @@
-"""Refusing at once a run that is past a limit, or cannot fit in memory. See docs/limits.md."""
+"""Refusing at once a run that is past a limit, cannot fit in memory, or could not be scored."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from jaxgae.api.survey import Survey
 from jaxgae.config import Config
 from jaxgae.core import masks, spaces
-from jaxgae.core.errors import ConfigError
+from jaxgae.core.errors import ConfigError, is_slip
 from jaxgae.core.spec import Spec
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.tally import WARMUP_ADVICE
@@ -72,6 +72,19 @@ def check_warmup(config: Config, driver: Driver) -> None:
         )
     if (found := Survey(config, driver)(driver.parameters)) and found.terminates:
         raise ConfigError(f"episodes terminate here, so their returns would lack {WARMUP_ADVICE}")
+
+
+def check_limited_keys(config: Config, driver: Driver, survey: Survey) -> None:
+    """A simulator's key may come seldom, so its absence is suspect only beside a near twin."""
+    if driver.compiled or not config.constraints:
+        return
+    given = driver.info_keys([*config.constraints], lambda: survey(driver.parameters))
+    for key, other in itertools.product(sorted(config.constraints.keys() - given), sorted(given)):
+        if is_slip(key, other) and not {key, other} <= config.env.report.keys():
+            raise ConfigError(
+                f"constraints names {key!r}, but in random play the environment's info had only "
+                f"{other!r}: correct it, or if these are two figures, name both in env.report"
+            )
 
 
 def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) -> None:

@@ -16,7 +16,7 @@ from jaxgae.api.defaults import (
     with_sizes_and_rates,
 )
 from jaxgae.api.environments import make_driver, make_shared_driver
-from jaxgae.api.limits import check_memory, check_spaces, check_warmup
+from jaxgae.api.limits import check_limited_keys, check_memory, check_spaces, check_warmup
 from jaxgae.api.parts import Parts
 from jaxgae.api.survey import Findings, Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
@@ -111,6 +111,8 @@ def make_plan(
         spaces.check_resolution(driver.spec.action_space)
         configs = [with_info_kinds(config, driver.spec) for config in configs]
     survey = Survey(configs[0], driver)
+    if stored is None:
+        check_limited_keys(configs[0], driver, survey)
     configs = [
         with_measured_settings(config, parts, driver.spec, functools.partial(survey, values))
         for config, values in zip(configs, parameters, strict=True)

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import importlib
+import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
@@ -32,6 +33,23 @@ def nearest(word: str, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     match = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" (did you mean {by_lower_case[match[0]]}?)" if match else ""
+
+
+def is_slip(first: str, second: str) -> bool:
+    """Whether two names differ only in case and separators, by a letter left out, or by a swap.
+
+    Another letter or digit makes another name, as in "cost" and "lost", or "late_1" and "late_2".
+    """
+    short, long = sorted((first.lower(), second.lower()), key=len)
+    if re.sub(r"[-_ ]", "", short) == re.sub(r"[-_ ]", "", long):
+        return True
+    for at, letter in enumerate(long):
+        before, following, after = long[:at], long[at + 1 : at + 2], long[at + 2 :]
+        if letter.isalpha() and short == before + following + after:
+            return True
+        if (letter + following).isalpha() and short == before + following + letter + after:
+            return True
+    return False
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -167,6 +167,10 @@ class Driver(abc.ABC):
         """Fill `TimeStep.info` from now on."""
         return None
 
+    def info_keys(self, wanted: Sequence[str], play: Callable[[], object]) -> set[str]:
+        """Return the keys of the numbers in `info`. If they may vary, those seen during `play`."""
+        return set(self.spec.info)
+
     def check_readings(self, suspects: Sequence[str] = ()) -> None:
         """Refuse observations whose differences so far were lost in float32.
 

@@ -110,6 +110,7 @@ class SimulatorDriver(Driver):
         self._step_counts: dict[Group, np.ndarray] = defaultdict(lambda: np.zeros(num_envs, int))
         self._info_shapes: Shapes = {}
         self._kept = Kept()
+        self._heard: set[str] | None = None
         # By leaf, the least and the greatest exact readings of those that float32 rounds.
         self._readings: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         try:
@@ -137,6 +138,14 @@ class SimulatorDriver(Driver):
         self.spec = dataclasses.replace(self.spec, info=tuple(self._info_shapes))
         for group in self._groups:
             group.keep_info(self._kept, self.spec.info)
+
+    def info_keys(self, wanted: Sequence[str], play: Callable[[], object]) -> set[str]:
+        self._group.keep_info(self._kept.including(wanted).including(()), self.spec.info)
+        self._heard = heard = set()
+        play()
+        self._heard = None
+        self._group.keep_info(self._kept, self.spec.info)
+        return set().union(*self.sharing.told(sorted(heard)))
 
     def use(self, index: int) -> None:
         """Direct `reset` and `step` to one seed's group."""
@@ -271,6 +280,8 @@ class SimulatorDriver(Driver):
 
     def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
         columns: Any = Step._make(zip(*steps, strict=True))
+        if self._heard is not None:
+            self._heard.update(*filter(None, columns.info))
         timestep = TimeStep(
             observation=self._stack(columns.observation),
             reward=np.array(columns.reward, np.float32),
