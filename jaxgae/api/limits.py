@@ -88,7 +88,10 @@ def check_limited_keys(config: Config, driver: Driver, survey: Survey) -> None:
 
 
 def check_memory(config: Config, copies: int = 1, agent: Agent | None = None) -> None:
-    """Judge by a lower bound. `copies` is the number of configs that train side by side."""
+    """Judge by a lower bound, since the compiler's figure comes late, and never for a simulator.
+
+    `copies` is the number of configs that train side by side.
+    """
     seeds = copies * config.num_seeds
     check_limit(seeds, MOST_SEEDS, "seeds in one program", "lower num_seeds")
     members, observation, inputs = 1, 0, 1
