@@ -22,9 +22,10 @@ from jaxgae.api.survey import Findings, Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
 from jaxgae.core import spaces
+from jaxgae.core.records import named_leaves
 from jaxgae.core.types import EnvParameters, MeasureKind
 from jaxgae.envs.driver import Driver
-from jaxgae.envs.parameters import named_leaves, numeric_parameters, traceable
+from jaxgae.envs.parameters import numeric_parameters, traceable
 from jaxgae.estimators.decay import rate_of
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.collector import Collector, PolicyActor

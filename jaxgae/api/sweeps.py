@@ -31,10 +31,11 @@ from jaxgae.config import Config, ConfigSource
 from jaxgae.config.fields import DISCOUNT_KEYS
 from jaxgae.config.sources import dotted
 from jaxgae.core.errors import ConfigError, require
+from jaxgae.core.files import as_json
 from jaxgae.core.types import EnvSource
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import mean_and_half_width
-from jaxgae.evaluation.verdicts import usual_measure
+from jaxgae.evaluation.verdicts import MEASURES, usual_measure
 from jaxgae.learners.learner import LearnerFactory
 from jaxgae.learners.optimizer import OptimizerFactory
 from jaxgae.learners.ppo.loss import Loss
@@ -43,7 +44,7 @@ from jaxgae.learners.trajectory import Transform
 from jaxgae.models.modules import Module
 from jaxgae.policies.policy import Policy
 from jaxgae.reports import plots, tables
-from jaxgae.storage.folder import RunFolder, as_json, write_json
+from jaxgae.storage.folder import RunFolder, write_json
 from jaxgae.training import machines
 from jaxgae.training.results import Report, Result
 
@@ -117,7 +118,7 @@ def sweep(
     >>> jaxgae.sweep(config, {"learner.learning_rate": [0, 1e-3]}).table[0]["settings"]
     {'learner.learning_rate': 0.001}
     """
-    if rank_by not in (None, "return", "reward_rate"):
+    if rank_by not in (None, *MEASURES):
         raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
     configs = [Config.load({} if config is None else config, settings) for settings in combinations]

@@ -12,10 +12,11 @@ from jaxgae.api.run_config import stored_config
 from jaxgae.api.trust import check_trusted
 from jaxgae.config import Config
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.files import as_json
 from jaxgae.models.modules import Module
 from jaxgae.policies.policy import Policy
 from jaxgae.storage.checkpoints import Step, chosen
-from jaxgae.storage.folder import RunFolder, as_json
+from jaxgae.storage.folder import RunFolder
 
 # These say how a policy is scored, or how fast, and not on what.
 _OF_NO_ACCOUNT = {"num_envs", "workers", "report"}

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgae.core.types import Flags, Key, Numbers, PyTree, Tree
 
@@ -68,12 +70,21 @@ def is_used_by(function: Callable[[Numbers], PyTree], argument: Numbers) -> bool
     return any(used is traced.jaxpr.invars[0] for step in traced.eqns for used in step.invars)
 
 
-def shapes_of(tree: PyTree) -> dict[str, tuple[int, ...]]:
-    """Name each leaf by its dotted path."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): getattr(leaf, "shape", ())
+def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+    """List each leaf with its dotted path."""
+    return [
+        (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    ]
+
+
+def shapes_of(tree: PyTree) -> dict[str, tuple[int, ...]]:
+    return {name: getattr(leaf, "shape", ()) for name, leaf in named_leaves(tree)}
+
+
+def are_equal(first: PyTree, second: PyTree) -> bool:
+    """Whether two trees of one structure hold the same numbers. NaN equals NaN."""
+    return jax.tree.all(jax.tree.map(partial(np.array_equal, equal_nan=True), first, second))
 
 
 def misfit(found: PyTree, wanted: PyTree) -> str | None:

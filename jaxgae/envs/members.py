@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 from gymnasium import Space
@@ -16,7 +15,7 @@ from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvSource, EnvState, Key, Mask, Numbers, Observation
-from jaxgae.envs.protocol import Env, is_by_member
+from jaxgae.envs.protocol import Env, Wrapper, is_by_member
 
 
 def roster_of(env: EnvSource, spec: Spec) -> Roster | None:
@@ -48,12 +47,8 @@ def stacker(env: EnvSource) -> Callable[[EnvSource], Env]:
 
 
 @dataclasses.dataclass(frozen=True)
-class ByMember:
-    env: EnvSource
+class ByMember(Wrapper):
     roster: Roster
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "env"), name)
 
     @property
     def observation_space(self) -> Space:

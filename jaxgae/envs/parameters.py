@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxgae.core.records import is_traced
+from jaxgae.core.records import is_traced, named_leaves
 from jaxgae.core.types import EnvParameters, Numbers, PyTree
 
 Value = TypeVar("Value")
@@ -165,10 +165,3 @@ def traceable(parameters: EnvParameters, trial: Callable[[EnvParameters], Value]
     return trial(
         {name: x for name, x in parameters.items() if len(parameters) > 1 and passes(name)}
     )
-
-
-def named_leaves(env: PyTree) -> list[tuple[str, object]]:
-    return [
-        (jax.tree_util.keystr(path, simple=True, separator="."), leaf)
-        for path, leaf in jax.tree.leaves_with_path(env)
-    ]

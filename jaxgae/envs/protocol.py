@@ -1,8 +1,9 @@
 """What a JAX environment must provide and what it may, and saying what an object lacks."""
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 from gymnasium import Space
@@ -61,6 +62,16 @@ class Env(Protocol):
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         """Return the next state, and the reward, duration and observation of the step."""
         ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapper:
+    """Has whatever `env` has, unless a subclass says otherwise."""
+
+    env: EnvSource
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "env"), name)
 
 
 class Declared(NamedTuple):

@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from gymnasium import Space, spaces
 
 from jaxgae.core import masks
@@ -17,7 +15,7 @@ from jaxgae.core.records import Record
 from jaxgae.core.timestep import DEFAULT_DURATION_KEY, HELD, TimeStep, sounds_like_time
 from jaxgae.core.types import Action, EnvState, Key, MeasureKind, Numbers
 from jaxgae.envs.parameters import Parameterised, is_count, static
-from jaxgae.envs.protocol import Env, declared, render
+from jaxgae.envs.protocol import Env, Wrapper, declared, render
 from jaxgae.envs.validation import info_arrays, with_checked_payments
 from jaxgae.envs.variates import categorical
 
@@ -31,27 +29,14 @@ class LimitedState(Record):
     steps: jax.Array
 
 
-class TimeLimit(struct.PyTreeNode):
+@dataclasses.dataclass(frozen=True)
+class TimeLimit(Wrapper):
     """Truncates the episodes of `env` after `steps` steps."""
 
-    env: Env
     steps: int
 
-    @property
-    def observation_space(self) -> gymnasium.Space:
-        return self.env.observation_space
-
-    @property
-    def action_space(self) -> gymnasium.Space:
-        return self.env.action_space
-
-    @property
-    def reward_at(self) -> str:
-        return declared(self.env).reward_at
-
-    @property
-    def num_members(self) -> int | None:
-        return declared(self.env).num_members
+    # None is left for another wrapper to enforce.
+    max_episode_steps: ClassVar[None] = None
 
     def reset(self, key: Key) -> tuple[LimitedState, TimeStep]:
         inner, timestep = self.env.reset(key)
@@ -75,15 +60,11 @@ def with_time_limit(env: Env, steps: int | None = None) -> Env:
 
 
 @dataclasses.dataclass(frozen=True)
-class Timed:
+class Timed(Wrapper):
     """Steps that give no duration get a `fixed` one, or that under a `key` of their `info`."""
 
-    env: Env
     fixed: float | None = None
     key: str | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "env"), name)
 
     def step(self, key: Key, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         match result := self.env.step(key, state, action):

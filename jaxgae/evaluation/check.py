@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.records import are_equal
 from jaxgae.core.types import Numbers
 from jaxgae.envs.driver import Driver
 from jaxgae.learners.algorithm import Algorithm
@@ -69,11 +69,7 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
         algorithm.starts[0].hyperparameters,
         _real(rows, rows.timestep.duration).mean(),
     )
-    if not jax.tree.all(
-        jax.tree.map(
-            functools.partial(np.array_equal, equal_nan=True), rows.timestep, again.timestep
-        )
-    ):
+    if not are_equal(rows.timestep, again.timestep):
         findings.warnings.append(
             "the same seed gave different steps, so runs will not repeat: call "
             "super().reset(seed=seed) and draw all random numbers from self.np_random"

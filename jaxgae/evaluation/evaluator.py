@@ -14,6 +14,7 @@ from PIL import Image
 
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.files import replacing
 from jaxgae.core.keys import KeyBits
 from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, PyTree
@@ -25,7 +26,6 @@ from jaxgae.learners.faults import describe_stray, first_fault, first_stray, rai
 from jaxgae.learners.metrics import Measure, Measures, describe_unreported
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Weights
-from jaxgae.storage.folder import replacing
 
 # Steps between two looks at whether the episodes are over. A simulator's spare ones are dear.
 _JAX_BLOCK, _SIMULATOR_BLOCK = 100, 10

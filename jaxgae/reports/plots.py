@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.files import replacing
 from jaxgae.evaluation.scores import mean_and_half_width
-from jaxgae.storage.folder import Row, replacing
+from jaxgae.storage.folder import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

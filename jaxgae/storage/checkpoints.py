@@ -130,8 +130,7 @@ class Checkpoint:
 
     def policy(self, seed_index: int, network: Module = None, model: Module = None) -> Policy:
         self.check_parts(network, model)
-        if not 0 <= seed_index < (count := self.description["num_seeds"]):
-            raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
+        _check_seed_index(seed_index, self.description["num_seeds"])
         agent = serialization.agent_of(self.description, network, model)
         arrays = {name: array[seed_index] for name, array in self.arrays.items()}
         return Policy(agent, serialization.weights_of(agent, arrays, _MISFIT, self.join))
@@ -150,10 +149,14 @@ def chosen(folder: RunFolder, step: Step, seed_index: int = 0) -> Checkpoint:
     if step != "best":
         raise ConfigError(f'step must be a whole number or "best", not {step!r}')
     config = folder.read_config()
-    if not 0 <= seed_index < (count := config["num_seeds"]):
-        raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")
+    _check_seed_index(seed_index, config["num_seeds"])
     # The log is written first, so its last row may be waiting for its checkpoint.
     newest = max((int(path.name) for path in store.checkpoints(folder)), default=0)
     if not (row := best_rows(folder.read_metrics(newest)).get(config["seed"] + seed_index)):
         raise ConfigError(f"{folder.path} {NO_BEST}")
     return at(folder, row["step"])
+
+
+def _check_seed_index(seed_index: int, count: int) -> None:
+    if not 0 <= seed_index < count:
+        raise ConfigError(f"seed_index is {seed_index}, but the run has {count} seed(s)")

@@ -13,7 +13,6 @@ import filelock
 
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.files import PARTIAL, as_json, local, remove, replacing
-from jaxgae.core.files import flush_to_disk as flush_to_disk
 
 Row = dict[str, Any]
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxgae.storage.folder import flush_to_disk
+from jaxgae.core.files import flush_to_disk
 
 Arrays = dict[str, np.ndarray]
 

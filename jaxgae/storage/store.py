@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxgae.core.errors import ConfigError
-from jaxgae.storage.folder import RunFolder, as_json
+from jaxgae.core.files import as_json
+from jaxgae.storage.folder import RunFolder
 
 FORMAT_VERSION = 2
 # Format 1 has no checksum of its files, so there the kind of error is the proof.

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.files import flush_to_disk
 from jaxgae.learners.state import Start, State
 from jaxgae.models.agent import Agent
 from jaxgae.reports import plots
 from jaxgae.reports.logs import Tracker
 from jaxgae.storage import checkpoints, store
-from jaxgae.storage.folder import Row, RunFolder, flush_to_disk, write_json
+from jaxgae.storage.folder import Row, RunFolder, write_json
 from jaxgae.training.results import Best
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 import gymnasium
 import jax
-import numpy as np
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
@@ -24,6 +23,7 @@ from jaxgae.adapters.simulators.wrappers import Contents, Limited, layers, with_
 from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.padding import Limits
+from jaxgae.core.records import are_equal
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import EnvSource
 from jaxgae.envs.driver import Sharing
@@ -177,7 +177,7 @@ def _differs_from_copies(env: gymnasium.Env, make: Factory, alone: Alone) -> boo
         given, played, unplayed = map(held, (env, spare, fresh))
         known = (key for key in given if hasattr(layers(fresh)[-1], key))
         changed = (played.get(key) == unplayed.get(key) != given[key] for key in known)
-        return any(changed) or (_same(first, again) and not _same(first, other))
+        return any(changed) or (are_equal(first, again) and not are_equal(first, other))
     return False
 
 
@@ -196,7 +196,7 @@ def _repeats_draws(env: gymnasium.Env, make: Factory, alone: Alone, apart: bool)
             pairs = [(a, b) for a, b in both if apart or a is not b]
             if twins := [b for a, b in pairs if pickle.dumps(a) == pickle.dumps(b)]:
                 first, states = _play(alone(spare)), pickle.dumps(twins)
-                return not _same(first, _play(alone(spare))) and pickle.dumps(twins) != states
+                return not are_equal(first, _play(alone(spare))) and pickle.dumps(twins) != states
     return False
 
 
@@ -209,9 +209,3 @@ def _play(group: Group) -> list[TimeStep]:
             action = masks.first_allowed(spec.action_space, seen[-1].action_mask, shape)
             seen += driver.receive(driver.send(None, action, None))[1:]
     return seen
-
-
-def _same(first: list[TimeStep], second: list[TimeStep]) -> bool:
-    return jax.tree.all(
-        jax.tree.map(functools.partial(np.array_equal, equal_nan=True), first, second)
-    )

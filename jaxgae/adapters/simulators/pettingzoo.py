@@ -24,7 +24,7 @@ from jaxgae.adapters.simulators.wrappers import attribute, padded
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.padding import Limits, is_ragged, padded_space
-from jaxgae.core.roster import Roster
+from jaxgae.core.roster import Roster, blank
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import DEFAULT_DURATION_KEY
 from jaxgae.core.types import Action, EnvSource, Mask, Numbers
@@ -78,7 +78,7 @@ class ParallelTeam(gymnasium.Env):
         self.roster = Roster.of(self.names, seen, taken).with_roles(attribute(env, "member_roles"))
         self.observation_space = self.roster.observation_space
         self.action_space = self.roster.action_space
-        self._blanks = [spaces.map_leaves(_blank, space) for space in seen]
+        self._blanks = [blank(space) for space in seen]
         self._latest: dict[Any, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Roll, dict]:
@@ -275,10 +275,6 @@ class TeamGroup(LocalGroup):
             found = dict(zip(roll.names, found, strict=True))
         pairs = zip(roll.names, given, strict=True)
         return [found.get(name) if mask is None else mask for name, mask in pairs]
-
-
-def _blank(leaf: spaces.Leaf) -> np.ndarray:
-    return np.array(np.clip(0, *spaces.bounds(leaf)), leaf.dtype)
 
 
 def _by_name(method: Callable[..., Mask] | None, env: EnvSource) -> Callable[[], Mask] | None:
