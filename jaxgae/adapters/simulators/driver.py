@@ -141,7 +141,7 @@ class SimulatorDriver(Driver):
 
     def info_keys(self, wanted: Sequence[str], play: Callable[[], object]) -> set[str]:
         self._group.keep_info(self._kept.including(wanted).including(()), self.spec.info)
-        self._heard = heard = set()
+        self._heard = heard = set[str]()
         play()
         self._heard = None
         self._group.keep_info(self._kept, self.spec.info)
