@@ -62,6 +62,12 @@ def tuned():
 
 
 @pytest.fixture
+def unplotted(monkeypatch):
+    """Drawing a run's curves takes longer than a short run does."""
+    monkeypatch.setattr("jaxgae.reports.plots.plot_curves", lambda rows, path: None)
+
+
+@pytest.fixture
 def fresh_programs():
     """For a test that patches jaxgae's traced code, which a kept program would not notice."""
     programs.forget()

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from gymnasium import spaces
 
 import jaxgae
@@ -35,6 +36,41 @@ def settings(*overrides):
         "eval": {"episodes": 16, "max_steps": 100},
     }
     return jaxgae.Config.load(small, *overrides)
+
+
+# Without these, training compiles in about half the time.
+BARE = {
+    "time": {"center_rewards": False},
+    "learner": {
+        "epochs": 1,
+        "minibatches": 1,
+        "restarts": False,
+        "scale_rewards": False,
+        "normalize_advantages": False,
+        "normalize_observations": False,
+    },
+    "network": {"hidden": [], "compress": False},
+}
+
+
+def bare(*overrides):
+    """Settings for a test whose subject is not what is learned."""
+    return settings(BARE, *overrides)
+
+
+@struct.dataclass
+class Wage:
+    """Every step is the same. Both numbers are parameters, so one program serves all."""
+
+    pay: float = 1.0
+    lasts: float = 1.0
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, key):
+        return (), TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        return (), TimeStep(observation=0, reward=self.pay, duration=self.lasts)
 
 
 @dataclasses.dataclass

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import struct
 from gymnasium.spaces import Box, Discrete
 
 import jaxgae
@@ -21,6 +20,10 @@ from experiments.panel.scores import share_of_optimum
 from experiments.panel.units import InUnits
 from jaxgae import TimeStep, envs
 from jaxgae.api.run_config import with_earlier_defaults
+from tests.policies.making import randomized
+from tests.toys import BARE
+
+pytestmark = pytest.mark.usefixtures("unplotted")
 
 
 def short(steps, *overrides):
@@ -28,38 +31,42 @@ def short(steps, *overrides):
     return jaxgae.Config.load({"total_steps": steps}, *brief, *overrides)
 
 
-@dataclasses.dataclass(frozen=True)
-class Harvest:
-    """Sell now for 1, or wait through 3 long steps and sell for 1.2. Either ends the episode."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
+class Table:
+    """The tables [state, action] are parameters, so one program serves every such task."""
 
+    following: np.ndarray
+    reward: np.ndarray
+    duration: np.ndarray
+    chance_to_end: np.ndarray
     observation_space, action_space = Discrete(4), Discrete(2)
 
     def reset(self, key):
         return jnp.int32(0), TimeStep(observation=0)
 
     def step(self, key, state, action):
-        sells = (action == 0) | (state == 3)
-        reward = jnp.where(state == 3, 1.2, 1.0) * sells
-        following = jnp.minimum(state + 1, 3)
-        duration = jnp.where(sells, 1.0, 1000.0)
-        return following, TimeStep(
-            observation=following, reward=reward, duration=duration, terminated=sells
-        )
+        entries = (jnp.asarray(x)[state, action] for x in jax.tree.leaves(self))
+        following, reward, duration, chance = entries
+        state, ends = following.astype(int), jax.random.uniform(key) < chance
+        return state, TimeStep(observation=state, reward=reward, duration=duration, terminated=ends)
 
 
-@struct.dataclass
-class Mortal:
-    """Pays `pay` at the start of each step of length 2, and terminates with a chance of 1 in 10."""
+def table(reward, duration, following=0, chance_to_end=0):
+    return Table(*(np.full((4, 2), x, "f") for x in (following, reward, duration, chance_to_end)))
 
-    pay: float
-    observation_space = action_space = Discrete(1)
 
-    def reset(self, key):
-        return (), TimeStep(observation=0)
+# Sell now for 1, or wait through 3 long steps and sell for 1.2. Either ends the episode.
+HARVEST = table(
+    reward=[[1, 0], [1, 0], [1, 0], [1.2, 1.2]],
+    duration=[[1, 1000], [1, 1000], [1, 1000], [1, 1]],
+    following=[[1], [2], [3], [3]],
+    chance_to_end=[[1, 0], [1, 0], [1, 0], [1, 1]],
+)
 
-    def step(self, key, state, action):
-        ends = jax.random.uniform(key) < 0.1
-        return (), TimeStep(observation=0, reward=self.pay, duration=2.0, terminated=ends)
+
+def mortal(pay, duration=2):
+    return table(pay, duration, chance_to_end=0.1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,17 +88,22 @@ class Rescaled(InUnits):
 
 
 jax.tree_util.register_dataclass(Rescaled, data_fields=["time", "money"], meta_fields=["env"])
+# Neither has a unit.
+SMALL = "network.hidden=[]", "learner.restarts=false"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "overrides"),
     [
-        (envs.Admission(), []),
-        (envs.Replacement(), ["time.half_life={time}e4"]),
-        (envs.JobSelection(), ["time.objective=average", "network.previous=[reward, duration]"]),
-        (envs.JobCrew(), ["algorithm=mappo"]),
-        (Harvest(), ["algorithm=a2c"]),
+        (envs.JobSelection(), []),
+        (envs.JobSelection(), ["time.half_life={time}e4"]),
+        (
+            envs.Admission(),
+            [*SMALL, "time.objective=average", "network.previous=[reward, duration]"],
+        ),
+        (envs.JobCrew(), [*SMALL, "algorithm=mappo", "network.attention_size=4"]),
+        (HARVEST, [*SMALL, "algorithm=a2c", "env.reward_at=end"]),
     ],
     ids=["plain", "half_life", "previous", "own clocks", "terminating"],
 )
@@ -116,24 +128,21 @@ def test_a_task_that_never_ends_gets_the_best_rate(time):
 
 @pytest.mark.slow
 def test_a_task_that_ends_gets_the_best_return_however_long_it_takes():
-    result = jaxgae.train(short(65_536, "eval.episodes=4"), env=Harvest())
+    result = jaxgae.train(short(65_536, "eval.episodes=4"), env=HARVEST)
     assert result.summary["eval"]["return"] == [pytest.approx(1.2)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pay", [3.0, -3.0])
 def test_centring_leaves_the_value_of_a_task_that_terminates(pay):
-    policy = jaxgae.train(short(65_536, "time.gamma=0.95"), env=Mortal(pay)).policy()
+    policy = jaxgae.train(short(65_536, "time.gamma=0.95"), env=mortal(pay)).policy()
     assert policy.value(0) == pytest.approx(pay / (1 - 0.9 * 0.95**2), rel=0.03)
 
 
 @pytest.mark.slow
 def test_a_constant_reward_leaves_the_policy_free_to_explore():
-    class Desert(Fuse):
-        def step(self, key, state, action):
-            return action, TimeStep(observation=action, reward=-0.3, duration=0.7)
-
-    policy = jaxgae.train(short(16_384), env=Desert()).policy()
+    desert = table(reward=-0.3, duration=0.7, following=[0, 1])
+    policy = jaxgae.train(short(16_384), env=desert).policy()
     np.testing.assert_allclose(policy.probabilities([0, 1]), 0.5, atol=0.01)
 
 
@@ -151,9 +160,9 @@ FUSES = "env.num_envs=16", "learner.rollout_steps=256", "learner.epochs=2", "net
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("restarts", [True, False])
-def test_environments_are_taken_out_of_a_state_that_they_would_never_leave(restarts):
-    result = jaxgae.train(short(2**20, *FUSES, f"learner.restarts={restarts}"), env=Fuse())
+@pytest.mark.parametrize(("restarts", "steps"), [(True, 2**20), (False, 2**16)])
+def test_environments_are_taken_out_of_a_state_that_they_would_never_leave(restarts, steps):
+    result = jaxgae.train(short(steps, *FUSES, f"learner.restarts={restarts}"), env=Fuse())
     assert result.metrics[-1]["reward_rate"] == pytest.approx(float(restarts), abs=0.1)
     assert not any(row["episodes"] for row in result.metrics)
 
@@ -209,15 +218,17 @@ def test_a_simulator_that_allows_few_copies_gets_as_many_as_it_allows(tmp_path):
         made.append(Backlog(limit=5))
         return made[-1]
 
+    config = short(512, BARE, "time.gamma=0.9", "time.lam=0.9", "learner.entropy_weight=0")
     with pytest.warns(UserWarning, match="no licence is free"):
-        assert chosen(tmp_path / "three", env=licensed)["env"]["num_envs"] == 3
+        assert chosen(tmp_path / "three", config, env=licensed)["env"]["num_envs"] == 3
     made.clear()
     with pytest.raises(jaxgae.ConfigError, match=r"no licence.*lower env\.num_envs"):
-        jaxgae.train(short(512, "num_seeds=2", "env.num_envs=2"), env=licensed)
+        jaxgae.train(jaxgae.Config.load(config, "num_seeds=2", "env.num_envs=3"), env=licensed)
     locked = Backlog(limit=5)
     locked.lock = threading.Lock()
     with pytest.warns(UserWarning, match="cannot copy"):
-        assert chosen(tmp_path / "one", env=locked)["env"]["num_envs"] == 1
+        stored = chosen(tmp_path / "one", short(512, "learner.rollout_steps=256"), env=locked)
+    assert stored["env"]["num_envs"] == 1
 
 
 @pytest.mark.slow
@@ -235,23 +246,14 @@ def test_a_short_run_on_a_slow_simulator_spends_few_steps_on_the_survey():
 
 @pytest.mark.slow
 def test_a_run_records_what_was_chosen_and_resumes_with_it(tmp_path):
-    first = chosen(tmp_path, env=Mortal(1.0))
+    first = chosen(tmp_path, env=mortal(1))
     assert first["time"]["discount_rate"] == pytest.approx(1 / (10_000 * 2))
     assert (first["time"]["lam"], first["learner"]["entropy_weight"]) == (0.95, 0.01)
     assert (first["env"]["num_envs"], first["learner"]["rollout_steps"]) == (4, 128)
     # A run that began so long, on this clock, would have had other sizes and another discount.
     stop = [lambda report: True]
-    jaxgae.resume(tmp_path, env=InUnits(Mortal(1.0)), total_steps=2**20, callbacks=stop)
+    jaxgae.resume(tmp_path, env=mortal(1000, 7200), total_steps=2**20, callbacks=stop)
     assert json.loads((tmp_path / "config.json").read_text()) == {**first, "total_steps": 2**20}
-
-
-@pytest.mark.slow
-def test_a_sweep_measures_each_environment_and_is_still_one_program(tmp_path):
-    config = short(512, "env.id=JobSelection", "env.kwargs.work_times=[0, 0, 0]", "eval.episodes=4")
-    found = jaxgae.sweep(config, {"env.kwargs.offer_rate": [1.0, 64.0]}, out=tmp_path)
-    slow, fast = (json.loads((tmp_path / f"{i}/config.json").read_text())["time"] for i in (0, 1))
-    assert fast["discount_rate"] == pytest.approx(64 * slow["discount_rate"])
-    assert len({result.summary["compile_seconds"] for result in found.results}) == 1
 
 
 @pytest.mark.parametrize(
@@ -290,9 +292,10 @@ def test_an_algorithm_can_be_made_under_jit_and_a_traced_environment_needs_its_d
 
 @pytest.mark.slow
 def test_a_warm_start_takes_the_policy_as_it_was_trained():
-    plain = short(512, "network.activation=tanh", "network.compress=false")
-    policy = jaxgae.train(plain, env=envs.CartPole()).policy()
-    algorithm = jaxgae.make_algorithm(short(512), env=envs.CartPole(), start_from=policy)
+    config = short(512, "env.id=CartPole", "network.hidden=[8]", "time.gamma=0.9", "time.lam=0.9")
+    plain = jaxgae.Config.load(config, "network.activation=tanh", "network.compress=false")
+    policy = randomized(jaxgae.make_algorithm(plain).agent)
+    algorithm = jaxgae.make_algorithm(config, start_from=policy)
     same = algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
     np.testing.assert_allclose(*(own.probabilities([0.1, 1, 0, -1]) for own in (same, policy)))
 

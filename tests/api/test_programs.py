@@ -19,6 +19,7 @@ from gymnasium.spaces import Discrete
 import jaxgae
 from jaxgae import TimeStep
 from jaxgae.core import programs
+from tests.toys import BARE
 
 TINY = jaxgae.Config.load(
     {"total_steps": 64, "max_devices": 1, "env.num_envs": 2, "network.hidden": []},
@@ -31,6 +32,11 @@ SETTINGS.pay = 1.0
 
 def tiny(*overrides):
     return jaxgae.Config.load(TINY, *overrides)
+
+
+def plain(*overrides):
+    """It needs no survey either."""
+    return tiny(BARE, "time.gamma=0.9", "time.lam=0.9", "learner.entropy_weight=0.1", *overrides)
 
 
 class Paying:
@@ -70,7 +76,7 @@ def test_only_the_first_calls_compile(compilations):
     ("config", "parts"),
     [
         ({"env.id": "gymnasium:CartPole-v1"}, {}),
-        ({"env.id": "JobSelection", "constraints.accepted_1.at_most": 0.2}, {}),
+        ({**BARE, "env.id": "JobSelection", "constraints.accepted_1.at_most": 0.2}, {}),
         ({"env.id": "JobSelection"}, {"loss": lambda rows: jaxgae.default_loss(rows)}),
     ],
     ids=["simulator", "constraints", "part"],
@@ -150,7 +156,7 @@ def test_training_sees_a_changed_attribute_and_another_callback():
     pays = [lambda state: jnp.asarray(table)[state]] * 2 + [on_the_host(3), on_the_host(4)]
     for amount, env.pay in enumerate(pays, 1):
         table[:] = amount
-        result = jaxgae.train(TINY, env=env)
+        result = jaxgae.train(plain(), env=env)
         assert result.metrics[-1]["reward"] == result.summary["eval"]["reward_rate"][0] == amount
 
 
@@ -190,7 +196,7 @@ class Nudging(jaxgae.Learner):
 )
 def test_a_changed_part_is_never_served_a_stale_program(part, monkeypatch):
     """Each of these learns nothing until the global changes, the model by its gradient alone."""
-    config = tiny("env.id=JobSelection", "eval.episodes=0")
+    config = plain("env.id=JobSelection", "eval.episodes=0")
     for amount in (1.0, 2.0):
         monkeypatch.setattr(THIS, "PAY", amount)
         first, last = (row["parameter_norm"] for row in jaxgae.train(config, **part).metrics)
@@ -201,14 +207,15 @@ def test_a_changed_part_is_never_served_a_stale_program(part, monkeypatch):
 def test_a_callback_that_changes_a_global_is_refused(monkeypatch):
     change = [lambda report: monkeypatch.setattr(THIS, "PAY", 2.0)]
     with pytest.raises(jaxgae.TrainingError, match="was changed during the run"):
-        jaxgae.train(TINY, env=Paying(lambda state: PAY), callbacks=change)
+        jaxgae.train(plain(), env=Paying(lambda state: PAY), callbacks=change)
 
 
 @pytest.mark.slow
 def test_the_kept_programs_hold_no_environment():
+    gc.freeze()  # Or collecting would search all that earlier tests have traced.
     envs = [Paying(lambda state: 1), gymnasium.make("CartPole-v1")]
     for env in envs:
-        jaxgae.train(TINY, env=env)
+        jaxgae.train(TINY if isinstance(env, gymnasium.Env) else tiny(BARE), env=env)
     alive = list(map(weakref.ref, envs))
     del env, envs
     gc.collect()
@@ -245,7 +252,7 @@ def test_a_learners_numbers_are_traced_unless_it_needs_them_plain():
     kwargs = [(0.5, 2, 1, 0.0), (0, 4, 1, 0.0), (0.25, 2, 3, 0.0), (0.5, 2, 1, 1.0)]
     names = [f"learner.kwargs.{field.name}" for field in dataclasses.fields(Counting)[1:]]
     points = [dict(zip(names, each, strict=True)) for each in kwargs]
-    swept = jaxgae.sweep(tiny("env.id=JobSelection"), points, learner=Counting)
+    swept = jaxgae.sweep(plain("env.id=JobSelection"), points, learner=Counting)
     runs = {
         tuple(row["settings"].values()): run
         for row, run in zip(swept.table, swept.results, strict=True)
@@ -266,7 +273,7 @@ def test_a_list_of_points_is_one_program():
         {"learner": {"clip": 0.1, "target_kl": 1e-9}},
         {"learner.learning_rate": 0},
     ]
-    config = tiny("env.id=JobSelection", "learner.epochs=2")
+    config = plain("env.id=JobSelection", "learner.epochs=2")
     swept = jaxgae.sweep(config, points)
     assert len({result.summary["compile_seconds"] for result in swept.results}) == 1
     for row, result in zip(swept.table, swept.results, strict=True):

@@ -11,11 +11,11 @@ from jaxgae.api.sweeps import by_program
 from jaxgae.cli import app
 from jaxgae.config.sources import parse_axis, with_values
 from tests.folders import arrays
-from tests.toys import Bandit, settings
+from tests.toys import BARE, Bandit, Wage, settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unplotted")]
 
-CONFIG = settings("total_steps=2048", "num_seeds=2", "time.lam_per=decision", "max_devices=null")
+CONFIG = settings("total_steps=2048", "num_seeds=2", "learner.restarts=false", "max_devices=null")
 ENV = Bandit(rewards=(1.0, 2.0), durations=(1.0, 10.0))
 GRID = {"time.gamma": np.array([0.0, 0.9]), "learner.learning_rate": [1e30, 3e-3]}
 
@@ -59,6 +59,36 @@ def test_running_it_again_finishes_it(swept, tmp_path):
     assert len(jaxgae.plot(root).axes[0].lines) == 2
 
 
+def wages(grid, **options):
+    """The discount is left to the survey."""
+    sizes = {"total_steps": 512, "max_devices": 1, "eval": {"episodes": 2, "max_steps": 10}}
+    return jaxgae.sweep(jaxgae.Config.load(sizes, BARE), grid, **options)
+
+
+def stored_times(root):
+    return [json.loads((root / name / "config.json").read_text())["time"] for name in "01"]
+
+
+def test_a_sweep_over_a_parameter_is_one_program_with_its_own_evaluation():
+    ranked = wages({"env.kwargs.pay": [1.0, 3.0]}, env=Wage)
+    assert [row["mean"] for row in ranked.table] == [3, 1]
+    assert [result.metrics[0]["reward"] for result in ranked.results] == [3, 1]
+    assert len({result.summary["compile_seconds"] for result in ranked.results}) == 1
+
+
+def test_a_sweep_measures_each_environment_and_is_still_one_program(tmp_path):
+    found = wages({"env.kwargs.lasts": [64.0, 1.0]}, env=Wage, out=tmp_path)
+    slow, fast = stored_times(tmp_path)
+    assert fast["discount_rate"] == pytest.approx(64 * slow["discount_rate"])
+    assert len({result.summary["compile_seconds"] for result in found.results}) == 1
+
+
+def test_a_run_stores_the_discount_that_its_horizon_comes_to(tmp_path):
+    wages({"time.horizon_decisions": [10, 40]}, env=Wage(lasts=3600.0), out=tmp_path)
+    for time, horizon in zip(stored_times(tmp_path), (10, 40), strict=True):
+        assert (time["discount_rate"], time["lam_per"]) == (1 / (horizon * 3600), "decision")
+
+
 def test_only_what_changes_the_program_starts_another():
     changes = [
         {},
@@ -96,6 +126,7 @@ def test_the_command_checks_every_combination_before_it_trains(axis, tmp_path):
 
 def test_the_command_ranks_two_programs(tmp_path):
     grid = "time.use_durations=false,true", "total_steps=65536", "eval.max_steps=500"
+    grid += "network.hidden=[32]", "learner.restarts=false"
     outcome = CliRunner().invoke(app, ["sweep", "job_selection", *grid, "--out", str(tmp_path)])
     assert outcome.exit_code == 0, outcome.output
     header, best, worst = (line.split() for line in outcome.output.splitlines()[-4:-1])

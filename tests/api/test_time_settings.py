@@ -1,7 +1,5 @@
 """`env.duration` and `time.horizon_decisions`."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
@@ -76,16 +74,6 @@ def test_a_horizon_counts_mean_durations_under_random_actions():
     mean = 1 + (0.5 * 1 + 0.3 * 10 + 0.2 * 40) / 2
     assert rate_of(config) == pytest.approx(1 / (50 * mean), rel=0.1)
     assert rate_of(jaxgae.Config.load(config, "time.use_durations=false")) == 1 / 50
-
-
-@pytest.mark.slow
-def test_a_run_stores_its_discount_and_a_sweep_measures_each(tmp_path):
-    config = settings("time.horizon_decisions=10", "total_steps=256", "learner.epochs=1")
-    grid = {"time.horizon_decisions": [10, 40]}
-    jaxgae.sweep(config, grid, env=Bandit((1,), (3600,)), out=tmp_path)
-    for folder, horizon in zip("01", grid["time.horizon_decisions"], strict=True):
-        time = json.loads((tmp_path / folder / "config.json").read_text())["time"]
-        assert (time["discount_rate"], time["lam_per"]) == (1 / (horizon * 3600), "decision")
 
 
 @pytest.mark.parametrize(

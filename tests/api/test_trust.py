@@ -12,7 +12,7 @@ import jaxgae
 from jaxgae import ConfigError
 from jaxgae.cli import app
 from tests.scripted import Scripted
-from tests.toys import settings
+from tests.toys import bare
 
 STORED = Path(__file__).parents[1] / "fixtures/format_1/random_hold"
 MARKS = "def mark(*args, **kwargs):\n    open('marker', 'w').close()\n"
@@ -112,8 +112,9 @@ def test_own_code_a_package_for_jaxgae_and_a_librarys_environment_are_started(na
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unplotted")
 def test_what_one_has_trained_with_is_trusted_from_then_on():
-    config = settings("env.id=python:a_library:make", "total_steps=256", "learner.epochs=1")
+    config = bare("env.id=python:a_library:make", "total_steps=256", "eval.episodes=0")
     jaxgae.train(config, out="mine")
     assert jaxgae.resume("mine", total_steps=512).steps == 512
     Path("home/jaxgae/trusted").unlink()

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae import TimeStep
-from tests.toys import settings
+from tests.toys import bare, settings
 
 
 @dataclasses.dataclass
@@ -30,14 +30,15 @@ class Lottery:
 
 def restarts(env, *overrides):
     """Return the starts that two rollouts restarted from."""
-    algorithm = jaxgae.make_algorithm(settings(*overrides), env=env)
+    algorithm = jaxgae.make_algorithm(bare(*overrides), env=env)
     state, found = jax.jit(algorithm.init)(jax.random.key(0)), []
-    collect, step = jax.jit(algorithm.learner.collect), jax.jit(algorithm.step)
+    collect = jax.jit(algorithm.learner.collect)
+    next_key = jax.jit(lambda state: algorithm.step(state)[0].key)
     for _ in range(2):
         _, rollout = collect(state)
         np.testing.assert_array_equal(rollout.context.observation, rollout.timestep.reward)
         found.append(np.unique(rollout.context.observation[1:]))
-        state, _ = step(state)
+        state = state.replace(key=next_key(state))
     return found
 
 
@@ -68,7 +69,9 @@ def test_evaluation_gives_the_same_distinct_episodes_with_a_pool_as_without():
 @pytest.mark.slow
 def test_devices_share_one_pool():
     one, two = (
-        jaxgae.train(settings("total_steps=512", f"max_devices={count}"), env=Lottery(2))
+        jaxgae.train(
+            bare("total_steps=512", "eval.episodes=0", f"max_devices={count}"), env=Lottery(2)
+        )
         for count in (1, 2)
     )
     assert two.metrics[-1]["return"] == pytest.approx(one.metrics[-1]["return"])

@@ -16,6 +16,7 @@ from experiments import calibration
 from jaxgae import TimeStep
 from jaxgae.evaluation.scores import Ratio
 from jaxgae.evaluation.tally import Tally, unsettled
+from tests.toys import bare
 
 pytestmark = pytest.mark.slow
 
@@ -108,8 +109,8 @@ def test_a_limit_on_steps_does_not_favour_long_steps():
     rules = {"all": lambda offer, mask: 1, "short": lambda offer, mask: int(offer == 0)}
     comparison = jaxgae.compare(rules, limit)
     assert (comparison.measure, comparison.table[1]["gain"] > 0.7) == ("reward_rate", True)
-    config = jaxgae.Config.load(calibration.TINY, limit)
-    assert jaxgae.sweep(config, {"learner.learning_rate": [0, 1]}).ranked_by == "reward_rate"
+    config = bare("total_steps=256", limit)
+    assert jaxgae.sweep(config, {"env.kwargs.offer_rate": [0.1, 2.0]}).ranked_by == "reward_rate"
 
 
 def test_advantages_that_miss_the_average_objectives_charge_are_refused():

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae import ConfigError, TimeStep
-from tests.toys import settings
+from tests.toys import bare, settings
 
 KINDS = "sum", "last", "mean", "rate", "time_mean"
 # An episode's steps last 1, 2, 3 and 4. They report 2, 6 and 4, and the last reports nothing.
@@ -69,8 +69,8 @@ def idle(observation, action_mask):
 @pytest.mark.parametrize("env", [Reporting, ReportingSimulator])
 def test_every_kind_reaches_the_log_the_plot_and_the_summary(env, tmp_path):
     # Rollouts of 6 steps cut episodes in two, and a row of the log holds whole ones.
-    sizes = "learner.rollout_steps=6", "log_every=48", "total_steps=96", "learner.epochs=1"
-    config = settings(*REPORT, *sizes)
+    sizes = "learner.rollout_steps=6", "log_every=48", "total_steps=96"
+    config = bare(*REPORT, *sizes)
     result = jaxgae.train(config, env=env, out=tmp_path / "run")
     for kind, answer in ANSWERS.items():
         assert [row[f"info.{kind}"] for row in result.metrics] == pytest.approx([answer] * 2)
@@ -140,8 +140,8 @@ def test_a_key_that_only_another_contestant_brings_about_is_0():
 
 @pytest.mark.slow
 def test_a_run_gives_no_value_for_a_key_that_was_never_reported():
-    sizes = "learner.rollout_steps=6", "log_every=48", "total_steps=96", "learner.epochs=1"
-    config = settings("env.report.spills=sum", "env.report.spils=sum", *sizes)
+    sizes = "learner.rollout_steps=6", "log_every=48", "total_steps=96"
+    config = bare("env.report.spills=sum", "env.report.spils=sum", *sizes)
     with pytest.warns(UserWarning, match="had no 'spils'"):
         result = jaxgae.train(config, env=Spilling)
     found = result.summary["eval"]["info"]

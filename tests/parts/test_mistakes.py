@@ -9,7 +9,7 @@ import pytest
 import jaxgae
 from tests.scripted import Scripted
 from tests.teams.scripts import JaxTeam
-from tests.toys import Bandit, Everything, settings
+from tests.toys import Bandit, Everything, bare, settings
 
 ENV = Bandit(rewards=(1.0, 2.0), durations=(1.0, 1.0))
 
@@ -111,7 +111,7 @@ def test_a_part_that_does_not_fit_is_named(name, part, message):
 @pytest.mark.parametrize("env", [ENV, Scripted], ids=["JAX", "simulator"])
 def test_a_run_with_a_bad_part_leaves_nothing(env, tmp_path):
     with pytest.raises(jaxgae.ConfigError, match="loss must return a pair"):
-        jaxgae.train(settings(), env=env, loss=lambda rows: 0.0, out=tmp_path)
+        jaxgae.train(bare(), env=env, loss=lambda rows: 0.0, out=tmp_path)
     assert not list(tmp_path.glob("[!.]*"))
 
 
@@ -148,7 +148,7 @@ def test_a_learner_whose_devices_drift_apart_is_stopped():
         own = rollout.timestep.reward.mean()
         return state.replace(params=jax.tree.map(lambda x: x + own, state.params)), {}
 
-    config = settings("max_devices=2", "env.num_envs=8")
+    config = settings("max_devices=2", "env.num_envs=8", "network.hidden=[]")
     with pytest.raises(jaxgae.TrainingError, match="differ between devices"):
         jaxgae.train(config, env=ENV, learner=learner(learn=learn))
 
@@ -156,10 +156,11 @@ def test_a_learner_whose_devices_drift_apart_is_stopped():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "poca"])
 def test_the_part_of_a_teams_critic_that_a_loss_forgets_is_still_trained(name):
-    config = settings(f"algorithm={name}", "learner.rollout_steps=4", "network.attention_size=4")
+    sizes = "learner.rollout_steps=4", "network.hidden=[4]", "network.attention_size=4"
+    config = bare(f"algorithm={name}", *sizes)
     algorithm = jaxgae.make_algorithm(config, env=JaxTeam(), loss=lambda rows: (0.0, {}))
-    _, metrics = jax.jit(lambda key: algorithm.step(algorithm.init(key)))(jax.random.key(0))
-    assert metrics["gradient_norm"] > 0
+    norm = jax.jit(lambda key: algorithm.step(algorithm.init(key))[1]["gradient_norm"])
+    assert norm(jax.random.key(0)) > 0
 
 
 def test_a_keyword_cannot_override_a_key_that_is_swept():

@@ -21,18 +21,23 @@ from jaxgae import TimeStep
 from jaxgae.cli import app
 from jaxgae.core import backend
 from jaxgae.training.runner import CompiledRunner, seed_state
+from tests.policies.making import randomized
 from tests.scripted import Scripted
 from tests.teams.scripts import JaxTeam
-from tests.toys import Bandit, Counter, Everything, settings
+from tests.toys import Bandit, Counter, Everything, bare, settings
+
+pytestmark = pytest.mark.usefixtures("unplotted")
 
 KEY = jax.random.key(0)
-ONE_STEP = "learner.epochs=1", "learner.minibatches=1", "learner.rollout_steps=12"
+SHORT = "learner.rollout_steps=12"
 
 
-def first_step(algorithm):
+def first_metrics(algorithm, *names):
+    """Only what these need is compiled."""
+
     def run(key):
-        state = algorithm.init(key)
-        return state, *algorithm.step(state)
+        metrics = algorithm.step(algorithm.init(key))[1]
+        return {name: metrics[name] for name in names if name in metrics}
 
     return (jax.jit(run) if algorithm.driver.compiled else run)(KEY)
 
@@ -68,12 +73,11 @@ def test_an_optimizer_gets_the_tree_the_clipped_gradient_and_the_schedule():
 
         return optax.GradientTransformation(lambda params: jnp.float32(0), update)
 
-    config = settings(*ONE_STEP, "learner.learning_rate=0.5", "learner.max_gradient_norm=1e-3")
-    algorithm = jaxgae.make_algorithm(
-        jaxgae.Config.load(config, "total_steps=96"), env=Counter(), optimizer=halving
-    )
-    start, state, _ = first_step(algorithm)
-    state, _ = jax.jit(algorithm.step)(state)
+    rates = "learner.learning_rate=0.5", "learner.max_gradient_norm=1e-3"
+    config = bare(SHORT, *rates, "total_steps=96", "network.hidden=[4]")
+    algorithm = jaxgae.make_algorithm(config, env=Counter(), optimizer=halving)
+    start, step = jax.jit(algorithm.init)(KEY), jax.jit(lambda state: algorithm.step(state)[0])
+    state = step(step(start))
     chex.assert_trees_all_close(state.params, optax.tree.scale(0.5 * 0.75, start.params))
     assert state.optimizer == pytest.approx(1e-3)
 
@@ -90,11 +94,12 @@ def test_info_reaches_a_transform_and_a_loss_row_by_row():
         gap = sum(map(jnp.abs, (*gaps, rows.advantage)))
         return 0.0, rows.mean({"twice": rows.info["twice"], "gap": gap})
 
-    config = settings("learner.rollout_steps=12", "learner.normalize_advantages=false")
+    config = settings(SHORT, "learner.normalize_advantages=false", "network.hidden=[]")
     algorithm = jaxgae.make_algorithm(config, env=Informative(), transform=transform, loss=loss)
-    metrics = first_step(algorithm)[2]
+    usual = {"approx_kl", "clip_fraction", "gradient_norm"}
+    metrics = first_metrics(algorithm, "twice", "gap", *usual)
     assert_allclose([metrics["twice"], metrics["gap"]], [4, 0], rtol=1e-6)
-    assert {"approx_kl", "clip_fraction", "gradient_norm"} <= metrics.keys()
+    assert usual <= metrics.keys()
 
 
 @pytest.mark.slow
@@ -102,10 +107,8 @@ def test_a_simulators_info_reaches_a_loss():
     def loss(rows):
         return 0.0, {"gap": rows.mean(jnp.abs(rows.info["d_ts"] - rows.duration))}
 
-    assert (
-        first_step(jaxgae.make_algorithm(settings(*ONE_STEP), env=Scripted, loss=loss))[2]["gap"]
-        == 0
-    )
+    algorithm = jaxgae.make_algorithm(bare(), env=Scripted, loss=loss)
+    assert first_metrics(algorithm, "gap") == {"gap": 0}
 
 
 def test_a_hold_passes_on_the_info_of_its_last_step():
@@ -120,9 +123,11 @@ def test_an_own_model_and_loss_on_a_team(name):
         total, terms = jaxgae.default_loss(rows)
         return total, {**terms, **rows.mean({"seen": rows.extras["seen"], "lasts": rows.duration})}
 
-    config = settings(*ONE_STEP, f"algorithm={name}", "learner.normalize_observations=false")
+    config = bare(SHORT, f"algorithm={name}")
     algorithm = jaxgae.make_algorithm(config, env=JaxTeam(), model=Small(name == "poca"), loss=loss)
-    metrics = first_step(algorithm)[2]
+    metrics = first_metrics(
+        algorithm, "seen", "lasts", "approx_kl", "gradient_norm", "baseline_loss"
+    )
     # The seven decisions of an episode see 0, 10; 1, 21; 12, 22; 23, and last 1, 1; 2, 2; 3, 3; 4.
     assert_allclose([metrics["seen"], metrics["lasts"]], [89 / 7, 16 / 7], rtol=1e-6)
     assert metrics["approx_kl"] == pytest.approx(0, abs=1e-9)
@@ -157,13 +162,13 @@ def test_an_own_memory_starts_afresh_with_each_episode_and_is_replayed():
         'network.previous=["reward"]',
     )
     algorithm = jaxgae.make_algorithm(settings(*overrides), env=Fives(), model=Counting, loss=loss)
-    metrics = first_step(algorithm)[2]
+    metrics = first_metrics(algorithm, "age", "off")
     assert_allclose([metrics["age"], metrics["off"]], [12, 0], atol=1e-4)
 
 
 def test_the_actor_runs_without_the_critic():
     algorithm = jaxgae.make_algorithm(settings(), env=Counter())
-    weights, agent = jax.jit(algorithm.agent.init)(KEY), algorithm.agent
+    weights, agent = randomized(algorithm.agent)._weights, algorithm.agent
     actor = {name: weights.params[name] for name in ("actor_torso", "policy_head")}
     context = agent.start(TimeStep(observation=jnp.ones((1, 1))))
     choices = [
@@ -211,8 +216,8 @@ def centred_loss(rows):
 )
 def test_devices_do_not_change_what_a_part_learns(part):
     # Plain descent, as Adam would hide a wrong factor.
-    config = settings(
-        *ONE_STEP,
+    config = bare(
+        SHORT,
         "learner.max_gradient_norm=1e9",
         "learner.optimizer=sgd",
         "learner.learning_rate=0.1",
@@ -239,10 +244,8 @@ def test_a_learner_sees_the_final_observation_and_chooses_how_to_explore():
             seen = self.next_outputs(state, rollout).extras["seen"]
             return state, {"seen": rollout.mean(seen), "taken": rollout.mean(rollout.action)}
 
-    config = settings(*ONE_STEP, "learner.normalize_observations=false")
-    metrics = first_step(
-        jaxgae.make_algorithm(config, env=Counter(), model=Small, learner=Watching)
-    )[2]
+    algorithm = jaxgae.make_algorithm(bare(SHORT), env=Counter(), model=Small, learner=Watching)
+    metrics = first_metrics(algorithm, "seen", "taken")
     assert (metrics["seen"], metrics["taken"]) == (2, 1)
 
 
@@ -257,11 +260,11 @@ def test_a_compiler_option_that_xla_does_not_know_is_dropped():
 @pytest.fixture(scope="module")
 def policy():
     algorithm = jaxgae.make_algorithm(settings("network.channels=[]"), env=Everything())
-    return algorithm.policy(jax.jit(algorithm.init)(KEY))
+    return randomized(algorithm.agent)
 
 
 def test_replaced_parameters_give_the_probabilities(policy):
-    params = optax.tree.zeros_like(policy.params)
+    params = jax.tree.map(np.zeros_like, policy.params)
     params["policy_head_0"]["bias"] = np.log([1, 3, 1, 2, 5])
     changed, seen = policy.replace(params=params), Everything.observation_space.sample()
     found = changed.probabilities(seen, action_mask={"branches": ([1, 1], [1, 1, 0])})
@@ -305,7 +308,7 @@ class Paying:
 
 @pytest.mark.slow
 def test_changing_a_parameter_compiles_nothing():
-    algorithm = jaxgae.make_algorithm(settings(*ONE_STEP), env=Paying(doubled=1.0))
+    algorithm = jaxgae.make_algorithm(bare(SHORT), env=Paying(doubled=1.0))
     chex.clear_trace_counter()
     step = jax.jit(chex.assert_max_traces(algorithm.step, n=1))
     state, metrics = step(jax.jit(algorithm.init)(KEY))
@@ -315,15 +318,6 @@ def test_changing_a_parameter_compiles_nothing():
     assert step(state.replace(env_parameters={"pay": 5}, hyperparameters=hyper))[1]["reward"] == 10
     with pytest.raises(jaxgae.ConfigError, match=r"has no 'pya', only \['pay'\]"):
         state.replace(env_parameters={"pya": 5})
-
-
-@pytest.mark.slow
-def test_a_sweep_over_a_parameter_is_one_program_with_its_own_evaluation():
-    grid = {"env.kwargs.pay": [1.0, 3.0]}
-    ranked = jaxgae.sweep(settings(*ONE_STEP, "total_steps=48"), grid, env=Paying)
-    assert [row["mean"] for row in ranked.table] == [3, 1]
-    assert [result.metrics[0]["reward"] for result in ranked.results] == [3, 1]
-    assert len({result.summary["compile_seconds"] for result in ranked.results}) == 1
 
 
 # Parts by name, and warm starts
@@ -356,7 +350,8 @@ def test_named_parts_are_found_again_but_never_by_load_policy(tmp_path, monkeypa
         "learner.transform": "prefer_less",
     }
     named = (f"{key}=python:own_parts:{name}" for key, name in names.items())
-    jaxgae.train(settings(*named), optimizer="lion", out="run", callbacks=[lambda report: True])
+    config = settings(*named, "learner.restarts=false")
+    jaxgae.train(config, optimizer="lion", out="run", callbacks=[lambda report: True])
     for command in ("resume", "eval"):
         outcome = CliRunner().invoke(app, [command, "run"])
         assert "reward rate 1 " in outcome.output, outcome.output
@@ -371,7 +366,7 @@ def test_named_parts_are_found_again_but_never_by_load_policy(tmp_path, monkeypa
 @pytest.fixture(scope="module")
 def origin(tmp_path_factory):
     env = dataclasses.replace(PREFERS_ONE, rewards=(100.0, 200.0))
-    config = settings("num_seeds=2", "time.gamma=0.9", "time.center_rewards=true")
+    config = settings("num_seeds=2", "time.gamma=0.9", "learner.restarts=false", "eval.episodes=0")
     out = tmp_path_factory.mktemp("origin")
     return config, env, jaxgae.train(config, env=env, optimizer=optax.adam, out=out)
 
@@ -443,5 +438,6 @@ def test_without_durations_a_learner_sees_steps_of_one():
             return state, dict(zip(("lasts", "pays"), map(rollout.mean, seen), strict=True))
 
     config, env = settings("time.use_durations=false"), Bandit(durations=(9.0,), reward_at="end")
-    metrics = first_step(jaxgae.make_algorithm(config, env=env, learner=Watching))[2]
+    algorithm = jaxgae.make_algorithm(config, env=env, learner=Watching)
+    metrics = first_metrics(algorithm, "lasts", "pays", "duration")
     assert (metrics["lasts"], metrics["pays"], metrics["duration"]) == (1, 1, 9)

@@ -18,7 +18,6 @@ from experiments.recipes import (
     memory_core,
     muon,
     population,
-    q_lambda,
     randomised,
     subsidy,
     surrogate,
@@ -31,8 +30,12 @@ pytestmark = pytest.mark.slow
 OPTIMUM = jaxgae.exact.solve(jaxgae.envs.JobSelection().tables(), discount_rate=0.02)
 BEST = OPTIMUM.policy.tolist()
 # As many iterations as the shipped config has, of a quarter of its size.
-SMALLER = "env.num_envs=16", "total_steps=131072"
-Q_LAMBDA = "learner.id=python:experiments.recipes.q_lambda:QLambda", "eval.max_steps=100"
+SMALLER = "env.num_envs=16", "total_steps=131072", "max_devices=1"
+Q_LAMBDA = (
+    "learner.id=python:experiments.recipes.q_lambda:QLambda",
+    "eval.max_steps=100",
+    "learner.kwargs.epsilon=0.3",
+)
 
 
 @pytest.mark.parametrize("path", sorted(Path(inspect.getfile(muon)).parent.glob("*.py")))
@@ -59,6 +62,7 @@ def test_the_duration_head():
     assert_allclose(duration_head.main(), [[1, 2], [1, 11], [1, 41]], rtol=0.1)
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_the_memory_core(tmp_path):
     assert memory_core.main(tmp_path) == 1
     policy = jaxgae.load_policy(tmp_path, model=memory_core.GatedAverage())
@@ -100,21 +104,15 @@ def test_q_lambda_reaches_the_optimum(objective, tmp_path):
         assert_allclose(policy.value([0, 1, 2]), OPTIMUM.values, rtol=0.05)
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_q_lambda_resumes_bit_for_bit(tmp_path):
     config = jaxgae.Config.load(
-        "job_selection", *Q_LAMBDA, "total_steps=16384", "learner.kwargs.epsilon=1"
+        "job_selection", *Q_LAMBDA, *SMALLER, "total_steps=16384", "learner.kwargs.epsilon=1.0"
     )
     whole = jaxgae.train(config, out=tmp_path / "whole").run_dir
     stopped = jaxgae.train(config, out=tmp_path / "run", callbacks=[lambda report: True]).run_dir
     assert CliRunner().invoke(app, ["resume", str(stopped)]).exit_code == 0
     assert_same_run(stopped, whole)
-
-
-def test_q_lambda_sweeps():
-    config = jaxgae.Config.load("job_selection", "eval.max_steps=1000", *SMALLER)
-    ranked = jaxgae.sweep(config, {"time.discount_rate": [10, 0.02]}, learner=q_lambda.QLambda)
-    # Without a future, it takes every job.
-    assert_allclose([row["mean"] for row in ranked.table], [4 / 3, 0.464], rtol=0.03)
 
 
 @pytest.mark.parametrize("objective", ["discounted", "average"])
@@ -137,7 +135,12 @@ def test_a_transforms_own_advantages_count_time(objective):
     rate = {"discount_rate": 0.005} if objective == "discounted" else {"objective": objective}
     best = jaxgae.exact.solve(tables, **rate).policy.tolist()
     assert best == [1, 1, 0]
-    assert subsidy.main(f"time.objective={objective}", "time.discount_rate=0.005") == best
+    assert (
+        subsidy.main(
+            f"time.objective={objective}", "time.discount_rate=0.005", "learner.restarts=false"
+        )
+        == best
+    )
 
 
 def test_parameters_drawn_for_each_episode():

@@ -47,6 +47,7 @@ def saved(tmp_path, network=None, **architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("network", [None, Scaled], ids=["built in", "a user's"])
 def test_a_second_load_compiles_nothing_and_no_load_stays_alive(network, tmp_path, compilations):
+    gc.freeze()  # Or collecting would search all that earlier tests have traced.
     path, references = saved(tmp_path, network, hidden=(7,)), []
     for count in range(3):
         module = network and network()

@@ -17,7 +17,7 @@ from jaxgae.storage import checkpoints, store
 from jaxgae.storage.folder import RunFolder, as_json
 from tests.folders import arrays, assert_same_run, log, steps_saved
 from tests.scripted import Scripted
-from tests.toys import Bandit, settings
+from tests.toys import Bandit, Wage, bare, settings
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +87,7 @@ def test_a_changed_byte_in_any_file_never_loads_as_other_numbers(whole, copy):
     assert caught >= 2
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_a_finished_run_extends_on_another_number_of_devices(whole, copy):
     result = jaxgae.resume(copy, total_steps=3072, max_devices=2)
     assert len(result._states.iteration.devices()) == 2
@@ -133,7 +134,7 @@ def test_a_failed_start_removes_only_its_own_files(tmp_path):
             raise RuntimeError
 
     with pytest.raises(jaxgae.TrainingError):
-        jaxgae.train(settings(), env=Crashing, out=tmp_path)
+        jaxgae.train(bare(), env=Crashing, out=tmp_path)
     assert [path.name for path in tmp_path.glob("[!.]*")] == ["dump.txt"]
 
 
@@ -170,9 +171,10 @@ def test_the_format_1_fixture_resumes(tmp_path):
     assert arrays(folder)["iteration"].tolist() == [3, 3]
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_a_simulators_run_keeps_what_it_learned_and_restarts_its_episodes(tmp_path):
     config = settings(
-        "total_steps=1024", "checkpoint_every=256", "keep_checkpoints=2", "time.lam_per=decision"
+        "total_steps=1024", "checkpoint_every=256", "keep_checkpoints=2", "network.hidden=[]"
     )
     jaxgae.train(config, env=Scripted, out=tmp_path, callbacks=[lambda r: r.steps == 512])
     assert arrays(tmp_path)["optimizer.0.count"] == 80
@@ -193,7 +195,7 @@ class Unlucky(Bandit):
 
 
 def test_one_bad_seed_does_not_take_the_others_with_it(tmp_path):
-    config = settings("total_steps=1280", "num_seeds=16", "learner.epochs=1")
+    config = settings("total_steps=1280", "num_seeds=16", "learner.epochs=1", "network.hidden=[]")
     with pytest.warns(UserWarning, match="stopped at its last good state.* reward that is not"):
         result = jaxgae.train(config, env=Unlucky(), out=tmp_path)
     summary = result.summary
@@ -210,6 +212,7 @@ def test_one_bad_seed_does_not_take_the_others_with_it(tmp_path):
         jaxgae.load_policy(tmp_path, seed_index=in_training.index(True))
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_a_lone_seed_that_diverges_keeps_its_last_good_state(tmp_path):
     class Exploding(Bandit):
         def reset(self, key):
@@ -219,7 +222,7 @@ def test_a_lone_seed_that_diverges_keeps_its_last_good_state(tmp_path):
             timestep = super().step(key, (), action)[1]
             return count + 1, timestep.replace(reward=jnp.where(count < 128, 1, 1e30))
 
-    config = settings("learner.scale_rewards=false", "learner.epochs=1")
+    config = bare()
     with pytest.raises(jaxgae.TrainingError, match="value_loss stopped being finite at step 768"):
         jaxgae.train(config, env=Exploding(), out=tmp_path)
     assert steps_saved(tmp_path) == [512]
@@ -241,22 +244,18 @@ def test_a_run_too_large_for_memory_is_refused(override, key, tmp_path):
 
 
 @pytest.mark.parametrize("out", [None, "run"])
+@pytest.mark.usefixtures("unplotted")
 def test_a_relative_path_leads_to_the_same_file_from_another_directory(out, tmp_path, monkeypatch):
     def make(file, mode):
         assert mode == "train"
-        return Bandit(rewards=(float(Path(file).read_text()),))
+        return Wage(float(Path(file).read_text()))
 
     for pay in "12":
         (tmp_path / pay / "train").mkdir(parents=True)
         (tmp_path / pay / "pay.txt").write_text(pay)
     monkeypatch.chdir(tmp_path / "1")
-    short = (
-        "total_steps=256",
-        "learner.epochs=1",
-        "env.kwargs.file=pay.txt",
-        "env.kwargs.mode=train",
-    )
-    result = jaxgae.train(settings(*short), env=make, out=out)
+    config = bare("total_steps=256", "env.kwargs.file=pay.txt", "env.kwargs.mode=train")
+    result = jaxgae.train(config, env=make, out=out)
     monkeypatch.chdir(tmp_path / "2")
     assert jaxgae.resume(result).summary["eval"]["reward_rate"] == [1]
     (tmp_path / "1/pay.txt").unlink()

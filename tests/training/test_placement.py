@@ -9,7 +9,22 @@ import jaxgae
 from jaxgae.training import resources
 from jaxgae.training.placement import Placement, Shares
 from jaxgae.training.runner import CompiledRunner
-from tests.toys import Bandit, settings
+from tests.toys import Wage, bare, settings
+
+
+class Hollow:
+    """A pendulum whose state holds an empty array, as MuJoCo's states do."""
+
+    inner = jaxgae.envs.Pendulum()
+    observation_space, action_space = inner.observation_space, inner.action_space
+
+    def reset(self, key):
+        state, timestep = self.inner.reset(key)
+        return (state, jnp.zeros(0)), timestep
+
+    def step(self, key, state, action):
+        following, timestep = self.inner.step(key, state[0], action)
+        return (following, state[1]), timestep
 
 
 @functools.cache
@@ -17,13 +32,14 @@ def learned(seeds, devices, threads=1):
     """Return the states and the log after two iterations."""
     # Unclipped, Adam's first moment is the raw gradient, so a wrong factor would show there.
     config = settings(
-        "env.id=Pendulum",
+        "network.hidden=[]",
+        "learner.restarts=false",
         "env.max_episode_steps=20",
         "time.center_rewards=true",
         "learner.epochs=1",
         "learner.max_gradient_norm=1e9",
     )
-    algorithm = jaxgae.make_algorithm(config)
+    algorithm = jaxgae.make_algorithm(config, env=Hollow())
     runner = CompiledRunner(algorithm, range(3, 3 + seeds), jax.devices()[:devices], 0, threads)
     states, metrics = runner.iterate(runner.start(), 2)
     assert len(states.iteration.devices()) == devices
@@ -51,21 +67,6 @@ def test_a_small_minibatch_is_not_split():
     assert sizes == [2, 1]
 
 
-@pytest.mark.slow
-def test_seeds_that_train_together_may_hold_empty_arrays():
-    class Hollow(Bandit):
-        def reset(self, key):
-            return jnp.zeros(0), super().reset(key)[1]
-
-        def step(self, key, state, action):
-            return state, super().step(key, (), action)[1]
-
-    algorithm = jaxgae.make_algorithm(settings(), env=Hollow())
-    runner = CompiledRunner(algorithm, [3, 4], jax.devices()[:1])
-    states, _ = runner.iterate(runner.start(), 1)
-    assert states.iteration.tolist() == [1, 1]
-
-
 @pytest.mark.parametrize(
     ("seeds", "threads", "shares"),
     [(16, 2, (2, 2)), (5, 2, (5, 2)), (1, 8, (1, 1)), (6, 4, (3, 3)), (101, 2, (1, 1))],
@@ -83,13 +84,14 @@ def test_threads_give_what_devices_give():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unplotted")
 def test_a_resumed_run_keeps_its_threads_whatever_the_cores(monkeypatch, tmp_path):
     asked, choose = [], Shares.choose
     monkeypatch.setattr(Shares, "choose", lambda *sizes: asked.append(sizes[1]) or choose(*sizes))
     monkeypatch.setattr(resources, "cores", lambda: 3)
-    sizes = "num_seeds=3", "env.num_envs=1", "total_steps=64", "learner.epochs=1", "eval.episodes=0"
-    config = settings(*sizes).model_copy(update={"max_devices": None})
-    jaxgae.train(config, env=Bandit((0, 1), (1, 1)), out=tmp_path)
+    sizes = "num_seeds=3", "env.num_envs=1", "total_steps=64", "eval.episodes=0"
+    config = bare(*sizes).model_copy(update={"max_devices": None})
+    jaxgae.train(config, env=Wage(), out=tmp_path)
     monkeypatch.setattr(resources, "cores", lambda: 1)
-    jaxgae.resume(tmp_path, env=Bandit((0, 1), (1, 1)), total_steps=128)
+    jaxgae.resume(tmp_path, env=Wage(), total_steps=128)
     assert asked == [3, 3]

@@ -9,12 +9,14 @@ import jaxgae
 from jaxgae.training import runner
 from tests.folders import steps_saved
 from tests.scripted import Scripted
-from tests.toys import settings
+from tests.toys import bare, settings
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unplotted")]
 
-SHORT = settings("total_steps=512", "learner.epochs=1", "eval.episodes=2")
-IMITATING = jaxgae.Config.load(SHORT, "learner.imitation_steps=256")
+SHORT = bare("total_steps=512", "eval.episodes=2")
+IMITATING = settings(
+    "total_steps=512", "learner.epochs=1", "learner.imitation_steps=256", "eval.episodes=0"
+)
 
 
 def failing(at, failure):

@@ -16,18 +16,21 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae import ConfigError, TimeStep
 from jaxgae.cli import app, process
+from jaxgae.envs import jax_driver
 from jaxgae.learners.faults import FAULTS, first_fault, first_stray
 from jaxgae.storage import orbax, store
 from jaxgae.storage.folder import RunFolder
 from jaxgae.training import resources
 from tests.folders import arrays, log, steps_saved
-from tests.policies.making import random_policy
+from tests.policies.making import random_policy, randomized
 from tests.rollouts import collect_rows
 from tests.scripted import Scripted
-from tests.toys import Bandit, Counter, settings
+from tests.toys import Bandit, Counter, bare, settings
+
+pytestmark = pytest.mark.usefixtures("unplotted")
 
 KEY = jax.random.key(0)
-SHORT = settings("total_steps=512", "learner.epochs=1", "checkpoint_every=256", "eval.episodes=2")
+SHORT = bare("total_steps=512", "checkpoint_every=256", "eval.episodes=2")
 
 
 class Gives:
@@ -49,12 +52,12 @@ class Gives:
 
 def fresh(env):
     algorithm = jaxgae.make_algorithm(settings("network.hidden=[]"), env=env)
-    return algorithm, jax.jit(algorithm.init)(KEY)
+    return algorithm.driver, randomized(algorithm.agent)
 
 
 def rows_of(env):
-    algorithm, state = fresh(env)
-    return algorithm.agent, collect_rows(algorithm.driver, algorithm.agent, state.weights, 2)[1]
+    driver, policy = fresh(env)
+    return policy._agent, collect_rows(driver, policy._agent, policy._weights, 2)[1]
 
 
 # Data
@@ -201,7 +204,10 @@ def test_keys_of_another_generator_work():
 def test_check_takes_a_config(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_text('[env]\nid = "JobSelection"\nkwargs = { pay = [7, 7, 7] }')
-    assert "rewards: 0 to 7," in CliRunner().invoke(app, ["check", str(path)]).output
+    assert (
+        "rewards: 0 to 7,"
+        in CliRunner().invoke(app, ["check", str(path), "network.hidden=[]"]).output
+    )
     assert "is not a config file" in CliRunner().invoke(app, ["check", "lost.toml"]).output
 
 
@@ -253,7 +259,9 @@ def pushing(high=1, seen=9):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return jaxgae.train(SHORT, env=pushing(), out=tmp_path_factory.mktemp("whole")).run_dir
+    sizes = "total_steps=512", "checkpoint_every=256", "learner.epochs=1", "network.hidden=[]"
+    config = settings(*sizes, "eval.episodes=0")
+    return jaxgae.train(config, env=pushing(), out=tmp_path_factory.mktemp("whole")).run_dir
 
 
 @pytest.fixture
@@ -395,10 +403,11 @@ def test_the_limits_of_a_container_count(membership, files, tmp_path, monkeypatc
     assert (resources.capacity(1), resources.cores()) == (5000, 1)
 
 
-@pytest.mark.slow
-def test_many_episodes_with_large_observations_are_played_in_rounds():
-    env = Gives(spaces.Box(0, 1, (4096,)), start=jnp.zeros(4096), reward=1.0, terminated=True)
-    algorithm, state = fresh(env)
-    assert algorithm.driver.resized(10**6).num_envs == 128
-    score = jaxgae.evaluate(algorithm.policy(state), {"eval": {"episodes": 200}}, env=env)
+def test_many_episodes_with_large_observations_are_played_in_rounds(monkeypatch):
+    large = Gives(spaces.Box(0, 1, (4096,)), start=jnp.zeros(4096))
+    assert fresh(large)[0].resized(10**6).num_envs == 128
+    monkeypatch.setattr(jax_driver, "_STEP_BYTES", 1)  # Now any observation is large.
+    driver, policy = fresh(env := Gives(reward=1.0, terminated=True))
+    assert driver.resized(200).num_envs == 128
+    score = jaxgae.evaluate(policy, {"eval": {"episodes": 200}}, env=env)
     assert score.returns.tolist() == [1] * 200

@@ -34,7 +34,7 @@ from tests.scripted import (
     driven,
     play,
 )
-from tests.toys import settings
+from tests.toys import bare, settings
 
 AGENT = Agent(ScriptedJax.observation_space, ScriptedJax.action_space, Architecture(hidden=()))
 SLOW = pytest.mark.slow
@@ -67,7 +67,7 @@ def expected():
     ("env", "overrides"),
     [
         (None, ["env.id=gymnasium:Scripted-v0"]),
-        pytest.param(None, ["env.id=gymnasium:Scripted-v0", "env.workers=2"], marks=SLOW),
+        pytest.param(None, ["env.id=gymnasium:Scripted-v0", "env.workers=1"], marks=SLOW),
         (None, ["env.id=python:tests.scripted:Scripted", "env.kwargs.key=t", "env.duration_key=t"]),
         (lambda: Scripted(key="unused"), ["env.clock_key=wall_time"]),
         (Scripted(), []),
@@ -270,19 +270,14 @@ def test_a_vector_environment_that_omits_one_duration():
         collect(vector)
 
 
-@pytest.mark.parametrize(
-    ("failure", "workers", "message"),
-    [
-        ("raises", 1, "0 at its step 5 raised KeyError"),
-        # Both die, and either may be the first.
-        ("dies", 2, "[01] died at its step 5, with exit code 7"),
-    ],
-)
 @pytest.mark.slow
-def test_a_failing_worker_stops_the_run_and_leaves_no_process(failure, workers, message):
+def test_dying_workers_stop_the_run_and_leave_no_process():
     before = set(psutil.Process().children())
-    with pytest.raises(jaxgae.TrainingError, match=f"environment {message}"):
-        collect(lambda: Scripted(failure=failure), f"env.workers={workers}")
+    # Both die, and either may be the first.
+    with pytest.raises(
+        jaxgae.TrainingError, match=r"environment [01] died at its step 5, with exit code 7"
+    ):
+        collect(lambda: Scripted(failure="dies"), "env.workers=2")
     assert set(psutil.Process().children()) <= before
 
 
@@ -298,9 +293,8 @@ def test_seeds_have_their_workers_in_common_and_outlive_one():
             os.waitid(os.P_PID, victim.pid, os.WEXITED | os.WNOWAIT)
 
     sizes = "num_seeds=3", "total_steps=768", "log_every=256", "eval.every=256", "eval.episodes=2"
-    sizes += "learner.epochs=1", "learner.minibatches=1", "network.hidden=[]"
-    alone = jaxgae.train(settings(*sizes), env=Scripted)
-    shared = jaxgae.train(settings(*sizes, "env.workers=2"), env=Scripted, callbacks=[kill_one])
+    alone = jaxgae.train(bare(*sizes), env=Scripted)
+    shared = jaxgae.train(bare(*sizes, "env.workers=2"), env=Scripted, callbacks=[kill_one])
     assert ({*map(len, seen)}, len(set.union(*seen))) == ({2}, 3)
     assert shared.summary["failures"] == [None] * 3
     expected, found = (
@@ -313,15 +307,19 @@ def test_seeds_have_their_workers_in_common_and_outlive_one():
 
 @pytest.mark.slow
 def test_environments_that_fail_and_are_discarded_leave_their_worker_to_the_others():
+    before = set(psutil.Process().children())
     with driven(lambda: Scripted(failure="raises"), "env.workers=1") as driver:
         driver.use(1)
-        with pytest.raises(jaxgae.TrainingError, match="raised KeyError"):
+        with pytest.raises(
+            jaxgae.TrainingError, match="environment 0 at its step 5 raised KeyError"
+        ):
             play(driver, 5)
         driver.discard()
         for index in 1, 0:
             driver.use(index)
             assert not driver.has_lost_episodes()
             assert play(driver, 1)[0][0].reward.tolist() == [1, 1]
+    assert set(psutil.Process().children()) <= before
 
 
 class Forking(Scripted):

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from tests.scripted import Scripted
-from tests.toys import settings
+from tests.toys import bare, settings
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +20,9 @@ def test_gymnasiums_frozen_lake_values_for_every_lambda():
             "env.id=gymnasium:FrozenLake-v1",
             'env.kwargs={desc=["SF", "HG"], is_slippery=false}',
             f"time.lam={lam}",
+            "env.num_envs=16",
+            "learner.rollout_steps=16",
+            "eval.episodes=0",
             "learner.value_weight=1",
             "learner.entropy_weight=0",
         )
@@ -31,7 +34,7 @@ def test_gymnasiums_frozen_lake_values_for_every_lambda():
 
 def test_filler_rows_count_for_nothing():
     env = gymnasium.make_vec("CartPole-v1", 4, max_episode_steps=1)
-    result = jaxgae.train(settings("eval.max_steps=1"), env=env)
+    result = jaxgae.train(bare("total_steps=512", "eval.max_steps=1"), env=env)
     last = result.metrics[-1]
     assert [last[name] for name in ("reward", "return", "episode_steps")] == [1, 1, 1]
     assert last["time"] == last["step"] / 2
@@ -50,13 +53,13 @@ class StrictTaxi(gymnasium.Wrapper):
 
 
 def test_taxi_never_takes_a_masked_action_and_callbacks_can_stop_the_run():
-    config = settings("num_seeds=2", "eval.episodes=4", "learner.warmup_steps=8")
+    config = bare("num_seeds=2", "eval.episodes=4", "learner.warmup_steps=8")
     result = jaxgae.train(
         config,
         env=StrictTaxi,
-        callbacks=[lambda report: report.steps, lambda report: report.steps >= 2048],
+        callbacks=[lambda report: report.steps, lambda report: report.steps >= 1024],
     )
-    assert result.summary["steps"] == 2048
+    assert result.summary["steps"] == 1024
     # A forbidden pick-up or drop-off would cost 10.
     assert min(row["reward"] for row in result.metrics) >= -1
     assert result.metrics[-1]["entropy"] != result.metrics[-2]["entropy"]
@@ -85,6 +88,6 @@ class Unruly(Scripted):
     ids=["JAX", "Gymnasium", "bad duration", "exits", "unruly", "time unit"],
 )
 def test_check_says_what_is_wrong(arguments, exit_code, phrases):
-    outcome = CliRunner().invoke(app, ["check", *arguments, "env.num_envs=1"])
+    outcome = CliRunner().invoke(app, ["check", *arguments, "env.num_envs=1", "network.hidden=[]"])
     assert outcome.exit_code == exit_code, outcome.output
     assert all(phrase in outcome.output for phrase in phrases), outcome.output
