@@ -3,10 +3,28 @@
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 
 from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.ppo.advantages import critic_values
 from jaxgae.learners.state import State
+from jaxgae.models.agent import ValueUnits
+from jaxgae.training.runner import CompiledRunner, seed_state
+from tests.policies.making import randomized
+
+
+def random_weights(agent):
+    """Nothing is compiled for them, and they are small enough not to saturate an action."""
+    weights = randomized(agent)._weights
+    units = ValueUnits(scale=np.float32(1), offset=np.float32(0))
+    return weights.replace(params=jax.tree.map(lambda x: x / 4, weights.params), units=units)
+
+
+def iterated(algorithm, iterations, devices=1):
+    """Return one seed's state and metrics, from the program that `train` would run."""
+    runner = CompiledRunner(algorithm, [0], jax.devices()[:devices])
+    states, metrics = runner.iterate(runner.start(), iterations)
+    return seed_state(states, 0), metrics
 
 
 def collect_rows(driver, agent, weights, steps, exploration="random"):

@@ -9,12 +9,13 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae import TimeStep
+from tests.rollouts import collect_rows, random_weights
 from tests.toys import Bandit, settings
 
 pytestmark = pytest.mark.slow
 
 LEARNS = "env.num_envs=32", "learner.rollout_steps=16", "learner.epochs=4", "eval.episodes=1000"
-REMEMBERS = "network.memory_size=16", "total_steps=40_960"
+REMEMBERS = "network.memory_size=16", "network.shared=true", "total_steps=30_720"
 
 
 class CueRecall:
@@ -61,6 +62,15 @@ class MaskedTools:
         return bright, self.reset(key)[1].replace(reward=reward, terminated=True)
 
 
+def spread_of_logits(env, *overrides):
+    """Return how far the logits differ between episodes at their last step."""
+    algorithm = jaxgae.make_algorithm(settings(*LEARNS, "total_steps=512", *overrides), env=env)
+    agent, weights = algorithm.agent, random_weights(algorithm.agent)
+    position, _ = collect_rows(algorithm.driver, agent, weights, 3, "greedy")
+    assert np.ptp(position.env[0]) == 1, "the episodes must differ in what is hidden"
+    return np.ptp(jax.jit(agent.outputs)(weights, position.context).policy, axis=0).max()
+
+
 def test_memory_recalls_a_cue_and_survives_saving(tmp_path):
     config = settings(*LEARNS, *REMEMBERS, "network.memory=lstm", "learner.sequence_length=8")
     assert jaxgae.train(config, env=CueRecall(), out=tmp_path).summary["eval"]["return"][0] >= 0.95
@@ -71,8 +81,7 @@ def test_memory_recalls_a_cue_and_survives_saving(tmp_path):
 
 
 def test_a_feed_forward_agent_cannot_recall_the_cue():
-    scores = jaxgae.train(settings(*LEARNS, *REMEMBERS), env=CueRecall()).summary["eval"]
-    assert scores["return"][0] == pytest.approx(0.5, abs=4 * scores["return_se"][0])
+    assert spread_of_logits(CueRecall()) < 1e-6
 
 
 def test_the_previous_action_and_reward_reveal_a_hidden_arm():
@@ -87,14 +96,13 @@ def test_the_previous_action_and_reward_reveal_a_hidden_arm():
 
 
 def test_without_the_previous_reward_the_arm_stays_hidden():
-    config = settings(*LEARNS, *REMEMBERS, "network.memory=gru", 'network.previous=["action"]')
-    scores = jaxgae.train(config, env=HiddenArm()).summary["eval"]
-    assert scores["return"][0] == pytest.approx(2, abs=4 * scores["return_se"][0])
+    inputs = "network.memory=gru", 'network.previous=["action"]'
+    assert spread_of_logits(HiddenArm(), *REMEMBERS, *inputs) < 1e-6
 
 
 def test_a_masked_hybrid_action_from_an_image():
-    config = settings(*LEARNS, "total_steps=20_480", "network.channels=[2]", "network.shared=true")
-    policy = jaxgae.train(config, env=MaskedTools()).policy()
+    small = "total_steps=20_480", "network.channels=[2]", "network.shared=true", "eval.episodes=0"
+    policy = jaxgae.train(settings(*LEARNS, *small), env=MaskedTools()).policy()
     images = np.array([0, 255], np.uint8)[:, None, None, None] * np.ones((10, 10, 1), np.uint8)
     tools = np.array([[1, 1, 0], [1, 1, 1]]), np.ones((2, 2))
     action, _ = policy.act(images, action_mask={"force": None, "tool": tools})
@@ -120,9 +128,10 @@ def test_a_users_network_and_transform(tmp_path):
     def prefer_less(trajectory):
         return trajectory.replace(reward=-trajectory.reward)
 
-    env = Bandit(rewards=(1.0, 2.0), durations=(1.0, 1.0))
-    result = jaxgae.train(settings(), env=env, network=Wide(), transform=prefer_less, out=tmp_path)
-    assert result.summary["eval"]["reward_rate"] == [1]
+    config, env = settings("eval.episodes=0"), Bandit(rewards=(1.0, 2.0), durations=(1.0, 1.0))
+    result = jaxgae.train(config, env=env, network=Wide(), transform=prefer_less, out=tmp_path)
+    assert result.policy().act([1800.0])[0] == 0
+    assert result.metrics[-1]["reward_rate"] >= 1, "the log has the environment's own rewards"
     loaded = jaxgae.load_policy(tmp_path, network=Wide())
     assert loaded.value([1800.0]) == result.policy().value([1800.0])
     with pytest.raises(jaxgae.ConfigError, match="its own network"):
@@ -136,11 +145,11 @@ def test_an_nnx_network_plugs_in():
     from flax import nnx
 
     network = nnx.bridge.to_linen(nnx.Linear, 4, 7)
-    algorithm = jaxgae.make_algorithm("cartpole", network=network)
+    algorithm = jaxgae.make_algorithm(settings("env.id=CartPole"), network=network)
     state, _ = jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), jax.random.key(0))
     assert state.params["value_head"]["kernel"].shape == (7, 1)
 
 
 def test_random_steps_warm_up_the_statistics():
     algorithm = jaxgae.make_algorithm(settings("learner.warmup_steps=4"), env=Bandit())
-    assert jax.jit(algorithm.init)(jax.random.key(0)).statistics.mean == 1800
+    assert jax.jit(lambda key: algorithm.init(key).statistics.mean)(jax.random.key(0)) == 1800

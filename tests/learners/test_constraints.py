@@ -9,35 +9,37 @@ import jaxgae
 from jaxgae import ConfigError, TimeStep, exact
 from jaxgae.api.plan import constraints_of
 from jaxgae.evaluation.scores import Evaluation, Ratio
-from jaxgae.evaluation.verdicts import paired_table, summarize_constraints
+from jaxgae.evaluation.verdicts import describe_misses, paired_table, summarize_constraints
 from jaxgae.reports import tables
 from tests.toys import settings
 
-KINDS = {
-    # Action 1 pays 2 rather than 1 and reports 1. Each limit allows it on 30% of the steps.
-    "rate": "{at_most = 0.15}",
-    "time_mean": "{at_most = 0.3}",
-    "mean": "{at_most = 0.3}",
-    "sum": '{at_most = 1.2, per = "episode"}',
+# Each kind of figure reports on an action of its own. Each limit allows it on 30% of the steps.
+LIMITS = {
+    "rate": {"at_most": 0.15},
+    "time_mean": {"at_most": 0.3},
+    "mean": {"at_most": 0.3},
+    "sum": {"at_most": 1.2, "per": "episode"},
+    "last": {"at_least": 0.4, "at_most": 1.2},
 }
 
 
 class Tempting:
-    """Episodes of four steps, which last 2 each."""
+    """Episodes of four steps, which last 2 each. Each action that is taken pays 1 and reports 1."""
 
-    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+    observation_space, action_space = spaces.Discrete(1), spaces.MultiDiscrete([2] * len(LIMITS))
     max_episode_steps = 4
 
     def reset(self, key):
         return 0, TimeStep(observation=0)
 
     def step(self, key, taken, action):
-        info = {"x": action, "so_far": taken + action}
-        return taken + action, TimeStep(observation=0, reward=1 + action, duration=2, info=info)
+        taken += action[-1]
+        info = dict(zip(LIMITS, (*action[:-1], taken), strict=True))
+        return taken, TimeStep(observation=0, reward=1 + action.sum(), duration=2, info=info)
 
 
 class TemptedTeam(Tempting):
-    num_members = 2
+    num_members, action_space = 2, spaces.Discrete(2)
 
     def reset(self, key):
         return (), TimeStep(observation=jnp.zeros(2, int))
@@ -49,6 +51,10 @@ class TemptedTeam(Tempting):
 def trained(*overrides, env=Tempting, **keywords):
     sizes = "env.num_envs=32", "learner.rollout_steps=32", "learner.epochs=2", "total_steps=131072"
     return jaxgae.train(settings(*sizes, "eval.episodes=512", *overrides), env=env, **keywords)
+
+
+def limited_to(limits):
+    return {"constraints": limits, "env.report": {kind: kind for kind in limits}}
 
 
 @pytest.mark.slow
@@ -68,41 +74,55 @@ def test_constrained_job_selection_reaches_the_optimum_on_five_seeds():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("key", "kind", "limit"),
-    [
-        *(("x", *pair) for pair in KINDS.items()),
-        ("so_far", "last", "{at_least = 0.4, at_most = 1.2}"),
-    ],
-)
-def test_every_kind_of_figure_is_held_at_its_limit(key, kind, limit):
-    result = trained(f"env.report.{key}={kind}", f"constraints.{key}={limit}")
-    assert result.policy().probabilities(0)[1] == pytest.approx(0.3, rel=0.05)
+def test_every_kind_of_figure_is_held_at_its_limit():
+    chances = trained(limited_to(LIMITS), "total_steps=262144").policy().probabilities(0)
+    taken = {kind: float(own[1]) for kind, own in zip(LIMITS, chances, strict=True)}
+    assert taken == pytest.approx(dict.fromkeys(LIMITS, 0.3), rel=0.05)
+
+
+TEAM = "constraints.x.at_most=0.6", "algorithm=poca", "max_devices=2", "env.num_envs=64"
+TEAM += "network.memory=gru", "network.memory_size=4", "learner.sequence_length=4"
+TEAM += "network.hidden=[16]", "network.shared=true", "learner.minibatches=4"
+TEAM += "network.attention_size=4", "network.attention_heads=1"
 
 
 @pytest.mark.slow
+def test_a_team_with_memory_on_two_devices_is_held_at_its_limit():
+    result = trained(*TEAM, "total_steps=196608", env=TemptedTeam)
+    assert result.summary["constraints"]["x"]["value"] == pytest.approx([0.6], rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*not met")
 def test_a_team_with_memory_on_two_devices_resumes_as_if_it_had_not_stopped(tmp_path):
-    own = "constraints.x.at_most=0.6", "algorithm=poca", "network.memory=gru", "max_devices=2"
-    own += "network.memory_size=4", "network.attention_size=8", "learner.sequence_length=4"
-    own += "env.num_envs=64", "total_steps=196608", "eval.every=98304"
-    whole = trained(*own, env=TemptedTeam)
-    assert whole.summary["constraints"]["x"]["value"] == pytest.approx([0.6], rel=0.05)
-    trained(*own, env=TemptedTeam, out=tmp_path, callbacks=[lambda report: report.steps > 9999])
+    short = *TEAM, "total_steps=8192", "eval.every=4096"
+    whole = trained(*short, env=TemptedTeam)
+    assert trained(*short, env=TemptedTeam, out=tmp_path, callbacks=[lambda _: True]).steps == 2048
     resumed = jaxgae.resume(tmp_path, env=TemptedTeam)
     assert resumed.metrics[-1]["multiplier.x"] == whole.metrics[-1]["multiplier.x"] > 0
 
 
 @pytest.mark.slow
 def test_a_slack_limit_costs_nothing_and_one_out_of_reach_is_reported():
-    with pytest.warns(UserWarning, match="not met: x at least 0.9 per unit of time came to 0.5"):
-        result = trained("constraints.x.at_least=0.9", "constraints.so_far.at_most=99")
-    limits, last = result.summary["constraints"], result.metrics[-1]
-    assert (limits["x"]["met"], limits["so_far"]["met"]) == ([False], [True])
-    assert last["multiplier.so_far"] == 0
-    assert np.isfinite(last["multiplier.x"])
-    config = settings("constraints.x.at_least=0.9")
+    limits = {kind: {**limit, "at_most": 99} for kind, limit in LIMITS.items()}
+    limits["last"]["at_least"] = 8
+    with pytest.warns(UserWarning, match="not met: last at least 8 .*came to (4|3.9)"):
+        result = trained(limited_to(limits), "total_steps=65536")
+    found, last = result.summary["constraints"], result.metrics[-1]
+    for kind in ("rate", "time_mean", "mean", "sum"):
+        assert (found[kind]["met"], last[f"multiplier.{kind}"]) == ([True], 0)
+    assert found["last"]["met"] == [False]
+    assert np.isfinite(last["multiplier.last"])
+    config = settings("constraints.rate.at_least=0.9")
     comparison = jaxgae.compare({"ppo": result.policy()}, config, env=Tempting)
-    assert "breaks the limit on x" in str(comparison)
+    assert "breaks the limit on rate" in str(comparison)
+
+
+def test_a_miss_is_described_with_its_unit():
+    constraints, ones = constraints_of(settings("constraints.x.at_least=0.9")), np.ones(2)
+    score = Evaluation(ones, ones, ones, ones > 0, {"constraint.x": Ratio(ones, 2 * ones)})
+    (miss,) = describe_misses(constraints, score)
+    assert "not met: x at least 0.9 per unit of time came to 0.5" in miss
 
 
 @pytest.mark.parametrize(

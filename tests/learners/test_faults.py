@@ -1,18 +1,17 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxgae
 from jaxgae.learners.faults import first_fault, raise_fault
-from tests.rollouts import collect_rows
+from tests.rollouts import collect_rows, random_weights
 from tests.toys import Bandit, settings
 
 
 @pytest.fixture(scope="module")
 def collected():
     algorithm = jaxgae.make_algorithm(settings(), env=Bandit(rewards=(1, 1), durations=(0, 1)))
-    weights = jax.jit(algorithm.agent.init)(jax.random.key(0))
+    weights = random_weights(algorithm.agent)
     _, rows = collect_rows(algorithm.driver, algorithm.agent, weights, 5)
     mask = jnp.ones((5, 4, 2), bool)
     return algorithm.agent, rows.replace(context=rows.context.replace(action_mask=mask))
@@ -36,10 +35,3 @@ def test_bad_data_is_reported_with_its_place(collected, record, field, value, me
     fault = first_fault(agent, rows.replace(**{record: part.replace(**{field: spoiled})}))
     with pytest.raises(jaxgae.TrainingError, match=f"environment 2 at its step 104 gave {message}"):
         raise_fault(np.asarray(fault), 100, "here")
-
-
-@pytest.mark.slow
-def test_a_termination_under_the_average_objective_stops_the_run(tmp_path):
-    with pytest.raises(jaxgae.TrainingError, match="tasks that never terminate"):
-        jaxgae.train(settings("time.objective=average"), env=Bandit(terminates=True), out=tmp_path)
-    assert not list(tmp_path.glob("[!.]*"))

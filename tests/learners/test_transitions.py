@@ -1,16 +1,21 @@
 """Transitions stand alone, and users' learners and transforms count time as PPO does."""
 
+import dataclasses
+
 import chex
 import gymnasium
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import jaxgae
+from jaxgae.core.records import select
 
 SMALL = {"env.num_envs": 3, "learner.rollout_steps": 6, "network.hidden": [4], "time.gamma": 0.9}
+# With these given, no survey is needed to choose them.
+SMALL |= {"time.lam": 0.85, "learner.entropy_weight": 0.01}
 
 
 class Idle(jaxgae.Learner):
@@ -34,7 +39,8 @@ def collected(*overrides, env=None):
         state = algorithm.init(key)
         return state, made[-1].collect(state)[1]
 
-    return made[-1], *(collect if env else jax.jit(collect))(jax.random.key(0))
+    state, rollout = (collect if env else jax.jit(collect))(jax.random.key(0))
+    return made[-1], state, jax.device_get(rollout)
 
 
 @pytest.mark.slow
@@ -44,7 +50,7 @@ def test_any_batch_of_transitions_gives_the_rollouts_outputs(env):
     limit = {"id": "Pendulum", "max_episode_steps": 4}
     learner, state, rollout = collected({"network": remembering, "env": limit}, env=env)
     chex.assert_trees_all_equal_shapes_and_dtypes(
-        learner.example(), jax.tree.map(lambda x: x[0], rollout)
+        jax.eval_shape(learner.example), jax.tree.map(lambda x: x[0], rollout)
     )
 
     @jax.jit
@@ -52,7 +58,7 @@ def test_any_batch_of_transitions_gives_the_rollouts_outputs(env):
         now = learner.outputs(state, batch)
         return now.log_prob, now.value, learner.next_outputs(state, batch).value
 
-    whole = read(rollout)
+    whole = jax.device_get(read(rollout))
     assert_allclose(whole[0], rollout.log_prob, atol=1e-5)
     assert_allclose(whole[2][:3], whole[1][1:4], atol=1e-5)
     for index in (np.array([5, 3, 0, 3, 1, 2]), (np.array([3, 5]), np.array([2, 0]))):
@@ -60,9 +66,9 @@ def test_any_batch_of_transitions_gives_the_rollouts_outputs(env):
         chex.assert_trees_all_close(read(batch), expected, atol=1e-5)
 
     # The torque is in [-2, 2], so one of 1 is a draw of a half, at half the density.
-    outputs = jax.jit(learner.outputs)(state, rollout.replace(action=jnp.ones_like(rollout.action)))
-    mean, log_std = outputs.policy
-    density = jax.scipy.stats.norm.logpdf(0.5, mean, jnp.exp(log_std))[..., 0] - np.log(2)
+    outputs = jax.jit(learner.outputs)(state, rollout.replace(action=np.ones_like(rollout.action)))
+    mean, log_std = jax.device_get(outputs.policy)
+    density = stats.norm.logpdf(0.5, mean, np.exp(log_std))[..., 0] - np.log(2)
     assert_allclose(outputs.log_prob, density, atol=1e-5)
 
 
@@ -99,7 +105,7 @@ def test_a_learners_td_errors_and_advantages(objective):
     ],
 )
 def test_a_trajectorys_advantages_are_the_learners(changes):
-    config = jaxgae.Config.load(SMALL, changes, "learner.minibatches=1", "learner.epochs=1")
+    config = jaxgae.Config.load(SMALL, changes, "network.attention_size=4")
 
     def doubled(steps):
         return steps.replace(reward=2 * steps.reward + 1)
@@ -109,15 +115,23 @@ def test_a_trajectorys_advantages_are_the_learners(changes):
         steps = jax.tree.map(lambda x: x[:, :], doubled(steps))
         return steps.replace(advantage=steps.advantages())
 
-    def losses(transform):
-        def loss(rows):
-            return jaxgae.default_loss(rows)[0], {"skew": rows.mean(rows.advantage**3)}
+    algorithm = jaxgae.make_algorithm(config)
+    learner = algorithm.learner
 
-        algorithm = jaxgae.make_algorithm(config, transform=transform, loss=loss)
-        step = lambda state, _: algorithm.step(state)  # noqa: E731
-        return jax.jit(lambda key: jax.lax.scan(step, algorithm.init(key), length=3)[1]["skew"])
+    def both_ways(state, key):
+        position, rollout = learner.collect(state.replace(key=key))
+        (state, found), (_, expected) = (
+            dataclasses.replace(learner.estimate, transform=each)(
+                state.replace(position=position), rollout
+            )
+            for each in (spelled_out, doubled)
+        )
+        return state, select(rollout.context.decided, (found.advantage, expected.advantage))
 
-    found, expected = (losses(each)(jax.random.key(0)) for each in (spelled_out, doubled))
+    # From the second rollout on, the critic has a scale and an offset.
+    run = jax.jit(lambda keys: jax.lax.scan(both_ways, algorithm.init(keys[0]), keys[1:])[1])
+    found, expected = run(jax.random.split(jax.random.key(0), 4))
+    assert np.ptp(expected) > 0.1
     assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -137,9 +151,7 @@ def test_a_learner_may_collect_for_itself_and_needs_no_minibatches():
 
     config = jaxgae.Config.load(SMALL, "env.id=JobSelection", "learner.minibatches=5")
     algorithm = jaxgae.make_algorithm(config, learner=Generous)
-    assert (
-        jax.jit(lambda key: algorithm.step(algorithm.init(key)))(jax.random.key(0))[1]["reward"]
-        == 7
-    )
+    reward = jax.jit(lambda key: algorithm.step(algorithm.init(key))[1]["reward"])
+    assert reward(jax.random.key(0)) == 7
     with pytest.raises(jaxgae.ConfigError, match=r"minibatches \(5\) must divide the 18 rows"):
         jaxgae.make_algorithm(config)

@@ -10,7 +10,9 @@ import jaxgae
 from jaxgae import TimeStep
 from jaxgae.core import masks
 from jaxgae.core.spaces import Joint
+from jaxgae.policies.policy import Policy
 from tests.policies.making import randomized
+from tests.rollouts import collect_rows, random_weights
 from tests.toys import settings
 
 # Every row and column has an allowed pair, so no mask for each entry could say this.
@@ -92,10 +94,9 @@ def test_a_rule_is_held_to_the_pairs_and_can_be_imitated():
         return [2, 0]
 
     assert jaxgae.evaluate(rule, settings(), env=Matching()).returns.mean() == 4
-    config = settings(
-        "total_steps=256", "learner.imitation_steps=1024", "learner.epochs=1", "eval.episodes=0"
-    )
-    policy = jaxgae.train(config, env=Matching(), start_from=rule).policy()
+    config = settings("learner.imitation_steps=1024")
+    algorithm = jaxgae.make_algorithm(config, env=Matching(), start_from=rule)
+    policy = Policy(algorithm.agent, algorithm.starts[0].weights)
     assert policy.act(0, action_mask=ALLOWED)[0].tolist() == [2, 0]
     with pytest.raises(jaxgae.ConfigError, match="forbids"):
         jaxgae.evaluate(lambda observation, mask: [2, 1], settings(), env=Matching())
@@ -104,11 +105,15 @@ def test_a_rule_is_held_to_the_pairs_and_can_be_imitated():
 @pytest.mark.slow
 def test_a_held_pair_lasts_while_it_is_allowed():
     env = jaxgae.envs.ChosenHold(Matching(), ticks=(2,))
-    state, _ = env.reset(key := jax.random.key(0))
+    (state, _), step = env.reset(key := jax.random.key(0)), jax.jit(env.step)
     for pair, duration in (([2, 0], 2), ([2, 1], 1)):
-        assert env.step(key, state, {"action": jnp.array(pair), "hold": 0})[1].duration == duration
-    policy = jaxgae.train(settings("total_steps=1024", "eval.episodes=0"), env=env).policy()
-    assert policy.act(0, action_mask={"action": ALLOWED})[0]["action"].tolist() == [1, 1]
+        assert step(key, state, {"action": jnp.array(pair), "hold": 0})[1].duration == duration
+    algorithm = jaxgae.make_algorithm(settings(), env=env)
+    agent, weights = algorithm.agent, random_weights(algorithm.agent)
+    pairs = collect_rows(algorithm.driver, agent, weights, 64, "sample")[1].action["action"]
+    assert np.unique(np.reshape(pairs, (-1, 2)), axis=0).tolist() == [[1, -1], [1, 1], [2, 0]]
+    only = {"action": np.eye(2, 3, 2, dtype=bool)}
+    assert Policy(agent, weights).act(0, action_mask=only)[0]["action"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

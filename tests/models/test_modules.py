@@ -17,6 +17,7 @@ from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.modules import as_module
 from tests.policies.making import random_policy
+from tests.toys import settings
 
 # Both use JAX's internals, so they can lag behind the newest JAX.
 try:
@@ -86,22 +87,22 @@ def first_params(seeds, **parts):
     return [init(jax.random.key(seed)).params for seed in seeds]
 
 
+MODULES = {
+    "NNX network": ("network", lambda: NnxNetwork(nnx.Rngs(0))),
+    "NNX model": ("model", lambda: NnxModel(nnx.Rngs(0))),
+    "Equinox network": ("network", lambda: equinox_network(key=KEY)),
+    "Equinox model": ("model", lambda: EquinoxModel(KEY)),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "make"),
-    [
-        ("network", lambda: NnxNetwork(nnx.Rngs(0))),
-        ("model", lambda: NnxModel(nnx.Rngs(0))),
-        ("network", lambda: equinox_network(key=KEY)),
-        ("model", lambda: EquinoxModel(KEY)),
-    ],
-    ids=["NNX network", "NNX model", "Equinox network", "Equinox model"],
-)
-def test_a_module_trains_resumes_reloads_and_exports(name, make, tmp_path):
+@pytest.mark.parametrize("module", ["NNX network", "Equinox model"])
+def test_a_module_trains_resumes_and_reloads(module, tmp_path):
+    name, make = MODULES[module]
     learner = {"rollout_steps": 8, "learning_rate": 0.02, "epochs": 1, "minibatches": 1}
-    learner["learning_rate_schedule"] = "constant"
+    learner |= {"learning_rate_schedule": "constant", "entropy_weight": 0.01}
     config = {"total_steps": 2048, "max_devices": 1, "learner": learner}
-    config |= {"env": {"num_envs": 8}, "eval": {"episodes": 0}}
+    config |= {"env": {"num_envs": 8}, "time": {"gamma": 0.9, "lam": 0.9}, "eval": {"episodes": 0}}
     parts, run, cues = {name: make()}, tmp_path / "run", np.int32([0, 1])
     before = jaxgae.train(config, env=Echo(), out=run, **parts).policy()
     trained = jaxgae.resume(run, env=Echo(), total_steps=4096, **parts).policy()
@@ -111,16 +112,40 @@ def test_a_module_trains_resumes_reloads_and_exports(name, make, tmp_path):
     assert all(jax.tree.leaves(moved))
     arrays = [eqx.filter(jax.tree.leaves(each), eqx.is_array) for each in (parts[name], make())]
     chex.assert_trees_all_equal(*arrays)
+    reloaded = jaxgae.load_policy(run, **parts)
+    np.testing.assert_array_equal(reloaded.probabilities(cues), trained.probabilities(cues))
 
-    trained.save(tmp_path / "policy")
-    for source in (run, tmp_path / "policy"):
-        policy = jaxgae.load_policy(source, **parts)
-        np.testing.assert_array_equal(policy.probabilities(cues), trained.probabilities(cues))
-    memory = {"memory": np.zeros((2, 10), np.float32)} if policy.act(0)[1] else {}
-    assert jax.tree.leaves(policy.export().call(cues, **memory))[0].tolist() == [0, 1]
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", MODULES)
+def test_a_module_has_gradients_and_is_saved_and_exported(module, tmp_path):
+    name, make = MODULES[module]
+    parts, seen = {name: make()}, np.random.default_rng(0).uniform(-1, 1, (32, 2)).astype("f4")
+    policy = random_policy(PAIR, PAIR, **parts)
+    agent, weights = policy._agent, policy._weights
+
+    def total(params):
+        context = agent.start(jaxgae.TimeStep(observation=seen))
+        context = context.replace(
+            first=~context.first, memory=jax.tree.map(jnp.cos, context.memory)
+        )
+        outputs = agent.outputs(weights.replace(params=params), context)
+        return sum(x.sum() for x in jax.tree.leaves((outputs.policy, outputs.value)))
+
+    assert all(map(np.any, jax.tree.leaves(jax.jit(jax.grad(total))(weights.params))))
+
+    expected, memory = policy.act(seen)
+    assert np.ptp(expected, axis=0).max() > 0.1
+    policy.save(tmp_path / "policy")
+    policy = jaxgae.load_policy(tmp_path / "policy", **parts)
+    chex.assert_trees_all_equal(policy.params, weights.params)
     policy.to_onnx(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-    assert session.run(["action"], {"observation": cues, **memory})[0].tolist() == [0, 1]
+    blank = {own.name: np.zeros((32, own.shape[1]), "f4") for own in session.get_inputs()[1:]}
+    assert bool(blank) == bool(memory)
+    exported = jax.tree.leaves(policy.export().call(seen, **blank))[0]
+    for found in (exported, session.run(["action"], {"observation": seen, **blank})[0]):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -216,12 +241,13 @@ def test_what_cannot_be_right_is_refused_by_name(make, message):
 
 @pytest.mark.slow
 def test_a_config_names_a_factory_and_each_seed_draws_from_it():
-    named = {"id": "python:tests.models.test_modules:NnxNetwork", "shared": True}
-    config = {"num_seeds": 2, "total_steps": 64, "network": named, "env": {"num_envs": 8}}
-    config |= {"learner": {"rollout_steps": 8, "learning_rate": 0}, "eval": {"episodes": 0}}
-    result = jaxgae.train(config, env=Echo())
-    first, second = (result.policy(seed).params["shared_torso"]["layers"] for seed in (0, 1))
-    assert (first["layers"][0]["kernel"] != second["layers"][0]["kernel"]).all()
+    config = settings(
+        "network.id=python:tests.models.test_modules:NnxNetwork", "network.shared=true"
+    )
+    init = jaxgae.make_algorithm(config, env=Echo()).init
+    params = jax.jit(jax.vmap(lambda key: init(key).params))(jax.random.split(KEY))
+    first, second = np.asarray(params["shared_torso"]["layers"]["layers"][0]["kernel"])
+    assert (first != second).all()
 
 
 @pytest.mark.slow

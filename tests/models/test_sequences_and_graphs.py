@@ -9,6 +9,7 @@ from pettingzoo import ParallelEnv
 import jaxgae
 from jaxgae.core import padding
 from tests.policies.making import randomized
+from tests.rollouts import collect_rows, random_weights
 from tests.scripted import driven
 from tests.toys import settings
 
@@ -156,8 +157,11 @@ def simpy_desk():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("env", [Desks, simpy_desk])
 def test_teams_and_simpy_models_never_choose_padding(env):
-    config = settings(*SMALL, "network.choose_from=observation", "total_steps=256")
-    assert jaxgae.train(config, env=env).metrics[0]["reward"] == 2
+    algorithm = jaxgae.make_algorithm(settings(*SMALL, "network.choose_from=observation"), env=env)
+    algorithm.rehearse()
+    agent, weights = algorithm.agent, random_weights(algorithm.agent)
+    _, rows = collect_rows(algorithm.driver, agent, weights, 64, "sample")
+    assert (np.asarray(rows.total_reward) == 2).all()
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 """Teams with one policy for each kind of member."""
 
 import dataclasses
+import functools
 import math
 import pickle
 
 import chex
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -15,9 +15,10 @@ from typer.testing import CliRunner
 
 import jaxgae
 from jaxgae.cli import app
-from jaxgae.learners.collector import Collector, PolicyActor
-from jaxgae.training.runner import CompiledRunner, seed_state
+from jaxgae.evaluation import check
+from jaxgae.policies.policy import Policy
 from tests.policies.making import randomized
+from tests.rollouts import collect_rows, iterated, random_weights
 from tests.teams.unlike import ALLOWED, NAMES, SEEN, TAKEN, JaxCrew, Twins, ZooCrew, observations
 from tests.toys import Bandit, settings
 
@@ -32,17 +33,41 @@ MEMORY = (
 )
 MASKS = {"scout": ALLOWED, "other.scout": ALLOWED}
 CREW = "env.id=python:tests.teams.unlike:JaxCrew"
+# The tests that train the erratic crew share this program.
+POCA = *LEAN, "algorithm=poca", "learner.epochs=1", "learner.minibatches=1", "eval.episodes=0"
+POCA += "learner.learning_rate_schedule=constant", "total_steps=512"
 
 
-def started(env, *overrides, **parts):
-    algorithm = jaxgae.make_algorithm(settings(*LEAN, *overrides), env=env, **parts)
-    return algorithm, algorithm.init(jax.random.key(0))
+class Erratic(JaxCrew):
+    """The lifter comes, goes and waits at random, so each environment has its own counts."""
+
+    def step(self, key, count, action):
+        count, step = super().step(key, count, action)
+        here, due = jax.random.bernoulli(key, 0.7, (2,))
+        present = {**step.present, "lifter": here}
+        return count, step.replace(present=present, deciding=(True, due, True))
 
 
-def rollout(algorithm, state, exploration):
-    collect = Collector(algorithm.driver, PolicyActor(algorithm.agent, exploration), 8)
-    collect = jax.jit(collect) if algorithm.driver.compiled else collect
-    return collect(state.weights, state.env_parameters, state.position, jax.random.key(1))[1]
+def built(env, *overrides, **parts):
+    # A short run gets a short survey.
+    return jaxgae.make_algorithm(settings(*LEAN, "total_steps=256", *overrides), env=env, **parts)
+
+
+def rollout(algorithm, exploration, weights=None):
+    weights = weights or random_weights(algorithm.agent)
+    rows = collect_rows(algorithm.driver, algorithm.agent, weights, 8, exploration)[1]
+    return jax.device_get(rows)
+
+
+def replayed(agent, weights, rows):
+    sequences = rows.context.replace(memory=jax.tree.map(lambda x: x[0], rows.context.memory))
+    return jax.device_get(jax.jit(agent.unroll)(weights, sequences, rows.sample))
+
+
+@functools.cache
+def with_memory(name):
+    algorithm = built(JaxCrew(shifts=True), *MEMORY, f"algorithm={name}")
+    return algorithm.agent, rollout(algorithm, "greedy")
 
 
 @pytest.fixture(scope="module")
@@ -57,22 +82,14 @@ def crew(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["mappo", "poca"])
-def test_twins_with_roles_learn_opposite_actions(algorithm):
-    config = settings(*SMALL, f"algorithm={algorithm}", "total_steps=2048", "eval.episodes=0")
-    result = jaxgae.train(config, env=Twins(["left", "right"]))
-    assert result.policy().act([0, 0])[0] == (0, 1)
-
-
-@pytest.mark.slow
 def test_roles_come_from_the_config_first_and_one_kind_is_an_ordinary_team():
     def kinds(env, *overrides):
-        agent = jaxgae.make_algorithm(settings(*overrides), env=env).agent
+        agent = built(env, *overrides).agent
         return [kind.places for kind in getattr(agent, "kinds", ())]
 
     assert kinds(Twins()) == kinds(Twins(["a", "a"])) == []
     assert kinds(Twins(["a", "b"]), 'network.member_roles=["a", "a"]') == []
-    assert kinds(Twins(), "network.member_roles.1=odd") == [(0,), (1,)]
+    assert kinds(Twins(["a", "b"])) == kinds(Twins(), "network.member_roles.1=odd") == [(0,), (1,)]
     assert kinds(JaxCrew(), "env.duration=2") == kinds(ZooCrew()) == [(0, 2), (1,)]
     assert kinds(ZooCrew(), "network.member_roles.scout=first") == [(0,), (1,), (2,)]
 
@@ -89,9 +106,9 @@ def test_equal_spaces_by_member_make_an_ordinary_team():
             assert type(action) is tuple
             return (), jaxgae.TimeStep(observation=action)
 
-    algorithm, state = started(Named())
-    assert algorithm.policy(state).act([0, 1])[0].shape == (2,)
-    rows = rollout(algorithm, state, "random")
+    algorithm = built(Named())
+    assert randomized(algorithm.agent).act([0, 1])[0].shape == (2,)
+    rows = rollout(algorithm, "random")
     np.testing.assert_array_equal(rows.timestep.observation, rows.action)
 
 
@@ -178,45 +195,56 @@ def test_one_members_policy_is_exported(crew, tmp_path):
 
 
 @pytest.mark.slow
-def test_others_entries_add_nothing_to_entropy_log_probabilities_or_statistics():
-    algorithm, state = started(JaxCrew(shifts=True), "learner.epochs=1")
-    state = state.replace(params=jax.tree.map(jnp.zeros_like, state.params))
-    rows = rollout(algorithm, state, "sample")
-    sequences = rows.context.replace(memory=state.position.context.memory)
-    outputs = jax.jit(algorithm.agent.unroll)(state.weights, sequences, rows.sample)
+def test_others_entries_add_nothing_to_entropy_or_log_probabilities():
+    algorithm = built(JaxCrew(shifts=True))
+    weights = random_weights(algorithm.agent)
+    weights = weights.replace(params=jax.tree.map(np.zeros_like, weights.params))
+    rows = rollout(algorithm, "sample", weights)
+    outputs = replayed(algorithm.agent, weights, rows)
     normal = math.log(2 * math.pi * math.e) / 2
     assert outputs.entropy[0, 0] == pytest.approx(np.array([math.log(2), normal, math.log(2)]))
-    for each in (rows, rollout(algorithm, state, "random")):
+    for each in (rows, rollout(algorithm, "random", weights)):
         assert each.log_prob[0, :, ::2] == pytest.approx(-math.log(2))
     assert each.log_prob[0, :, 1] == pytest.approx(-math.log(2))  # Uniform between -1 and 1.
     raw = rows.sample[0][0, :, 1, 0]
     np.testing.assert_allclose(outputs.log_prob[0, :, 1], 0.5 - normal - raw**2 / 2, rtol=1e-5)
-    state, metrics = jax.jit(algorithm.step)(state)
+
+
+@pytest.mark.slow
+def test_others_entries_and_absent_members_add_nothing_to_statistics(crew):
+    assert crew.policy()._weights.statistics["lifter"].mean == pytest.approx([101.5] * 2)
+    state, metrics = iterated(built(Erratic(shifts=True), *POCA), 1)
     assert state.statistics["scout"].mean == pytest.approx([10.5])
     assert state.statistics["scout"].variance == pytest.approx([0.25])
-    assert state.statistics["lifter"].mean == pytest.approx([101.5] * 2)
     assert metrics["stray_part"] == -1
 
 
 @pytest.mark.slow
-def test_pettingzoo_and_jax_give_the_same_rows():
-    def rows(env):
-        found = rollout(*started(env, *MEMORY), "sample")
-        there, step = found.context.present, found.timestep
-        return found.context, found.action, jnp.where(there, step.reward, 0), step.truncated
+def test_every_kind_learns_under_poca():
+    algorithm = built(Erratic(shifts=True), *POCA, "time.gamma=0", "learner.learning_rate=0.01")
+    policy, seen = algorithm.policy(iterated(algorithm, 96)[0]), observations(0)
+    chances = policy.probabilities(seen, action_mask=MASKS)
+    assert min(chances["scout"][0], chances["other.scout"][1]) > 0.9
+    assert policy.act(seen, action_mask=MASKS)[0]["lifter"] > 0.25
 
-    chex.assert_trees_all_close(rows(ZooCrew()), rows(JaxCrew(shifts=True)), atol=1e-5)
+
+@pytest.mark.slow
+def test_pettingzoo_and_jax_give_the_same_rows():
+    def compared(rows):
+        there, step = rows.context.present, rows.timestep
+        return rows.context, rows.action, np.where(there, step.reward, 0), step.truncated
+
+    zoo = rollout(built(ZooCrew(), *MEMORY), "greedy")
+    chex.assert_trees_all_close(compared(zoo), compared(with_memory("ppo")[1]), atol=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "poca"])
 def test_a_policy_acts_and_values_as_in_training_with_memory_clocks_and_a_leaver(name):
-    algorithm, state = started(JaxCrew(shifts=True), *MEMORY, f"algorithm={name}")
-    state = state.replace(params=jax.tree.map(lambda x: 5 * x, state.params))
-    rows = rollout(algorithm, state, "greedy")
-    sequences = rows.context.replace(memory=state.position.context.memory)
-    values = np.array(jax.jit(algorithm.agent.unroll)(state.weights, sequences, rows.sample).value)
-    policy, memory = algorithm.policy(state), None
+    agent, rows = with_memory(name)
+    assert abs(rows.action["lifter"]).max() < 1, "a clipped force would hide a difference"
+    weights = random_weights(agent)
+    values, policy, memory = replayed(agent, weights, rows).value, Policy(agent, weights), None
     for count in range(4):
         seen = {key: own for key, own in observations(count).items() if count < 2 or "." not in key}
         given = {
@@ -271,7 +299,7 @@ def test_a_mask_over_pairs_reaches_its_kind():
             return super()._seen(count).replace(action_mask=(ALLOWED, pairs, None))
 
     for env in (Pairs(), JaxPairs()):
-        action = rollout(*started(env), "sample").action["lifter"][:, :, 1]
+        action = rollout(built(env, "env.num_envs=16"), "sample").action["lifter"][:, :, 1]
         assert np.unique(action.reshape(-1, 2), axis=0).tolist() == [[0, 1], [1, 2]]
 
 
@@ -292,7 +320,8 @@ def test_a_mask_inside_one_members_observation_is_that_members_alone():
         def step(self, key, state, action):
             return self.reset(key)
 
-    algorithm, state = started(Bound())
+    algorithm = built(Bound())
+    state = jax.jit(algorithm.init)(jax.random.key(0))
     assert state.position.context.action_mask[0, 0].tolist() == [0, 1, 0, 1, 1]
     chances = algorithm.policy(state).probabilities(seen)
     assert chances["bound"].tolist() == [0, 1, 0]
@@ -330,7 +359,7 @@ def test_each_kind_gets_its_own_copy_of_a_users_model():
     kernels = {name: own["Dense_0"]["kernel"].shape for name, own in state.params["kinds"].items()}
     assert kernels == {"scout": (1, 1), "lifter": (4, 1)}
     with pytest.raises(jaxgae.ConfigError, match="cannot value the whole team"):
-        started(JaxCrew(), "algorithm=mappo", model=Linear())
+        built(JaxCrew(), "algorithm=mappo", model=Linear())
 
 
 @dataclasses.dataclass
@@ -374,17 +403,17 @@ def test_what_cannot_work_is_refused(env, override, message):
 
 
 @pytest.mark.slow
-def test_check_lists_the_kinds():
-    outcome = CliRunner().invoke(app, ["check", "pettingzoo:tests.teams.unlike", "env.num_envs=1"])
+def test_check_lists_the_kinds(monkeypatch):
+    monkeypatch.setattr(check, "STEPS", 8)
+    small = *LEAN, "env.num_envs=4", "total_steps=256"
+    outcome = CliRunner().invoke(app, ["check", "pettingzoo:tests.teams.unlike", *small])
     assert outcome.exit_code == 0, outcome.output
     assert "one policy for scout, other.scout: observations Box(10.0" in outcome.output
 
 
 @pytest.mark.slow
 def test_a_resumed_run_is_the_unbroken_one_and_keeps_its_kinds(tmp_path):
-    steady = "learner.learning_rate_schedule=constant", "learner.epochs=1", "eval.episodes=0"
-    config = settings(*LEAN, *MEMORY, *steady, "algorithm=mappo", "total_steps=512")
-    env = JaxCrew(shifts=True)
+    config, env = settings(*POCA), Erratic(shifts=True)
     whole = jaxgae.train(config, env=env)
     jaxgae.train(jaxgae.Config.load(config, "total_steps=256"), env=env, out=tmp_path)
     resumed = jaxgae.resume(tmp_path, env=env, total_steps=512)
@@ -397,10 +426,12 @@ def test_a_resumed_run_is_the_unbroken_one_and_keeps_its_kinds(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_over_roles_shows_that_twins_need_them():
-    config, grid = settings(*LEAN, "total_steps=2048"), [["a", "a"], ["a", "b"]]
+def test_a_sweep_over_roles_shows_that_twins_need_them_to_learn_opposite_actions():
+    config, grid = settings(*LEAN, "algorithm=mappo", "total_steps=2048"), [["a", "a"], ["a", "b"]]
     found = jaxgae.sweep(config, {"network.member_roles": grid}, env=Twins())
-    assert sorted(run.summary["eval"]["return"] for run in found.results) == [[0], [1]]
+    alike, unlike = sorted(found.results, key=lambda run: run.summary["eval"]["return"])
+    assert (alike.summary["eval"]["return"], unlike.summary["eval"]["return"]) == ([0], [1])
+    assert unlike.policy().act([0, 0])[0] == (0, 1)
 
 
 @pytest.mark.slow
@@ -416,13 +447,11 @@ def test_workers_train_unlike_members_from_a_rule():
 
 
 @pytest.mark.slow
-def test_two_devices_agree_with_one():
-    config = settings(*LEAN, "algorithm=poca", "learner.epochs=1", "learner.minibatches=1")
-    algorithm = jaxgae.make_algorithm(config, env=JaxCrew(shifts=True))
+def test_two_devices_with_unequal_numbers_of_members_and_decisions_agree_with_one():
+    algorithm = built(Erratic(shifts=True), *POCA, "learner.max_gradient_norm=1e9")
 
-    def iterate(devices):
-        runner = CompiledRunner(algorithm, [0], jax.devices()[:devices])
-        state = seed_state(runner.iterate(runner.start(), 1)[0], 0)
-        return state.statistics, state.optimizer
+    def outcome(devices):
+        state, metrics = iterated(algorithm, 1, devices)
+        return state.statistics, state.units, state.optimizer, metrics
 
-    chex.assert_trees_all_close(iterate(2), iterate(1), rtol=1e-3, atol=1e-5)
+    chex.assert_trees_all_close(outcome(2), outcome(1), rtol=1e-3, atol=1e-5)

@@ -10,6 +10,7 @@ import jaxgae
 from jaxgae.learners.ppo.advantages import Targets
 from jaxgae.learners.ppo.sparse import SparseUpdate
 from jaxgae.models.critics import Attention
+from tests.rollouts import iterated, random_weights
 from tests.toys import settings
 
 EVENTS, MEMBERS = 16, 16
@@ -39,10 +40,10 @@ def test_attention_is_flaxs_with_the_same_parameters():
     chex.assert_trees_all_close(*compared(moved), rtol=1e-4, atol=1e-5)
 
 
-def random_sequences(rollout, architecture, share_deciding):
+def random_sequences(shapes, architecture, share_deciding):
     """Make the events one minibatch, in which members are absent and decide at random."""
     rng = np.random.default_rng(0)
-    rows = jax.tree.map(lambda x: x.swapaxes(0, 1), rollout)
+    rows = jax.tree.map(lambda x: rng.uniform(0, 2, x.shape).swapaxes(0, 1).astype(x.dtype), shapes)
     present = rng.random((1, EVENTS, MEMBERS)) < 0.8
     deciding = present & (rng.random(present.shape) < share_deciding)
     each, of_values = present.shape, present.shape[: 3 if architecture.critic == "own" else 2]
@@ -53,7 +54,8 @@ def random_sequences(rollout, architecture, share_deciding):
         valued=present if architecture.critic == "own" else None,
         baseline=rng.normal(size=each) if architecture.critic == "counterfactual" else None,
     )
-    context = rows.context.replace(present=present, deciding=deciding, memory=None)
+    first = rng.random(each) < 0.2
+    context = rows.context.replace(first=first, present=present, deciding=deciding, memory=None)
     return (rows.replace(context=context, log_prob=-rng.random(each)), targets), {}
 
 
@@ -68,8 +70,10 @@ def test_packed_decisions_give_the_whole_teams_loss_and_gradient(name):
     )
     algorithm = jaxgae.make_algorithm(config)
     assert isinstance(algorithm.learner.update, SparseUpdate)
-    state = jax.jit(algorithm.init)(jax.random.key(0))
-    rollout = jax.jit(algorithm.learner.collect)(state)[1]
+    state = jax.eval_shape(algorithm.init, jax.random.key(0))
+    shapes = jax.eval_shape(algorithm.learner.collect, state)[1]
+    hyper = algorithm.starts[0].hyperparameters
+    state = state.replace(**vars(random_weights(algorithm.agent)), hyperparameters=hyper)
     setup = algorithm.learner.setup
 
     def counting_slots(minibatch):
@@ -85,15 +89,24 @@ def test_packed_decisions_give_the_whole_teams_loss_and_gradient(name):
         )
     )
     for share_deciding, packed in ((0.08, True), (0.0, True), (0.5, False)):
-        sequences = random_sequences(rollout, algorithm.agent.architecture, share_deciding)
+        sequences = random_sequences(shapes, algorithm.agent.architecture, share_deciding)
         found, expected = step(sequences), whole(sequences)
         assert (found[1].pop("slots") < expected[1].pop("slots")) == packed
         chex.assert_trees_all_close(found, expected, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.slow
-def test_a_large_team_learns_the_same_on_two_devices():
-    sizes = "env.kwargs.num_members=16", "env.num_envs=4", "learner.epochs=1", "total_steps=512"
-    config = jaxgae.Config.load("job_crew", "algorithm=ppo", "eval.episodes=0", *sizes)
-    one, two = (jaxgae.train(jaxgae.Config.load(config, f"max_devices={n}")) for n in (1, 2))
-    chex.assert_trees_all_close(one.policy().params, two.policy().params, rtol=1e-3, atol=1e-4)
+def test_a_large_team_learns_the_same_on_two_devices_with_unequal_numbers_of_decisions():
+    config = settings(
+        *("env.id=JobCrew", f"env.kwargs.num_members={MEMBERS}", "total_steps=512"),
+        *("learner.epochs=1", "learner.max_gradient_norm=1e9", "learner.target_kl=0.03"),
+        *("network.hidden=[8]", "network.shared=true", "network.attention_size=8"),
+    )
+    algorithm = jaxgae.make_algorithm(config)
+    assert isinstance(algorithm.learner.update, SparseUpdate)
+
+    def outcome(devices):
+        state, metrics = iterated(algorithm, 2, devices)
+        return state.weights, state.optimizer, metrics
+
+    chex.assert_trees_all_close(outcome(2), outcome(1), rtol=1e-3, atol=1e-5)

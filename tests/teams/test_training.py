@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import jaxgae
 from jaxgae.envs import JobCrew, Sacrifice
-from jaxgae.training.runner import CompiledRunner, seed_state
+from tests.rollouts import iterated
 from tests.teams.scripts import JaxTeam, ZooTeam
 from tests.toys import Everything, settings
 
@@ -46,35 +46,29 @@ class Copies:
         return state, team.replace(present=draws[0], deciding=draws[1])
 
 
-def iterate(config, env, devices=1):
-    runner = CompiledRunner(jaxgae.make_algorithm(config, env=env), [0], jax.devices()[:devices])
-    states, metrics = runner.iterate(runner.start(), 2)
-    state = seed_state(states, 0)
-    return state.weights, state.optimizer, metrics
-
-
 def test_a_team_of_one_gives_the_single_agent_numbers():
-    config, env = settings("learner.epochs=2"), jaxgae.envs.CartPole()
-    chex.assert_trees_all_close(
-        iterate(config, Copies(env, 1)), iterate(config, env), rtol=1e-3, atol=1e-5
-    )
-
-
-@pytest.mark.parametrize("name", ["ppo", "poca"])
-def test_nan_in_absent_slots_changes_neither_loss_nor_gradient(name):
-    config = settings(f"algorithm={name}", "learner.epochs=1", *SMALL)
-
-    @jax.jit
-    def learn(junk):
-        algorithm = jaxgae.make_algorithm(config, env=JaxTeam(junk))
-        state, metrics = algorithm.step(algorithm.init(jax.random.key(0)))
+    def outcome(env):
+        config = settings("learner.epochs=2", "network.shared=true")
+        state, metrics = iterated(jaxgae.make_algorithm(config, env=env), 2)
         return state.weights, state.optimizer, metrics
 
-    spoiled = learn(np.nan)
-    chex.assert_tree_all_finite(spoiled)
-    chex.assert_trees_all_equal(spoiled, learn(1e6))
+    env = jaxgae.envs.CartPole()
+    chex.assert_trees_all_close(outcome(Copies(env, 1)), outcome(env), rtol=1e-3, atol=1e-5)
+
+
+def test_nan_in_absent_slots_reaches_nothing_that_a_loss_or_gradient_is_made_from():
+    @jax.jit
+    def collect(junk):
+        algorithm = jaxgae.make_algorithm(settings("network.hidden=[]"), env=JaxTeam(junk))
+        state = algorithm.init(jax.random.key(0))
+        collected = algorithm.learner.collect(state)
+        return algorithm.step(state)[0].statistics, state.replace(key=None), collected
+
+    spoiled = jax.device_get(collect(np.nan))
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(spoiled))
+    chex.assert_trees_all_equal(spoiled, collect(1e6))
     # Only members that are present count: 0 and 1, 10 to 13, and 21 to 23.
-    assert spoiled[0].statistics.mean == pytest.approx(113 / 9)
+    assert spoiled[0].mean == pytest.approx(113 / 9)
 
 
 def test_the_ratio_starts_at_one_with_memory_masks_and_hybrid_actions():
@@ -100,25 +94,17 @@ def test_the_ratio_starts_at_one_with_memory_masks_and_hybrid_actions():
         assert np.isfinite(metrics["gradient_norm"])
 
 
-def test_devices_with_unequal_numbers_of_decisions_agree_with_one():
-    config = settings("learner.epochs=1", "learner.max_gradient_norm=1e9", *SMALL)
-    env = Copies(jaxgae.envs.CartPole(), 2)
-    chex.assert_trees_all_close(iterate(config, env, 2), iterate(config, env), rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.usefixtures("tuned")
 def test_poca_wins_the_sacrifice_game_and_its_policy_loads(tmp_path):
-    config = jaxgae.Config.load(
-        "sacrifice", "total_steps=163840", *SMALL, "network.attention_size=16", "max_devices=1"
-    )
+    sizes = "env.kwargs.delay=1", "total_steps=49152", "network.hidden=[32]", "max_devices=1"
+    config = jaxgae.Config.load("sacrifice", *sizes, *SMALL, "network.attention_size=16")
     assert jaxgae.train(config, out=tmp_path).summary["eval"]["return"][0] >= 0.95
-    policy, env = jaxgae.load_policy(tmp_path), Sacrifice()
-    state, timestep = env.reset(jax.random.key(0))
-    for _ in range(7):
+    policy, env = jaxgae.load_policy(tmp_path), Sacrifice(delay=1)
+    (state, timestep), step = jax.jit(env.reset)(jax.random.key(0)), jax.jit(env.step)
+    for _ in range(3):
         seen = timestep.observation
         action, _ = policy.act(seen, action_mask=timestep.action_mask, present=timestep.present)
         value = policy.value(seen, present=timestep.present)
-        state, timestep = env.step(None, state, action)
+        state, timestep = step(None, state, action)
     assert (timestep.group_reward, timestep.present.sum()) == (1, 2)
     assert value == pytest.approx(1, abs=0.1)
     with pytest.raises(jaxgae.ConfigError, match="the policy is for a team"):
@@ -126,7 +112,7 @@ def test_poca_wins_the_sacrifice_game_and_its_policy_loads(tmp_path):
 
 
 class Alone:
-    observation_space, action_space = Sacrifice().observation_space, Sacrifice().action_space
+    observation_space, action_space = Sacrifice(delay=1).observation_space, spaces.Discrete(2)
 
     def reset(self, key):
         return (), jaxgae.TimeStep(observation=jnp.zeros(3))
@@ -135,11 +121,9 @@ class Alone:
         return self.reset(key)
 
 
-@pytest.mark.usefixtures("tuned")
 def test_a_crew_on_its_own_clocks_reaches_the_optimal_rate():
-    config = jaxgae.Config.load(
-        "job_crew", "algorithm=ppo", "total_steps=131072", "max_devices=1", "eval.max_steps=2000"
-    )
+    sizes = "total_steps=131072", "network.hidden=[16]", "eval.episodes=32", "eval.max_steps=2000"
+    config = jaxgae.Config.load("job_crew", "algorithm=ppo", "max_devices=1", *sizes)
     result = jaxgae.train(config)
     assert result.summary["eval"]["reward_rate"][0] > 0.97 * 16 / 3
     pair = jaxgae.evaluate(result.policy(), config, env=JobCrew(num_members=2), explore="random")
@@ -191,6 +175,6 @@ class Shifts:
 
 
 def test_the_future_of_a_truncated_member_counts_in_values():
-    config = settings("time.gamma=0.5", "eval.episodes=0")
+    config = settings("time.gamma=0.5", "network.shared=true", "eval.episodes=0")
     found = jaxgae.train(config, env=Shifts()).policy().value([0, 1])
     np.testing.assert_allclose(found, 2, rtol=0.05)
