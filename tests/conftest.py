@@ -9,6 +9,8 @@ import jax
 import pytest
 
 from jaxgae.core import backend, programs
+from jaxgae.reports import plots
+from tests.toys import UNTUNED
 
 # Two simulated devices, for the tests of sharding.
 jax.config.update("jax_num_cpu_devices", 2)
@@ -17,7 +19,8 @@ jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 # Imports and tracing make millions of objects that stay, and Python searches them repeatedly.
-gc.set_threshold(100_000)
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
+gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 # These start first, so that the workers end together.
 LONGEST = ("test_processes.py", "test_docs.py", "test_experiments.py", "test_examples.py")
 
@@ -47,9 +50,13 @@ def pytest_collection_modifyitems(items):
     gc.freeze()
 
 
+def pytest_runtest_setup():
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)  # The command lowers it in this process too.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def untuned_compiler():
-    """The tests that start real processes compile as users do, and so do those with `tuned`."""
+    """In this process, only the tests with `tuned` compile as users do."""
     with backend.forced(dataclasses.replace(backend.CPU, tunes_compiler=False)):
         yield
 
@@ -59,6 +66,20 @@ def tuned():
     """For a run that is long enough to repay a slower compilation."""
     with backend.forced(backend.CPU):
         yield
+
+
+@pytest.fixture(scope="session")
+def preamble():
+    """Code that makes another process compile as this one does, and share its programs on disk."""
+    shared = "num_cpu_devices", "compilation_cache_dir", "persistent_cache_min_compile_time_secs"
+    values = {f"jax_{name}": jax.config.values[f"jax_{name}"] for name in shared}
+    return UNTUNED + "".join(f"jax.config.update{pair!r};" for pair in values.items()) + "\n"
+
+
+@pytest.fixture
+def unplotted(monkeypatch):
+    """A run folder's curves take half a second to draw."""
+    monkeypatch.setattr(plots, "plot_curves", lambda rows, path: None)
 
 
 @pytest.fixture

@@ -1,16 +1,40 @@
 """Benchmarks take turns, and compare two commits. No test judges a speed."""
 
+import contextlib
+import io
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-from experiments.benchmarks import turns
+from experiments.benchmarks import alternating, turns
 
 CHECKOUT = Path(__file__).parents[1]
 COUNTS = "for n in range(3): print('noise'); print('figure', n, flush=True); input()"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Run a module as `python -m` does, but in this process, and return what it printed."""
+    monkeypatch.chdir(CHECKOUT)
+
+    def run(module, *arguments):
+        monkeypatch.setattr(sys, "argv", [module, *arguments])
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            try:
+                runpy.run_module(module, run_name="__main__")
+            except SystemExit as ending:
+                if ending.code:
+                    raise
+        return printed.getvalue()
+
+    return run
+
+
+def test_a_process_answers_with_its_last_line():
+    assert alternating.last_line(sys.executable, "-c", "print('noise'); print(2)") == "2"
 
 
 def test_a_contestant_gives_one_figure_a_turn_after_its_first():
@@ -21,25 +45,23 @@ def test_a_contestant_gives_one_figure_a_turn_after_its_first():
 
 
 @pytest.mark.slow
-def test_a_checkout_is_set_beside_a_commit():
-    command = "-m experiments.benchmarks.against_commit HEAD two_state"
+def test_a_checkout_is_set_beside_a_commit(script, preamble, monkeypatch):
+    def after_preamble(python, option, code, *arguments, **options):
+        return started(python, option, preamble + code, *arguments, **options)
+
+    started = turns.started
+    monkeypatch.setattr(turns, "started", after_preamble)
     # With these given, there is no survey to compile.
     given = "time.gamma=0.9 time.lam=0.9 learner.entropy_weight=0 learner.restarts=false"
     sizes = f"{given} network.hidden=[] env.num_envs=4 --steps 512 --chunks 2 --rounds 1"
-    ran = subprocess.run(
-        [sys.executable, *command.split(), *sizes.split()],
-        cwd=CHECKOUT,
-        check=True,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    ratios = dict(re.findall(r"(.+), times HEAD's: (\S+)", ran.stdout))
+    printed = script("experiments.benchmarks.against_commit", "HEAD", "two_state", *sizes.split())
+    ratios = dict(re.findall(r"(.+), times HEAD's: (\S+)", printed))
     assert ratios.keys() == {"speed", "compile time"}
     assert all(float(ratio) > 0 for ratio in ratios.values())
 
 
 @pytest.mark.slow
-def test_a_second_call_is_set_beside_the_first():
-    command = sys.executable, "-m", "experiments.benchmarks.second_call", "--rounds=1", "--cases=1"
-    ran = subprocess.run(command, cwd=CHECKOUT, check=True, stdout=subprocess.PIPE, text=True)
-    assert re.search(r"\| a JAX environment \| [\d.]+ \| [\d.]+ \| [\d.]+ \(", ran.stdout)
+def test_a_second_call_is_set_beside_the_first(script, monkeypatch):
+    monkeypatch.setattr(alternating, "last_line", lambda python, option, *rest: script(*rest))
+    printed = script("experiments.benchmarks.second_call", "--rounds=1", "--cases=1")
+    assert re.search(r"\| a JAX environment \| [\d.]+ \| [\d.]+ \| [\d.]+ \(", printed)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import jaxgae
-from jaxgae.api import defaults, limits
+from jaxgae.api import defaults, environments, limits
 from jaxgae.config.fields import all_keys
 
 ROOT = Path(__file__).parents[1]
@@ -35,11 +35,13 @@ def assert_says(printed, answer):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unplotted")
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Only the README's example leaves the length of its run to the default.
-    monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 65_536)
+    # Only the README's example leaves its sizes to the defaults. It gets those of simpy.md.
+    monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 32_768)
+    monkeypatch.setattr(environments, "_MOST_SIMULATORS", 4)
     run_examples(page)
 
 

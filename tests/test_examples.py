@@ -1,4 +1,3 @@
-import json
 import re
 from pathlib import Path
 
@@ -8,21 +7,46 @@ import nbformat
 import numpy as np
 import pytest
 import rlax
-from typer.testing import CliRunner
 
 from experiments import discounts_only_agent, job_shop, job_shop_rules, stand_alone_agent
-from jaxgae.cli import app
-from tests.toys import UNTUNED
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "experiments/notebooks"
+# These give the manual's shapes, whose programs are on the disk already.
+SHORTER = {
+    "total_steps=131072": "total_steps=65536",
+    "total_steps=196_608": "total_steps=73_728",
+    "num_seeds=3": "num_seeds=1",
+    "STEPS, EPISODES = 262_144, 64": "STEPS, EPISODES = 512, 2",
+    "load(settings,": 'load(settings, "learner.imitation_steps=512",',
+}
+BRIEF_IMITATION = "from jaxgae.api import warm_starts; warm_starts._LEAST_GRADIENT_STEPS = 64"
 
 
-def shown_by(notebook, folder, first):
-    """Run a notebook in a kernel, after some code, and return the data of its outputs."""
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(first))
-    nbclient.execute(notebook, cwd=folder, timeout=600)
-    return [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
+@pytest.fixture(scope="module")
+def shown_by(preamble, tmp_path_factory):
+    """Run a notebook and return the data of its outputs. They take turns in one kernel."""
+    client, code = nbclient.NotebookClient(None, timeout=600), nbformat.v4.new_code_cell
+    first = f"{preamble}import sys; sys.path.append({str(ROOT)!r}); {BRIEF_IMITATION}"
+
+    def execute(cells):
+        client.nb = nbformat.v4.new_notebook(cells=cells)
+        client.reset_execution_trackers()
+        for index, cell in enumerate(cells):
+            client.execute_cell(cell, index)
+        return [out.get("data", {}) for cell in cells for out in cell.get("outputs", ())]
+
+    def run(name):
+        cells = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells
+        for cell in cells:
+            for long, short in SHORTER.items():
+                cell.source = cell.source.replace(long, short)
+        return execute([code("%reset -f"), *cells])
+
+    client.nb = nbformat.v4.new_notebook()
+    with client.setup_kernel(cwd=tmp_path_factory.mktemp("notebooks")):
+        execute([code(first)])
+        yield run
 
 
 @pytest.mark.slow
@@ -50,32 +74,21 @@ def test_the_agent_with_only_discounts_agrees_with_rlax_and_finds_the_best_size(
     ("name", "figures", "bars", "answer"),
     [
         ("tour", 2, 3, r"array\(\[1, 0, 0\]\)"),
-        # 14.9 * 0.9 ** 13.9, by the gradient and by the formula.
-        ("estimator", 2, 0, r"3\.444.*3\.444"),
         ("own_environment", 1, 2, r"array\(\[1, 0\]\), \[2\.8[78]"),
+        # The file that it ships scores as the policy that it trained.
+        ("job_shop", 2, 0, r"^{'policy': (-\d+), 'file': \1}$"),
+        # 14.9 * 0.9 ** 13.9, by the gradient and by the formula. It comes last, since after its
+        # pyplot the kernel would show any figure, with or without our help.
+        ("estimator", 2, 0, r"3\.444.*3\.444"),
     ],
 )
-def test_a_notebook_runs(name, figures, bars, answer, tmp_path):
-    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
-    # The tour is long enough to repay a user's slower compilation.
-    shown = shown_by(notebook, tmp_path, "" if name == "tour" else UNTUNED)
+def test_a_notebook_runs(name, figures, bars, answer, shown_by):
+    shown = shown_by(name)
     assert sum("image/png" in data for data in shown) == figures
     # An evaluation gets a bar only if the machine is slow, so those are not counted.
     full = r'<progress value="(\d+)" max="\1"(?!.*evaluating)'
     assert sum(bool(re.match(full, data.get("text/html", ""))) for data in shown) == bars
     assert any(re.search(answer, data.get("text/plain", ""), re.S) for data in shown)
-
-
-@pytest.mark.slow
-def test_the_job_shop_notebook_ships_the_policy_that_it_trained(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook = nbformat.read(NOTEBOOKS / "job_shop.ipynb", as_version=4)
-    brief = '"env.num_envs=4", "total_steps=256", "eval.episodes=4", "learner.imitation_steps=4096"'
-    (cell,) = [cell for cell in notebook.cells if "config = " in cell.source]
-    cell.source += f"\nconfig = jaxgae.Config.load(config, {brief})"
-    shown = shown_by(notebook, tmp_path, UNTUNED)
-    assert sum("image/png" in data for data in shown) == 2
-    assert re.fullmatch(r"{'policy': (-\d+), 'file': \1}", shown[-1]["text/plain"])
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
@@ -88,17 +101,6 @@ def test_a_notebook_is_stored_with_clean_outputs(path):
     texts = [out.get("text") or out.data.get("text/plain", "") for out in outputs]
     assert not any(re.search(r"(?<!\w)/\w+/", text) for text in texts), "an absolute path"
     assert path.stat().st_size < 300_000
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["simpy_job_shop", "inventory"])
-def test_a_simpy_config_trains_through_the_command(name, tmp_path):
-    config = str(ROOT / f"experiments/configs/{name}.toml")
-    short = "total_steps=1", "env.num_envs=2", "eval.episodes=2", "max_devices=1"
-    outcome = CliRunner().invoke(app, ["train", config, *short, "--out", str(tmp_path)])
-    assert outcome.exit_code == 0, outcome.output
-    assert json.loads((tmp_path / "metrics.jsonl").read_text())["gradient_norm"] > 0
-    assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0
 
 
 def test_tuning_keeps_the_cheaper_constant_and_leaves_the_model_alone(monkeypatch):

@@ -1,22 +1,32 @@
 """The scripts behind the published results, at small sizes."""
 
+import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from experiments import common, defaults, job_shop, job_shop_against_rules
 from experiments.scheduling import queues, shops
 from experiments.scheduling.simulating import best_priority, costs
+from jaxgae.api import warm_starts
+from jaxgae.cli import app
 from jaxgae.envs import QueueingNetwork
+from tests.toys import UNTUNED
 
 ROOT = Path(__file__).parents[1]
 BRIEF = ["total_steps=1", "env.num_envs=4", "learner.minibatches=1", "eval.episodes=2"]
-SHORT = "total_steps=512", "num_seeds=2", "eval.episodes=2"
+SHORT = "total_steps=512", "max_devices=1", "eval.episodes=2"
+# The smallest program, and with these given there is no survey to compile either.
+PLAIN = *SHORT, "num_seeds=2", "network.hidden=[]", "learner.restarts=false"
+GIVEN = "time.gamma=0.999", "time.lam=0.9", "learner.entropy_weight=0"
+SIMULATED = *SHORT, "env.max_episode_steps=200"
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unplotted")]
 
 
 @pytest.fixture
@@ -32,27 +42,45 @@ def table(tmp_path, monkeypatch, capsys):
 
 
 def test_the_control_table_is_trained_by_workers(tmp_path, monkeypatch, capsys):
+    def untuned_pool(*arguments):
+        pool = ProcessPoolExecutor(*arguments)
+        pool.submit(exec, UNTUNED, {}).result()
+        return pool
+
     monkeypatch.chdir(tmp_path)
-    plain = "network.hidden=[]", "learner.restarts=false", "max_devices=1"
-    defaults.control(*SHORT, *plain, names=["CartPole"])
+    monkeypatch.setenv("WORKERS", "1")
+    monkeypatch.setattr(common, "ProcessPoolExecutor", untuned_pool)
+    defaults.control(*PLAIN, *GIVEN, names=["CartPole"])
     assert "| CartPole | evidence" in capsys.readouterr().out
 
 
 def test_the_other_tables_on_the_defaults(table):
-    defaults.exact(*SHORT, names=["TwoState"])
-    defaults.simpy(*SHORT, "num_seeds=1", names=["ambulances"], seeds=[0], episodes=2)
-    defaults.teams(*SHORT, "eval.max_steps=10", names=["JobCrew"], algorithms=["mappo"])
+    defaults.exact(*PLAIN, "eval.episodes=0", names=["TwoState"])
+    alone = *PLAIN, "num_seeds=1", "eval.episodes=0"
+    defaults.simpy(*alone, names=["ambulances"], seeds=[0], episodes=2)
+    defaults.teams(*PLAIN, "eval.max_steps=10", names=["JobCrew"], algorithms=["mappo"])
     rows = ("TwoState", "evidence"), ("ambulances", "chosen on"), ("JobCrew", "evidence")
     assert set(rows) <= {tuple(row[:2]) for row in table()}
 
 
+@pytest.mark.parametrize("name", ["inventory", "simpy_job_shop"])
+def test_a_simpy_config_trains_through_the_command(name, tmp_path):
+    config = str(ROOT / f"experiments/configs/{name}.toml")
+    outcome = CliRunner().invoke(app, ["train", config, *SIMULATED, "--out", str(tmp_path)])
+    assert outcome.exit_code == 0, outcome.output
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["gradient_norm"] > 0
+    assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0
+
+
+@pytest.mark.filterwarnings("ignore:after imitation the policy agrees")
 def test_the_job_shop_experiment_prints_its_tables(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
-    short = "total_steps=128", "env.num_envs=2", "eval.episodes=2", "learner.imitation_steps=512"
-    job_shop_against_rules.main(*short, "learner.rollout_steps=64", seeds=[0])
+    # One rollout then has as many epochs as each of the tutorial's, and so the same program.
+    monkeypatch.setattr(warm_starts, "_LEAST_GRADIENT_STEPS", 64)
+    job_shop_against_rules.main(*SIMULATED, "learner.imitation_steps=512", seeds=[0])
     printed = capsys.readouterr().out
     assert "| PPO from scratch, seed 0 | never |" in printed
-    assert "  640 steps: " in printed
+    assert "  1,024 steps: " in printed
     assert all(f"\n{name} " in printed for name in [*job_shop.RULES, "PPO from the rule, seed 0"])
 
 
@@ -74,6 +102,15 @@ def test_the_shop_tables_score_every_size_and_file(table, tmp_path):
     assert [row[1] for row in rows[5:]] == ["2462"] * 6
 
 
+@pytest.fixture
+def optimised():
+    """For a simulation that is long enough to repay a slower compilation."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.mark.usefixtures("optimised")
 def test_the_search_finds_a_priority_well_below_the_c_mu_rule():
     line = QueueingNetwork(preset="reentrant_2", mean_durations=True)
     found = best_priority(line, rounds=[(8, 20_000, 4), (16, 50_000, 1)])

@@ -1,4 +1,5 @@
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,10 @@ import jaxgae
 from jaxgae.cli import app
 from jaxgae.envs import QueueingNetwork
 
-SHIPPED = sorted(path.stem for path in Path(__file__).parents[1].glob("configs/*.toml"))
-# The shortest line and the longest stand for those between.
-BETWEEN = [f"reentrant_{stations}" for stations in range(3, 7)]
+CONFIGS = Path(__file__).parents[1] / "configs"
+SHIPPED = sorted(path.stem for path in CONFIGS.glob("*.toml"))
+# The longest line stands for the others.
+SHORTER = [f"reentrant_{stations}" for stations in range(2, 7)]
 # These learn, or at least train, in the tests of the command, teams, docs and experiments.
 ELSEWHERE = [
     *("cartpole", "job_selection", "job_crew", "sacrifice", "constrained_jobs"),
@@ -25,7 +27,7 @@ def test_a_shipped_config_brings_no_warning(name):
     assert jaxgae.make_algorithm(name).steps_per_iteration > 0
 
 
-@pytest.mark.parametrize("name", BETWEEN)
+@pytest.mark.parametrize("name", SHORTER)
 def test_the_reentrant_lines_differ_only_in_their_network(name):
     config = jaxgae.Config.load(name)
     assert config == jaxgae.Config.load("reentrant_7", f"env.kwargs.preset={name}")
@@ -33,12 +35,16 @@ def test_the_reentrant_lines_differ_only_in_their_network(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SHIPPED if name not in BETWEEN + ELSEWHERE])
+@pytest.mark.usefixtures("unplotted")
+@pytest.mark.parametrize("name", [name for name in SHIPPED if name not in SHORTER + ELSEWHERE])
 def test_a_shipped_config_trains_through_the_command(name, tmp_path):
-    scoring = "eval.episodes=2", "eval.max_steps=10", "eval.warmup_steps=0"
+    # Evaluation is another program, so it is run only where the config has settings for it.
+    is_scored = "eval" in tomllib.loads((CONFIGS / f"{name}.toml").read_text("utf-8"))
+    scoring = f"eval.episodes={2 * is_scored}", "eval.max_steps=10", "eval.warmup_steps=0"
     short = "total_steps=1", "max_devices=1", *scoring
     outcome = CliRunner().invoke(app, ["train", name, *short, "--out", str(tmp_path)])
     assert outcome.exit_code == 0, outcome.output
     assert "warning" not in outcome.output
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["gradient_norm"] > 0
-    assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0
+    if is_scored:
+        assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0

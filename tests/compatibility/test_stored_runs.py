@@ -112,12 +112,16 @@ def assert_finished(result, name):
     assert result.steps == recorded["step"][-1]
 
 
+@pytest.mark.usefixtures("unplotted")
 @pytest.mark.parametrize("name", quick_for("random_hold", [x for x in CASES if x != SWEEP]))
 def test_a_stored_run_resumes_with_its_weights_optimiser_and_settings(name, tmp_path):
     folder = shutil.copytree(FOLDERS[name], tmp_path / "run")
     # With the gradient clipped to nothing, the stored moments alone decide where the weights go.
     config = read(folder / "config.json")
     config["learner"]["max_gradient_norm"] = 1e-20
+    # Evaluation is another program. These two and the sweep, which is a team's, go on to it.
+    if name not in ("simulator", "intervals"):
+        config["eval"]["episodes"] = 0
     (folder / "config.json").write_text(json.dumps(config))
     result = jaxgae.resume(folder, **CASES[name].arguments)
 

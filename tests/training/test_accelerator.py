@@ -22,6 +22,7 @@ from tests.toys import Bandit, Everything, settings
 ON_A_CPU = dataclasses.replace(backend.ACCELERATOR, batches_factoring=False, critic_rows=100)
 SHORT = "learner.epochs=1", "learner.minibatches=1", "total_steps=512"
 PENDULUM = *SHORT, "env.id=Pendulum", "env.max_episode_steps=20", "num_seeds=2"
+WIDE = *SHORT, "env.id=CartPole", "env.num_envs=64", "network.hidden=[]", "learner.restarts=false"
 
 
 def runner_of(config, seeds=(0, 1), **parts):
@@ -36,6 +37,7 @@ def traced(runner, seeds=2):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unplotted")
 def test_the_accelerators_profile_learns_and_scores_alike_and_resumes(tmp_path, monkeypatch):
     config = settings(*PENDULUM, "eval.every=256", "eval.episodes=1", "learner.rollout_steps=64")
     expected = jaxgae.train(config)
@@ -99,12 +101,14 @@ def test_a_chunk_reuses_its_state_and_sends_nothing_to_the_host():
 
 
 KINDS = {
-    "every space, with memory": (settings("network.memory=lstm"), {"env": Everything()}),
-    "two devices": (settings("env.id=CartPole", "max_devices=2", "env.num_envs=256"), {}),
-    "bfloat16": (settings("network.precision=bfloat16"), {"env": Everything()}),
+    "every space, with memory, in bfloat16": (
+        settings("network.memory=lstm", "network.precision=bfloat16"),
+        {"env": Everything()},
+    ),
+    "two devices": (jaxgae.Config.load("cartpole_a2c", "max_devices=2", "env.num_envs=256"), {}),
     **{
         name: (jaxgae.Config.load(name, "max_devices=1"), {})
-        for name in ("job_crew", "constrained_jobs", "held_pendulum", "job_shop", "cartpole_a2c")
+        for name in ("job_crew", "constrained_jobs", "held_pendulum", "job_shop")
     },
 }
 
@@ -122,7 +126,7 @@ def test_a_run_lowers_for_cuda_and_tpu_without_calls_to_the_host(kind):
 
 @pytest.mark.slow
 def test_only_as_many_seeds_train_together_as_fit_in_memory(monkeypatch):
-    config = settings(*SHORT, "env.id=CartPole", "env.num_envs=64")
+    config = settings(*WIDE)
     with backend.forced(ON_A_CPU):
         runner = runner_of(config, range(4))
         runner.start()
@@ -145,7 +149,7 @@ def test_fewer_seeds_train_together_if_compiling_runs_out_of_memory(monkeypatch)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", on_a_small_tpu)
     with backend.forced(ON_A_CPU):
-        runner = runner_of(settings(*SHORT, "env.id=CartPole", "env.num_envs=64"), range(4))
+        runner = runner_of(settings(*WIDE), range(4))
         with pytest.raises(jax.errors.JaxRuntimeError, match=(message := "INTERNAL: a bug")):
             runner.start()
         message = "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error"
@@ -213,8 +217,9 @@ def test_a_chunk_on_an_accelerator_has_many_iterations():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unplotted")
 def test_bfloat16_is_asked_of_the_models_products_and_is_stored(tmp_path):
-    config = settings(*SHORT, "env.id=CartPole", "eval.episodes=0", "learner.learning_rate=0")
+    config = settings(*PENDULUM, "eval.episodes=0", "learner.learning_rate=0")
     rough = jaxgae.train(jaxgae.Config.load(config, "network.precision=bfloat16"), out=tmp_path)
     exact = jaxgae.train(config)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(rough.policy().params)} == {"float32"}
@@ -222,8 +227,8 @@ def test_bfloat16_is_asked_of_the_models_products_and_is_stored(tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
     # A CPU multiplies in float32 whatever is asked, so only the program shows the request.
-    seen, stored = np.float32([0.1, 0.2, 0.03, 0.4]), jaxgae.load_policy(tmp_path)
+    seen, stored = np.float32([0.6, 0.8, 0.3]), jaxgae.load_policy(tmp_path)
     for policy, expected in ((stored, True), (rough.policy(), True), (exact.policy(), False)):
-        lines = jax.jit(policy.probabilities).lower(seen).as_text().splitlines()
+        lines = jax.jit(policy.act).lower(seen).as_text().splitlines()
         asked = {"precision_type = bf16" in line for line in lines if "dot_general" in line}
         assert asked == {expected}

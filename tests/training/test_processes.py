@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ import pytest
 
 import jaxgae
 from tests.folders import arrays, assert_same_run, log, steps_saved
+from tests.forks import Fork
 from tests.toys import UNTUNED
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="uses prlimit")]
@@ -31,36 +33,46 @@ TRAIN = (
     "checkpoint_every=10_240",
 )
 PATIENCE = 300
-# A shell that runs these tests in the background has turned Ctrl-C off.
-COMMAND = (
-    "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-    "from jaxgae.cli import app; app()"
-)
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    variables = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "JAX_PLATFORMS": "cpu"}
-    with contextlib.ExitStack() as stack:
+def python(tmp_path_factory):
+    """Return Popen's arguments for some code. The command keeps its programs where it chooses."""
+    variables = {
+        **os.environ,
+        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "1",
+    }
+    return lambda code, *arguments: {
+        "args": [sys.executable, "-c", UNTUNED + code, *arguments],
+        "env": variables,
+        "cwd": Path(__file__).parents[2],
+        "text": True,
+    }
 
-        def launch(*arguments, devices=1, first="", **more):
-            process = subprocess.Popen(
-                [sys.executable, "-c", first + COMMAND, *map(str, arguments)],
-                env={**os.environ, **variables, "JAX_NUM_CPU_DEVICES": str(devices), **more},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
+
+@pytest.fixture(scope="module")
+def start(python, tmp_path_factory):
+    folder, numbers = tmp_path_factory.mktemp("outputs"), itertools.count()
+    serving = python("from tests.forks import serve; serve()")
+    with (
+        subprocess.Popen(**serving, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        assert server.stdout.readline() == "ready\n"
+
+        def launch(*arguments, devices=1, **variables):
+            process = Fork(server, folder / str(next(numbers)), arguments, devices, variables)
+            stack.callback(process.close)
             return process
 
         yield launch
 
 
 def finish(process, code=0):
-    output = process.communicate(timeout=PATIENCE)[0]
-    assert process.returncode == code, output
+    found, output = process.ending(PATIENCE)
+    assert found == code, output
     assert "Traceback" not in output
     return output
 
@@ -68,9 +80,9 @@ def finish(process, code=0):
 def wait_until(process, condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        assert process.poll() is None, process.stdout.read()
+        assert process.is_running(), process.output.read()
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(0.005)
 
 
 def wait_for_rows(process, folder, count):
@@ -78,9 +90,11 @@ def wait_for_rows(process, folder, count):
     wait_until(process, lambda: path.exists() and path.read_bytes().count(b"\n") >= count)
 
 
-def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(start, tmp_path):
+def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(python, start, tmp_path):
     whole, run = tmp_path / "whole", tmp_path / "my run"
-    finish(start(*TRAIN, "--out", whole))
+    # In a new interpreter, whose hashes and addresses are not those of the forks.
+    command = python("from jaxgae.cli import app; app()", *TRAIN, "--out", whole)
+    subprocess.run(**command, check=True, timeout=PATIENCE)
 
     process = start(*TRAIN, "--out", run)
     wait_until(process, (run / "config.json").exists)
@@ -112,7 +126,7 @@ def test_a_run_survives_everything_and_ends_bit_for_bit_the_same(start, tmp_path
 
     process = start("resume", run)
     wait_for_rows(process, run, len(log(run)) + 30)
-    psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (100, 100))
+    process.rlimit(psutil.RLIMIT_FSIZE, (100, 100))
     output = finish(process, 1)
     assert "past its last good checkpoint" in output
     assert f"can be resumed from step {steps_saved(run)[-1]:,}" in output
@@ -126,10 +140,11 @@ def on_two_machines(start, *arguments, **options):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = "--coordinator", address, "--num-processes", 2, "--process-id"
-    options |= {"first": UNTUNED, "JAX_COORDINATOR_BIND_ADDRESS": address}
+    options |= {"JAX_COORDINATOR_BIND_ADDRESS": address}
     return [start(*cluster, index, *arguments, **options) for index in range(2)]
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
     both = functools.partial(on_two_machines, start)
     config = "cartpole", *SMALL, "total_steps=1024", "log_every=512"
@@ -150,9 +165,9 @@ def test_two_machines_train_one_run_and_resume_it(start, tmp_path):
     assert steps_saved(shared) == [1024, steps[-1]]
 
 
+@pytest.mark.usefixtures("unplotted")
 def test_two_machines_step_their_own_simulators_and_outlast_a_death(start, tmp_path):
-    checkout = str(Path(__file__).parents[2])
-    both = functools.partial(on_two_machines, start, devices=2, PYTHONPATH=checkout)
+    both = functools.partial(on_two_machines, start, devices=2)
     shared, alone = tmp_path / "shared", tmp_path / "alone"
     config = (
         "cartpole",
