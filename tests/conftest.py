@@ -9,7 +9,6 @@ import jax
 import pytest
 
 from jaxgae.core import backend, programs
-from jaxgae.reports import plots
 from tests.toys import UNTUNED
 
 # Two simulated devices, for the tests of sharding.
@@ -74,12 +73,6 @@ def preamble():
     shared = "num_cpu_devices", "compilation_cache_dir", "persistent_cache_min_compile_time_secs"
     values = {f"jax_{name}": jax.config.values[f"jax_{name}"] for name in shared}
     return UNTUNED + "".join(f"jax.config.update{pair!r};" for pair in values.items()) + "\n"
-
-
-@pytest.fixture
-def unplotted(monkeypatch):
-    """A run folder's curves take half a second to draw."""
-    monkeypatch.setattr(plots, "plot_curves", lambda rows, path: None)
 
 
 @pytest.fixture

@@ -39,9 +39,9 @@ def assert_says(printed, answer):
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Only the README's example leaves its sizes to the defaults. It gets those of simpy.md.
-    monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 32_768)
-    monkeypatch.setattr(environments, "_MOST_SIMULATORS", 4)
+    if page.name == "README.md":  # It leaves its sizes to the defaults, and gets simpy.md's.
+        monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 32_768)
+        monkeypatch.setattr(environments, "_MOST_SIMULATORS", 4)
     run_examples(page)
 
 
