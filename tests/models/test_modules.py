@@ -96,7 +96,7 @@ MODULES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module", ["NNX network", "Equinox model"])
+@pytest.mark.parametrize("module", MODULES)
 def test_a_module_trains_resumes_and_reloads(module, tmp_path):
     name, make = MODULES[module]
     learner = {"rollout_steps": 8, "learning_rate": 0.02, "epochs": 1, "minibatches": 1}
