@@ -10,7 +10,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.training.results import Callback, Report
 
 # An environment is traced again once training has taken this many times as long as that does.
-_PATIENCE = 20
+_PATIENCE = 200
 
 
 class Callbacks:
