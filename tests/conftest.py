@@ -16,7 +16,10 @@ jax.config.update("jax_num_cpu_devices", 2)
 # The programs here are tiny, so compiling them is nearly all of the cost.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
-QUICK_COMPILING = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+QUICK_COMPILING = (
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_disable_hlo_passes=tree_reduction_rewriter"
+)
 # Imports and tracing make millions of objects that stay, and Python searches them repeatedly.
 OBJECTS_BETWEEN_COLLECTIONS = 100_000
 gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)

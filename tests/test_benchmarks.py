@@ -56,12 +56,11 @@ def test_a_checkout_is_set_beside_a_commit(script, preamble, monkeypatch):
     sizes = f"{given} network.hidden=[] env.num_envs=4 --steps 512 --chunks 2 --rounds 1"
     printed = script("experiments.benchmarks.against_commit", "HEAD", "two_state", *sizes.split())
     ratios = dict(re.findall(r"(.+), times HEAD's: (\S+)", printed))
-    assert ratios.keys() == {"speed", "compile time"}
+    assert ratios.keys() == {"speed", "compile time", "wait for the first chunk"}
     assert all(float(ratio) > 0 for ratio in ratios.values())
 
 
 @pytest.mark.slow
-def test_a_second_call_is_set_beside_the_first(script, monkeypatch):
-    monkeypatch.setattr(alternating, "last_line", lambda python, option, *rest: script(*rest))
-    printed = script("experiments.benchmarks.second_call", "--rounds=1", "--cases=1")
-    assert re.search(r"\| a JAX environment \| [\d.]+ \| [\d.]+ \| [\d.]+ \(", printed)
+def test_a_second_call_is_set_beside_the_first(script):
+    printed = script("experiments.benchmarks.second_call", "--rounds=1", "--only", "a short run")
+    assert re.search(r"\| a short run \| [\d.]+ \| [\d.]+ \| [\d.]+ \(", printed)

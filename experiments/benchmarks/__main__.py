@@ -9,7 +9,7 @@ from experiments.benchmarks.alternating import last_line
 
 DESCRIBE = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind, jax.__version__)"
 # Environments and seeds.
-CPU_SIZES = ((64, 1), (4, 1), (4, 16))
+CPU_SIZES = ((64, 1), (4, 1), (4, 16), (4, 11))
 ACCELERATOR_SIZES = ((4096, 1), (65_536, 1), (4096, 16), (64, 1024))
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -23,12 +23,9 @@ device = last_line(sys.executable, "-c", DESCRIBE)
 print(device)
 sizes = CPU_SIZES if device.startswith("cpu") else ACCELERATOR_SIZES
 commands = [
-    *(
-        ["against_rejax", f"--envs={n}", f"--seeds={seeds}", "--rounds=3", *peer]
-        for n, seeds in sizes
-    ),
+    *(["against_rejax", f"--envs={n}", f"--seeds={seeds}", *peer] for n, seeds in sizes),
     ["first_result", *peer],
-    ["second_call"],
+    ["second_call", *peer],
     ["estimator"],
     ["costs", f"--envs={sizes[0][0]}"],
     ["teams"],

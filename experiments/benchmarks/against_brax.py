@@ -14,18 +14,13 @@ import sys
 import time
 
 from experiments.benchmarks.alternating import USUAL_PPO, Options, install, median_and_range, ratios
-from experiments.benchmarks.turns import started, turn
+from experiments.benchmarks.turns import hand_over, started, turn
 
 TASK, BACKEND, HIDDEN = "inverted_pendulum", "positional", (256, 256)
 ROLLOUT_STEPS, EPOCHS, MINIBATCHES, STEPS = 32, 4, 4, 2**15
 PEER = ["brax==0.14.2", "jax<0.10", "mujoco==3.6.*", "mujoco-mjx==3.6.*"]
 # brax may compile again in its second turn.
 _UNTIMED = 2
-
-
-def hand_over(figure: float) -> None:
-    print("figure", figure, flush=True)
-    input()
 
 
 def run_jaxgae(options: Options, as_command: bool) -> float:

@@ -1,4 +1,4 @@
-"""This checkout's speed and compile time beside another commit's, on any shipped config.
+"""The speed, compile time and first wait of this checkout beside a commit, on any shipped config.
 
 In each round the two are new processes with no compilation cache, which take turns at chunks.
 """
@@ -15,23 +15,27 @@ from pathlib import Path
 from experiments.benchmarks.alternating import median_and_range
 from experiments.benchmarks.turns import started, turn
 
-# It prints the seconds of each chunk and waits for its next turn, and at last those of compiling.
+# It prints the seconds of each chunk and waits for its next turn, and at last those of
+# compiling and those until the first chunk was done.
 RUN = """
 import sys, time, jaxgae
-started = 0.0
+started, waits = time.perf_counter(), []
 def take_turns(report):
     global started
-    print("figure", time.perf_counter() - started, flush=True)
+    waits.append(time.perf_counter() - started)
+    print("figure", waits[-1], flush=True)
     input()
     started = time.perf_counter()
 config = jaxgae.Config.load(*sys.argv[1:], "eval.episodes=1", "eval.max_steps=1")
 result = jaxgae.train(config, callbacks=[take_turns], progress=False)
 print("figure", result.summary["compile_seconds"], flush=True)
+input()
+print("figure", waits[0], flush=True)
 """
 
 
-def one_round(first: Path, second: Path, options: argparse.Namespace) -> tuple[float, float]:
-    """Return the first's speed and its compile time, each as a multiple of the second's."""
+def one_round(first: Path, second: Path, options: argparse.Namespace) -> tuple[float, ...]:
+    """Return the first's speed, compile time and wait, each as a multiple of the second's."""
     sizes = f"log_every={options.steps}", f"total_steps={(1 + options.chunks) * options.steps}"
 
     def run_in(checkout: Path) -> subprocess.Popen:
@@ -41,7 +45,7 @@ def one_round(first: Path, second: Path, options: argparse.Namespace) -> tuple[f
 
     with run_in(first) as one, run_in(second) as other:
         slowness = statistics.median(turn(one) / turn(other) for _ in range(options.chunks))
-        return 1 / slowness, turn(one) / turn(other)
+        return 1 / slowness, turn(one) / turn(other), turn(one) / turn(other)
 
 
 if __name__ == "__main__":
@@ -62,5 +66,6 @@ if __name__ == "__main__":
             found = one_round(*[Path.cwd(), other][::order], options)
             rounds.append([ratio**order for ratio in found])
             print(rounds[-1], file=sys.stderr)
-    for figure, own in zip(("speed", "compile time"), zip(*rounds, strict=True), strict=True):
+    figures = "speed", "compile time", "wait for the first chunk"
+    for figure, own in zip(figures, zip(*rounds, strict=True), strict=True):
         print(f"{figure}, times {options.commit}'s:", median_and_range(own))

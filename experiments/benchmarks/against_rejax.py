@@ -1,49 +1,55 @@
-"""PPO's speed on CartPole beside rejax's, in alternating runs.
+"""PPO's speed on CartPole beside rejax's, in processes that take turns.
 
 Both train separate 64x64 tanh actors and critics in float32 on 128-step rollouts, with 4 epochs of
-4 minibatches and a constant learning rate. Each run is a new process without a compilation cache.
-The return is that of sampled actions, after the timing. rejax needs an older gymnax, so it gets its
-own virtual environment, which is made on first use.
+4 minibatches and a constant learning rate. rejax needs an older gymnax, so it gets its own virtual
+environment, which is made on first use.
 """
 
+import argparse
 import functools
 import math
 import os
+import statistics
 import sys
-import time
 from typing import Any
 
 from experiments.benchmarks.alternating import (
     USUAL_PPO,
-    Figures,
     Options,
+    install,
     last_line,
-    main,
-    train_timed,
+    median_and_range,
+    ratios,
 )
+from experiments.benchmarks.turns import in_turn, timed_turns
 
 # As the command counts them.
 CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 8)
 
 
-def steps_per_seed(options: Options) -> int:
-    return max(2**19 if options.seeds == 1 else 2**17, 2**13 * options.envs)
+def steps_a_turn(options: Options) -> int:
+    """Of each seed."""
+    batch = 128 * options.envs
+    return batch * max(2**17 // (batch * options.seeds), 16)
 
 
-def time_jaxgae(options: Options, as_command: bool) -> Figures:
+def run_jaxgae(options: Options, as_command: bool) -> None:
     import jaxgae
+    from jaxgae.cli import process
 
+    if as_command:
+        process.tune_cpu_backend()
     config = {
-        "total_steps": steps_per_seed(options),
+        "total_steps": (2 + options.rounds) * steps_a_turn(options),
+        "log_every": steps_a_turn(options),
         "num_seeds": options.seeds,
         "env": {"id": "CartPole", "num_envs": options.envs},
+        "eval": {"episodes": 0},
         **USUAL_PPO,
         # Like the peer, one seed gets one accelerator.
         "max_devices": 1 if options.seeds == 1 and not as_command else None,
     }
-    result, figures = train_timed(config, as_command)
-    score = jaxgae.evaluate(result.policy(), "cartpole", explore=True)
-    return {**figures, "return": score.mean_return}
+    jaxgae.train(config, callbacks=[timed_turns()], progress=False)
 
 
 def rejax_ppo(steps: int, **settings: Any) -> Any:
@@ -66,29 +72,20 @@ def rejax_ppo(steps: int, **settings: Any) -> Any:
     return rejax.PPO.create(**(shared | settings))
 
 
-def time_rejax(options: Options) -> Figures:
+def run_rejax(options: Options) -> None:
+    """Several seeds run under pmap and vmap, with spare ones where the devices need those."""
     import jax
 
     several = options.seeds > 1
     jax.config.update("jax_num_cpu_devices", CORES if several else 1)
-    ppo = rejax_ppo(steps_per_seed(options), num_envs=options.envs)
+    ppo = rejax_ppo(steps_a_turn(options), num_envs=options.envs)
     train, keys = ppo.replace(eval_callback=lambda *_: 0).train, jax.random.PRNGKey(0)
     if several:
-        devices = math.gcd(options.seeds, jax.local_device_count())
-        keys = jax.random.split(keys, options.seeds).reshape(devices, -1, 2)
-    started = time.perf_counter()
-    program = (jax.pmap(jax.vmap(train)) if several else jax.jit(train)).lower(keys).compile()
-    compiled = time.perf_counter()
-    state, _ = jax.block_until_ready(program(keys))
-    speed = options.seeds * steps_per_seed(options) / (time.perf_counter() - compiled)
-    state = jax.tree.map(lambda x: jax.device_get(x)[0, 0], state) if several else state
-    _, returns = jax.jit(lambda state: ppo.eval_callback(ppo, state, state.rng))(state)
-    return {
-        "speed": speed,
-        "compile": compiled - started,
-        "return": float(returns.mean()),
-        "accelerated": jax.default_backend() != "cpu",
-    }
+        devices = min(options.seeds, jax.local_device_count())
+        keys = jax.random.split(keys, (devices, math.ceil(options.seeds / devices)))
+    program, end_turn = jax.pmap(jax.vmap(train)) if several else jax.jit(train), timed_turns()
+    while True:
+        end_turn(jax.block_until_ready(program(keys)))
 
 
 def peer_packages() -> list[str]:
@@ -97,13 +94,34 @@ def peer_packages() -> list[str]:
         sys.executable, "-c", "import jax; print(jax.default_backend(), jax.__version__)"
     ).split()
     accelerator = {"gpu": "[cuda13]", "tpu": "[tpu]"}.get(backend, "")
-    return ["rejax==0.1.3", "gymnax<1", f"jax{accelerator}=={version}"]
+    # The same ml-dtypes as ours, since the one that we pass over would slow the peer's launch.
+    return ["rejax==0.1.3", "gymnax<1", f"jax{accelerator}=={version}", "ml-dtypes!=0.7.0"]
+
+
+CONTESTANTS = {
+    "rejax": run_rejax,
+    "library": functools.partial(run_jaxgae, as_command=False),
+    "command": functools.partial(run_jaxgae, as_command=True),
+}
+
+
+def main(options: Options) -> None:
+    pythons = dict.fromkeys(CONTESTANTS, sys.executable)
+    pythons["rejax"] = options.peer_python or install("rejax", peer_packages())
+    arguments = "-m", __spec__.name, *sys.argv[1:], "--contestant"
+    seconds = in_turn({name: (x, *arguments, name) for name, x in pythons.items()}, options.rounds)
+    print("| | steps a second | times rejax (range) |\n|---|---|---|")
+    for name, (_, *own) in seconds.items():
+        speed = options.seeds * steps_a_turn(options) / statistics.median(own)
+        print(f"| {name} | {speed:,.0f} | {median_and_range(ratios(seconds['rejax'][1:], own))} |")
 
 
 if __name__ == "__main__":
-    contestants = {
-        "rejax": time_rejax,
-        "jaxgae as a library": functools.partial(time_jaxgae, as_command=False),
-        "jaxgae as the command": functools.partial(time_jaxgae, as_command=True),
-    }
-    main(__spec__.name, __doc__, contestants, peer_packages, takes_seeds=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--envs", type=int, default=64)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--peer-python", help="a Python that already has rejax installed")
+    parser.add_argument("--contestant", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    (CONTESTANTS[given.contestant] if given.contestant else main)(given)

@@ -1,12 +1,15 @@
-"""Seconds from launching a process to an evaluated CartPole policy, with a warm compilation cache.
+"""Seconds from launching a process to an evaluated CartPole policy, cold and then warm.
 
 jaxgae uses configs/cartpole_quick.toml. As the command it also writes a checkpoint and a plot.
-Both score the greedy policy on 128 episodes.
+Both score the greedy policy on 128 episodes. Each round has an empty compilation cache, which a
+first launch fills for a second one with another seed.
 """
 
 import argparse
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.benchmarks.against_rejax import peer_packages, rejax_ppo
-from experiments.benchmarks.alternating import install, last_line, median_and_range
+from experiments.benchmarks.alternating import install, last_line, median_and_range, ratios
 
 TARGET = 475
 REJAX_TUNED = {"steps": 65_536, "num_envs": 32, "num_steps": 64, "learning_rate": 3e-3}
@@ -66,31 +69,36 @@ def launch(name: str, python: str, seed: int, scratch: str) -> tuple[float, floa
     return time.perf_counter() - started, score
 
 
-SCRIPTS = {"rejax": rejax_return, "jaxgae as a library": jaxgae_return}
+SCRIPTS = {"rejax": rejax_return, "library": jaxgae_return}
 
 
-def main(peer_python: str, seeds: int) -> None:
-    pythons = {"rejax": peer_python}
-    pythons |= dict.fromkeys(("jaxgae as a library", "jaxgae as the command"), sys.executable)
-    with tempfile.TemporaryDirectory() as scratch:
-        rounds = [
-            {name: launch(name, python, seed, scratch) for name, python in pythons.items()}
-            for seed in (0, *range(seeds))
-        ]
-    print(f"| | cold, s | warm, s (range) | seeds that reach {TARGET} |\n|---|---|---|---|")
-    for name in pythons:
-        seconds, scores = zip(*(each[name] for each in rounds[1:]), strict=True)
-        reached = f"{sum(score >= TARGET for score in scores)} of {seeds}"
-        print(f"| {name} | {rounds[0][name][0]:.1f} | {median_and_range(seconds, 1)} | {reached} |")
+def main(peer_python: str, rounds: int) -> None:
+    pythons = {"rejax": peer_python, "library": sys.executable, "command": sys.executable}
+    launches: dict[str, list[tuple[float, float]]] = {name: [] for name in pythons}
+    for first in range(0, 2 * rounds, 2):
+        with tempfile.TemporaryDirectory() as scratch:
+            for seed, (name, python) in itertools.product((first, first + 1), pythons.items()):
+                launches[name].append(launch(name, python, seed, scratch))
+                print(name, launches[name][-1], file=sys.stderr)
+    print(f"| | cold, s | of rejax's | warm, s | of rejax's | seeds that reach {TARGET} |")
+    print("|---" * 6 + "|")
+    peer = [seconds for seconds, _ in launches["rejax"]]
+    for name, own in launches.items():
+        seconds, scores = zip(*own, strict=True)
+        cells = [name]
+        for turns in (slice(0, None, 2), slice(1, None, 2)):
+            share = median_and_range(ratios(seconds[turns], peer[turns]))
+            cells += f"{statistics.median(seconds[turns]):.1f}", share
+        print("|", " | ".join(cells), f"| {sum(x >= TARGET for x in scores)} of {len(scores)} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer-python", help="a Python that already has rejax installed")
     parser.add_argument("--script", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.script is None:
-        main(options.peer_python or install("rejax", peer_packages()), options.seeds)
+        main(options.peer_python or install("rejax", peer_packages()), options.rounds)
     else:
         print(SCRIPTS[options.script[0]](int(options.script[1])))

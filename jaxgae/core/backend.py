@@ -127,6 +127,8 @@ def compiler_options(effort: int) -> CompilerOptions:
         ("xla_backend_optimization_level", effort),
         # The older code generator is much quicker, and its code half as fast.
         ("xla_cpu_use_fusion_emitters", effort > 0),
+        # Its kernels take a tenth of the compiling. Long sums go to prebuilt ones in any case.
+        ("xla_disable_hlo_passes", "tree_reduction_rewriter"),
         # Each is worth a few percent: a wider tanh where the CPU has it, and fewer copies in loops.
         ("xla_cpu_prefer_vector_width", 512),
         ("xla_cpu_copy_insertion_use_region_analysis", True),
@@ -134,7 +136,7 @@ def compiler_options(effort: int) -> CompilerOptions:
 
 
 @functools.cache
-def accepted(*options: tuple[str, bool | int]) -> CompilerOptions:
+def accepted(*options: tuple[str, bool | int | str]) -> CompilerOptions:
     """Keep the options that this XLA knows: they are debugging flags, which it may rename."""
     together: CompilerOptions = dict(options)
     try:

@@ -17,7 +17,6 @@ from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import State
 
 SEED_AXIS = "jaxgae_seeds"
-_MOST_SHARES_A_THREAD = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,31 +92,33 @@ def _specs(states: State) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
-    """Threads call one compiled program, each on `count` equal shares of the seeds in turn."""
+    """Threads call one compiled program, each on `size` of the seeds.
 
-    count: int
-    threads: int
+    Copies of the last seed fill up the last share, and are dropped afterwards.
+    """
+
+    seeds: int
+    size: int
 
     @classmethod
     def choose(cls, seeds: int, threads: int) -> "Shares":
-        """Take the fewest shares with which the busiest thread has the least to do."""
-        counts = (n for n in range(1, _MOST_SHARES_A_THREAD * threads + 1) if seeds % n == 0)
-        count = min(counts, key=lambda n: -(-n // threads) * (seeds // n))
-        return cls(count, min(count, threads))
+        return cls(seeds, -(-seeds // threads))
+
+    @property
+    def threads(self) -> int:
+        return -(-self.seeds // self.size)
 
     def one_of(self, shapes: Tree) -> Tree:
-        return jax.tree.map(
-            lambda x: x.update(shape=(x.shape[0] // self.count, *x.shape[1:])), shapes
-        )
+        return jax.tree.map(lambda x: x.update(shape=(self.size, *x.shape[1:])), shapes)
 
     def run(self, program: Callable[..., PyTree], states: Tree, *others: PyTree) -> PyTree:
-        if self.count == 1:
+        if self.threads == 1:
             return program(states, *others)
         with ThreadPoolExecutor(self.threads) as pool:
             results = pool.map(
-                lambda own: jax.block_until_ready(program(own, *others)), _split(states, self.count)
+                lambda own: jax.block_until_ready(program(own, *others)), _split(states, self)
             )
-            return _joined(list(results))
+            return _joined(list(results), self)
 
 
 def largest_divisor(number: int, at_most: int) -> int:
@@ -140,11 +141,15 @@ def map_in_groups(function: Callable[[Tree], PyTree], seeds: Tree, together: int
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _split(states: Tree, count: int) -> list[Tree]:
-    size = len(jax.tree.leaves(states)[0]) // count
-    return [jax.tree.map(lambda x, at=i * size: x[at : at + size], states) for i in range(count)]
+def _split(states: Tree, shares: Shares) -> list[Tree]:
+    def share(x: jax.Array, first: int) -> jax.Array:
+        own = x[first : first + shares.size]
+        return jnp.concatenate([own, *[x[-1:]] * (shares.size - len(own))])
+
+    firsts = range(0, shares.seeds, shares.size)
+    return [jax.tree.map(functools.partial(share, first=first), states) for first in firsts]
 
 
-@jax.jit
-def _joined(shares: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *own: jnp.concatenate(own), *shares)
+@functools.partial(jax.jit, static_argnums=1)
+def _joined(results: list[Tree], shares: Shares) -> Tree:
+    return jax.tree.map(lambda *own: jnp.concatenate(own)[: shares.seeds], *results)

@@ -142,7 +142,7 @@ class CompiledRunner(Runner):
         self._shares = Shares.choose(len(seeds), threads if self._placement.mesh.size == 1 else 1)
         self._everywhere = NamedSharding(self._placement.mesh, PartitionSpec())
         self._profile = backend.profile()
-        self._own_seeds = len(seeds) // self._shares.count // len(self._placement.mesh.devices)
+        self._own_seeds = self._shares.size // len(self._placement.mesh.devices)
         fitting = self._profile.rows_at_once // algorithm.rows_per_iteration
         self.together = largest_divisor(
             self._own_seeds, fitting if algorithm.learner.vmappable else 1

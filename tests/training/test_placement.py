@@ -69,18 +69,20 @@ def test_a_small_minibatch_is_not_split():
 
 @pytest.mark.parametrize(
     ("seeds", "threads", "shares"),
-    [(16, 2, (2, 2)), (5, 2, (5, 2)), (1, 8, (1, 1)), (6, 4, (3, 3)), (101, 2, (1, 1))],
+    [(16, 2, (2, 8)), (5, 2, (2, 3)), (1, 8, (1, 1)), (6, 4, (3, 2)), (101, 2, (2, 51))],
 )
 def test_threads_take_equal_shares_of_the_seeds(seeds, threads, shares):
-    assert Shares.choose(seeds, threads) == Shares(*shares)
+    chosen = Shares.choose(seeds, threads)
+    assert (chosen.threads, chosen.size) == shares
 
 
 @pytest.mark.slow
-def test_threads_give_what_devices_give():
-    found = (
-        (states.params, log["value_loss"]) for states, log in (learned(4, 1, 2), learned(4, 2))
+def test_threads_with_an_unfilled_share_give_what_devices_give():
+    threads, devices = (
+        (states.params, log["value_loss"]) for states, log in (learned(3, 1, 2), learned(4, 2))
     )
-    chex.assert_trees_all_close(*found, rtol=1e-5, atol=1e-7)
+    devices = jax.tree.map(lambda x: x[:3], devices)
+    chex.assert_trees_all_close(threads, devices, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.slow
