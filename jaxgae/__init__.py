@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.garbage import uncollected
 from jaxgae.core.timestep import TimeStep
 from jaxgae.estimators import (
     discounted_cumsum,
@@ -82,8 +83,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'jaxgae' has no attribute {name!r}")
     if name in ("envs", "exact"):
         return importlib.import_module(f"jaxgae.{name}")
-    home = _HOMES.get(name, "api")
-    return getattr(importlib.import_module(f"jaxgae.{home}"), name)
+    with uncollected():
+        return getattr(importlib.import_module(f"jaxgae.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

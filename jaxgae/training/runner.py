@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxgae.core import backend
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.garbage import uncollected
 from jaxgae.core.programs import Program
 from jaxgae.core.records import as_keys, is_key, select
 from jaxgae.core.types import Flags, Metrics, Numbers, PyTree, Tree
@@ -148,6 +149,7 @@ class CompiledRunner(Runner):
             self._own_seeds, fitting if algorithm.learner.vmappable else 1
         )
 
+    @uncollected()
     def start(
         self,
         starts: Sequence[Start] = (),
