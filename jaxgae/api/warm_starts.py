@@ -130,7 +130,7 @@ def _pupil(algorithm: Algorithm, parts: Parts, rule: Rule, rollouts: int) -> Alg
         target_kl=None,
         value_clip=None,
     )
-    learner = Imitation(setup, rule, parts.transform)
+    learner = Imitation(setup, algorithm.driver, rule, parts.transform)
     return Algorithm(algorithm.driver, learner, [start.replace(hyperparameters=hyper)])
 
 

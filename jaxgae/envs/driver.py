@@ -129,8 +129,12 @@ class Driver(abc.ABC):
         """Return this driver with other values, which may be traced, for its parameters."""
         return self
 
-    def for_rollout(self, key: Key) -> Self:
-        """Return this driver with whatever it draws once for a whole rollout."""
+    def draw_pool(self, key: Key) -> PyTree:
+        """Return the starts that all of a rollout's episodes choose from, if there are such."""
+        return None
+
+    def with_pool(self, pool: PyTree) -> Self:
+        """Return this driver with those starts."""
         return self
 
     def resized(self, num_envs: int) -> Self:
@@ -140,10 +144,6 @@ class Driver(abc.ABC):
     def has_changed(self) -> bool:
         """Whether the user's environment now computes something else than programs were told."""
         return False
-
-    def stepwise(self) -> "Driver":
-        """Return a driver of the same episodes that Python can step."""
-        return self
 
     # What simulators need, since they keep their state themselves
 

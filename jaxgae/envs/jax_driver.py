@@ -15,7 +15,6 @@ from jaxgae.core.errors import ConfigError
 from jaxgae.core.keys import KeyBits, key_shape
 from jaxgae.core.programs import (
     Fingerprint,
-    Program,
     Tracer,
     identity_of,
     in_float32,
@@ -149,19 +148,19 @@ class JaxDriver(Driver):
     def using(self, parameters: EnvParameters) -> Self:
         return _changed(self, parameters=parameters)
 
-    def for_rollout(self, key: Key) -> Self:
+    def draw_pool(self, key: Key) -> PyTree:
         """Where a reset is expensive, all of a rollout's episodes start from one pool."""
         if not self._pool_size:
-            return self
+            return None
         keys = jax.random.split(jax.random.fold_in(key, _POOL_STREAM), self._pool_size)
-        return _changed(self, _pool=jax.vmap(self._reset_one)(keys))
+        return jax.vmap(self._reset_one)(keys)
+
+    def with_pool(self, pool: PyTree) -> Self:
+        return _changed(self, _pool=pool)
 
     def resized(self, num_envs: int) -> Self:
         size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._dynamics.timestep))
         return _changed(self, num_envs=min(num_envs, max(_STEP_BYTES // size, _ALWAYS_ROOM_FOR)))
-
-    def stepwise(self) -> Driver:
-        return Stepwise(self)
 
     def _reset_one(self, key: Key) -> tuple[EnvState, TimeStep]:
         state, timestep = self._dynamics.reset(self.parameters, key)
@@ -198,47 +197,6 @@ class JaxDriver(Driver):
         if jax.tree.leaves(state) != jax.tree.leaves(first):
             steps, of_step = traced(step, parameters, key, state, action)
         return Dynamics(parameters, resets, steps, (of_reset, of_step), state, start, timestep)
-
-
-class Stepwise(Driver):
-    """A JAX environment stepped from Python, so that a plain function can choose its actions."""
-
-    def __init__(self, driver: JaxDriver) -> None:
-        self.spec, self.num_envs, self.parameters = driver.spec, driver.num_envs, driver.parameters
-        self.identity, self._driver, self._pool = driver.identity, driver, None
-
-        def step(parameters: EnvParameters, pool: PyTree, *arguments: PyTree) -> PyTree:
-            current = _changed(driver, parameters=parameters, _pool=pool)
-            return current.receive(current.send(*arguments))
-
-        def pool(parameters: EnvParameters, key: Key) -> PyTree:
-            return driver.using(parameters).for_rollout(key)._pool
-
-        self._step, self._draw = Program(step, self.identity), Program(pool, self.identity)
-
-    def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
-        return self._driver.using(self.parameters).reset(key)
-
-    def noise(self, step_keys: Key, reset_keys: Key) -> Noise:
-        return self._driver.using(self.parameters).noise(step_keys, reset_keys)
-
-    def send(self, state: EnvState, action: Action, noise: Noise) -> PyTree:
-        return self._step(self.parameters, self._pool, state, action, noise)
-
-    def receive(self, pending: PyTree) -> tuple[EnvState, TimeStep, TimeStep]:
-        return pending
-
-    def example(self) -> TimeStep:
-        return self._driver.example()
-
-    def render(self, state: EnvState) -> Numbers:
-        return self._driver.render(state)
-
-    def using(self, parameters: EnvParameters) -> Self:
-        return _changed(self, parameters=parameters)
-
-    def for_rollout(self, key: Key) -> Self:
-        return _changed(self, _pool=self._draw(self.parameters, key))
 
 
 def _changed(driver: Tree, **attributes: object) -> Tree:

@@ -21,9 +21,10 @@ from jaxgae.core.types import EnvParameters, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.scores import Evaluation, Ratio
 from jaxgae.evaluation.tally import REWARD, Tally, has_ending, unsettled
-from jaxgae.learners.collector import Actor, Collector, Position
+from jaxgae.learners.collector import Actor, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
 from jaxgae.learners.metrics import Measure, Measures, describe_unreported
+from jaxgae.learners.rule_collector import collector_for
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Weights
 
@@ -89,7 +90,7 @@ class Evaluator:
         self._episodes, self._num_envs = episodes, driver.num_envs
         self._stage = max(LEAST_RUNS, driver.num_envs)
         self._block_steps = _JAX_BLOCK if driver.compiled else _SIMULATOR_BLOCK
-        collector = Collector(driver, actor, self._block_steps)
+        collector = collector_for(driver, actor, self._block_steps)
 
         def read(rows: Rollout) -> PyTree:
             endings = rows.timestep.terminated, rows.done
@@ -124,7 +125,7 @@ class Evaluator:
         if collector.compiled:
             self._block = Program(block, *reads, compiler_options=compiler_options(1))
         else:
-            self._read = Program(read, *reads)
+            self._read = Program(read, *reads, compiler_options=compiler_options(0))
         self._is_compiled = collector.compiled
         self.rows_per_block = self._block_steps * driver.num_envs * (driver.spec.members or 1)
         self.has_one_round = driver.num_envs >= episodes
@@ -284,7 +285,7 @@ def film(
     path: Path,
 ) -> None:
     """Draw the state at each decision of the first environment's first episode."""
-    collector = Collector(driver, actor, 1)
+    collector = collector_for(driver, actor, 1)
     step = Program(collector.__call__, collector.identity) if collector.compiled else collector
     keys = (episodes.key(0, block).keys() for block in range(1 + _MOST_FRAMES))
     position, frames = collector.start(driver.parameters, next(keys)), []

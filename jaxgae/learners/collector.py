@@ -74,7 +74,7 @@ class RuleActor:
             certain = jnp.zeros(context.first.shape, jnp.float32)
             return Choice(action=action, sample=sample, log_prob=certain, memory=memory)
 
-        self._as_choice = PackedProgram(as_choice, agent.identity)
+        self.as_choice, self._packed = as_choice, PackedProgram(as_choice, agent.identity)
 
     @property
     def identity(self) -> Hashable:
@@ -82,7 +82,7 @@ class RuleActor:
         return identity_of(self.agent.identity, "rule")
 
     def __call__(self, weights: Weights, context: Context, noise: Noise) -> Choice:
-        return self._as_choice(weights, context, self.rule(context))
+        return self._packed(weights, context, self.rule(context))
 
 
 class Position(Record):
@@ -95,11 +95,11 @@ class Position(Record):
 class Collector:
     """Runs an actor in a batch of environments, for `steps` steps at a time.
 
-    Where both are `compiled`, its methods are pure JAX. Otherwise Python takes the steps.
+    Where the driver is `compiled`, its methods are pure JAX. Otherwise Python takes the steps.
     """
 
     def __init__(self, driver: Driver, actor: Actor, steps: int) -> None:
-        self._driver = driver = driver if actor.compiled else driver.stepwise()
+        self._driver = driver
         self.actor, self._steps, self.compiled = actor, steps, driver.compiled
         self._decide: Callable[..., Choice] = actor
         self._noise: Callable[..., Noise] = self._draw_noise
@@ -131,7 +131,8 @@ class Collector:
         self, given: PyTree, parameters: EnvParameters, position: Position, key: Key
     ) -> tuple[Position, Rollout]:
         """`given` is what the actor needs, such as its weights."""
-        driver = self._driver.using(parameters).for_rollout(key)
+        driver = self._driver.using(parameters)
+        driver = driver.with_pool(driver.draw_pool(key))
         given = given if self.compiled else on_device(given)
         noise = self._noise(parameters, key, position.context.first)
 

@@ -1,8 +1,7 @@
 """A user's plain function for one decision, applied to batches of them and checked."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -15,7 +14,7 @@ from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.programs import Program
 from jaxgae.core.roster import Roster, taken
 from jaxgae.core.spec import Spec
-from jaxgae.core.types import Action, FlatMask, Numbers, Observation
+from jaxgae.core.types import Action, FlatMask, Numbers, Observation, PyTree
 from jaxgae.models.agent import Context
 from jaxgae.policies.rule_memory import RuleMemory
 
@@ -39,6 +38,10 @@ class Rule:
         self._batched = Program(jax.vmap(function), None) if is_jitted else None
         self._memory = None if is_jitted else RuleMemory(function, self._name)
         self.remembers = bool(self._memory and self._memory.places)
+        self._parts = [_Part(leaf) for (leaf,) in spaces.leaves(action_space)]
+        self._firsts = np.cumsum([0, *self._sizes[:-1]])
+        # Where nothing is decided, a context's mask allows everything.
+        self._idle, self._tree = jax.tree.flatten(masks.first_allowed(action_space, None, (1,)))
         self._by_entry = {}
         if roster and not roster.alike:
             for entry, places in roster.entries.items():
@@ -53,33 +56,30 @@ class Rule:
             return self._for_unlike(self._roster, context, steps)
         batch = context.first.shape
         count = math.prod(batch)
-        observation, mask, decided = jax.tree.map(
-            lambda x: np.asarray(x).reshape(count, *x.shape[len(batch) :]),
-            (context.observation, context.action_mask, context.decided),
-        )
-        if mask is None and self._sizes:
-            mask = np.ones((count, sum(self._sizes)), bool)
-        turns = None
+
+        def flat(array: Numbers) -> np.ndarray:
+            return np.asarray(array).reshape(count, *array.shape[len(batch) :])
+
+        columns, tree = jax.tree.flatten(context.observation)
+        columns, turns = list(map(flat, columns)), None
+        mask = None if context.action_mask is None else flat(context.action_mask)
         if self.remembers:
-            turns = np.column_stack([np.arange(count) % (count // steps), np.ravel(context.first)])
-        if decided is None:
-            action = self._checked(observation, mask, turns)
+            turns = np.column_stack([np.arange(count) % (count // steps), flat(context.first)])
+        if context.decided is None:
+            parts = self._checked(tree, columns, mask, turns)
         else:
-            action = masks.first_allowed(self._space, mask, (count,))
-            # A jitted rule gets every row, or it would compile for each number of them.
-            rows = np.where(decided, np.arange(count), decided.argmax())
-            rows = rows if self._batched else np.flatnonzero(decided)
-            if decided.any():
-                chosen = self._checked(*jax.tree.map(lambda x: x[rows], (observation, mask, turns)))
-                for _, every, part in spaces.leaves(self._space, action, chosen):
-                    every[rows] = part
-
-        def shaped(leaf: spaces.Leaf, rows: np.ndarray) -> np.ndarray:
-            return rows.reshape(batch + leaf.shape).astype(
-                jax.dtypes.canonicalize_dtype(leaf.dtype)
-            )
-
-        return spaces.map_leaves(shaped, self._space, action)
+            parts, decided = [idle.repeat(count, 0) for idle in self._idle], flat(context.decided)
+            rows = np.flatnonzero(decided)
+            if rows.size and self._batched:  # It would compile for each number of rows.
+                rows = np.where(decided, np.arange(count), rows[0])
+            if rows.size:
+                given = jax.tree.map(lambda x: x[rows], (columns, mask, turns))
+                for every, chosen in zip(parts, self._checked(tree, *given), strict=True):
+                    every[rows] = chosen
+        return self._tree.unflatten(
+            rows.reshape(batch + part.leaf.shape).astype(part.dtype)
+            for part, rows in zip(self._parts, parts, strict=True)
+        )
 
     def _for_unlike(self, roster: Roster, context: Context, steps: int) -> Action:
         """Ask each member in its own spaces."""
@@ -101,25 +101,23 @@ class Rule:
                 every[(slice(None),) * axis + (np.array(places),)] = part
         return jax.tree.map(lambda x: x.astype(jax.dtypes.canonicalize_dtype(x.dtype)), action)
 
-    def _checked(self, observation: Observation, mask: FlatMask, turns: Numbers) -> Action:
-        """`turns` has each row's lane and whether it starts an episode, if the rule remembers."""
-        columns, tree = jax.tree.flatten(observation)
-        calls: list[Callable] = [self._function] * len(columns[0])
-        if self._memory and turns is not None:
-            calls = [functools.partial(self._memory, *turn) for turn in turns.tolist()]
+    def _checked(
+        self, tree: PyTree, columns: list[np.ndarray], mask: FlatMask, turns: Numbers
+    ) -> list[np.ndarray]:
+        """Return the action's parts for rows of the observation's, which make up a `tree`.
+
+        `turns` has each row's lane and whether it starts an episode, if the rule remembers.
+        """
+        count, allowed = len(columns[0]), mask
+        if mask is None and self._sizes:
+            allowed = np.ones((count, sum(self._sizes)), bool)
         with blamed(self._name, _FORM):
             if self._batched:
-                answers = self._batched(observation, mask)
+                answers = self._batched(tree.unflatten(columns), allowed)
             else:
-                # Copies, since a rule may well write into what it is given.
-                rows = zip(*map(np.copy, columns), strict=True)
-                each = [None] * len(columns[0]) if mask is None else mask.copy()
-                answers = [
-                    call(jax.tree.unflatten(tree, row), allowed)
-                    for call, row, allowed in zip(calls, rows, each, strict=True)
-                ]
+                answers = self._one_by_one(tree, columns, allowed, turns)
         try:
-            return self._valid(answers, mask, len(columns[0]))
+            return self._valid(answers, mask, count)
         except _Invalid:
             for index, row in enumerate(zip(*columns, strict=True)):
                 at = slice(index, index + 1)
@@ -134,38 +132,61 @@ class Rule:
                     )
                     raise ConfigError(
                         f"{self._name} chose {chosen}, which {fault}, for the observation "
-                        f"{jax.tree.unflatten(tree, row)}"
+                        f"{tree.unflatten(row)}"
                     ) from None
             raise ConfigError(f"{self._name} gives actions of different shapes") from None
 
-    def _valid(self, answers: Action, mask: FlatMask, count: int) -> Action:
-        def inside(leaf: spaces.Leaf, *given: Numbers) -> np.ndarray:
-            values = np.array(given, float).reshape(count, *leaf.shape)
-            low, high = (bound.astype(float) for bound in spaces.bounds(leaf))
-            whole = leaf.dtype.kind != "f"
-            nearest = values.clip(low, high)
-            slack = 0 if whole else _ROUNDING * np.abs(nearest)
-            finite = np.isfinite(values).all()
-            if not finite or spaces.outside(values, low - slack, high + slack, whole).any():
-                raise ValueError
-            return nearest
+    def _one_by_one(
+        self, tree: PyTree, columns: list[np.ndarray], mask: FlatMask, turns: Numbers
+    ) -> list[Action]:
+        # Copies, since a rule may well write into what it is given.
+        copies, function, memory = [x.copy() for x in columns], self._function, self._memory
+        is_bare = tree.num_nodes == 1
+        seen = copies[0] if is_bare else map(tree.unflatten, zip(*copies, strict=True))
+        rows = zip(seen, [None] * len(copies[0]) if mask is None else mask.copy(), strict=True)
+        if memory and turns is not None:
+            return [memory(*turn, *row) for turn, row in zip(turns.tolist(), rows, strict=True)]
+        return [function(observation, allowed) for observation, allowed in rows]
 
+    def _valid(self, answers: Action, mask: FlatMask, count: int) -> list[np.ndarray]:
         try:
-            action = spaces.map_leaves(
-                inside, self._space, *[answers] if self._batched else answers
-            )
+            given = spaces.leaves(self._space, *[answers] if self._batched else answers)
+            pairs = zip(self._parts, given, strict=True)
+            parts = [part.inside(values[1:], count) for part, values in pairs]
         except (TypeError, ValueError):
             raise _Invalid(f"is not in {self._space}") from None
-        if mask is not None:
+        if mask is not None and self._sizes:
             chosen = [
-                masks.to_positions(leaf, rows.reshape(count, -1).astype(int))
-                for leaf, rows in spaces.leaves(self._space, action)
-                if not isinstance(leaf, Box)
+                masks.to_positions(part.leaf, rows.reshape(count, -1).astype(int))
+                for part, rows in zip(self._parts, parts, strict=True)
+                if not isinstance(part.leaf, Box)
             ]
-            places = np.cumsum([0, *self._sizes[:-1]]) + np.hstack(chosen) if chosen else None
-            if places is not None and not np.take_along_axis(mask, places, 1).all():
+            if not mask[np.arange(count)[:, None], self._firsts + np.concatenate(chosen, 1)].all():
                 raise _Invalid(f"the mask {mask[0].astype(int)} forbids")
-        return action
+        return parts
+
+
+class _Part:
+    """One leaf of the action's space, with all that its check needs worked out beforehand."""
+
+    def __init__(self, leaf: spaces.Leaf) -> None:
+        self.leaf, self.dtype = leaf, jax.dtypes.canonicalize_dtype(leaf.dtype)
+        self._is_whole = leaf.dtype.kind != "f"
+        self._bounds = np.array(spaces.bounds(leaf), float)
+        low, high = np.nan_to_num(self._bounds)
+        share = 0 if self._is_whole else _ROUNDING
+        with np.errstate(over="ignore"):  # These are finite, so they keep infinities out as well.
+            self._least, self._most = np.nan_to_num(
+                [low - share * abs(low), high + share * abs(high)]
+            )
+
+    def inside(self, answers: Sequence[Numbers], count: int) -> np.ndarray:
+        """Return the answers as one array, or raise a ValueError if any lies outside."""
+        values = np.array(answers, float).reshape(count, *self.leaf.shape)
+        good = (self._least <= values) & (values <= self._most)
+        if not (good & (values == np.floor(values)) if self._is_whole else good).all():
+            raise ValueError
+        return values if self._is_whole else values.clip(*self._bounds)
 
 
 def rule_for(function: RuleFunction, spec: Spec) -> Rule:

@@ -37,7 +37,7 @@ def driven(driver, actions):
 
     def run(key):
         keys = jax.random.split(key, (2, *actions.shape[:2]))
-        own = driver.for_rollout(jax.random.fold_in(key, 1))
+        own = driver.with_pool(driver.draw_pool(jax.random.fold_in(key, 1)))
 
         def step(state, inputs):
             action, step_keys, reset_keys = inputs

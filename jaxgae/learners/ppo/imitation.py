@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from jaxgae.core.programs import Program
 from jaxgae.core.types import Metrics, Scalar
+from jaxgae.envs.driver import Driver
 from jaxgae.learners.collector import Position, RuleActor
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.ppo.loss import Minibatch, critic_loss
 from jaxgae.learners.ppo.update import Update
+from jaxgae.learners.rule_collector import collector_for
 from jaxgae.learners.state import State
 from jaxgae.learners.trajectory import Transform
 from jaxgae.learners.transition import Rollout
@@ -29,11 +31,14 @@ class Imitation(PPO):
     that training will start from. `collect` runs in Python.
     """
 
-    def __init__(self, setup: Setup, rule: Rule, transform: Transform | None) -> None:
+    def __init__(
+        self, setup: Setup, driver: Driver, rule: Rule, transform: Transform | None
+    ) -> None:
         super().__init__(setup, transform=transform)
         agent, collector = setup.agent, setup.collector
         self.update = Update(setup, functools.partial(imitation_loss, agent.actions))
-        self._rule, self._led = rule, collector.with_actor(RuleActor(agent, rule))
+        self._rule = rule
+        self._led = collector_for(driver, RuleActor(agent, rule), setup.settings.rollout_steps)
         self._alone: Callable = collector
         if collector.compiled:
             self._alone = Program(collector.__call__, collector.identity)

@@ -1,0 +1,79 @@
+"""The rollout of a rule in a JAX environment: Python chooses, and one call does the rest."""
+
+import jax
+import numpy as np
+
+from jaxgae.core.backend import compiler_options
+from jaxgae.core.programs import Program
+from jaxgae.core.records import Record, static
+from jaxgae.core.transfers import Packing, Shapes, on_device, shapes_in
+from jaxgae.core.types import Action, EnvParameters, Key, PyTree
+from jaxgae.envs.driver import Driver
+from jaxgae.learners.collector import Actor, Collector, Position, RuleActor
+from jaxgae.learners.transition import Rollout
+
+
+def collector_for(driver: Driver, actor: Actor, steps: int) -> Collector:
+    """Return a collector for an actor that may be a rule."""
+    if driver.compiled and isinstance(actor, RuleActor):
+        return RuleCollector(driver, actor, steps)
+    return Collector(driver, actor, steps)
+
+
+class RuleCollector(Collector):
+    """It meets the very episodes that a compiled actor would, given the same key."""
+
+    def __init__(self, driver: Driver, actor: RuleActor, steps: int) -> None:
+        super().__init__(driver, actor, steps)
+        self.compiled, self._rule = False, actor.rule
+
+        def draw(parameters: EnvParameters, key: Key, rows: jax.Array) -> PyTree:
+            _, env_noise = self._draw_noise(parameters, key, rows)
+            return driver.using(parameters).draw_pool(key), env_noise
+
+        def step(fixed: PyTree, index: jax.Array, position: Position, action: Action) -> PyTree:
+            weights, parameters, pool, noise = fixed
+            current = driver.using(parameters).with_pool(pool)
+            choice = actor.as_choice(weights, position.context, action)
+            noise = jax.tree.map(lambda rows: rows[index], noise)
+            stepped = current.receive(current.send(position.env, choice.action, noise))
+            position, row = self._recorded(position.context, choice, *stepped)
+            return index + 1, position, _Packed.of(row)
+
+        # Those of a policy's evaluation. With less effort, XLA would round differently.
+        options = compiler_options(1)
+        self._draw = Program(draw, self.identity, compiler_options=options)
+        self._step = Program(step, self.identity, compiler_options=options)
+
+    def __call__(
+        self, given: PyTree, parameters: EnvParameters, position: Position, key: Key
+    ) -> tuple[Position, Rollout]:
+        drawn = self._draw(parameters, key, position.context.first)
+        fixed = *on_device((given, parameters)), *drawn
+        index, rows, step = np.int32(0), [], None
+        for _ in range(self._steps):
+            action = self._rule(position.context)
+            step = step or self._step.at(fixed, index, position, action)
+            index, position, row = step(fixed, index, position, action)
+            rows.append(row)
+        return position, self._standing_alone(_stacked(rows), jax.device_get(position.context))
+
+
+class _Packed(Record):
+    """A tree as one vector, since each array that a call returns has a cost of its own."""
+
+    words: jax.Array
+    structure: PyTree = static()
+    shapes: Shapes = static()
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "_Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = shapes_in(leaves)
+        return cls(words=Packing(shapes).pack_traced(leaves), structure=structure, shapes=shapes)
+
+
+def _stacked(rows: list[_Packed]) -> PyTree:
+    unpack = Packing(rows[0].shapes).unpack
+    columns = zip(*(unpack(np.asarray(row.words)) for row in rows), strict=True)
+    return rows[0].structure.unflatten(map(np.array, columns))
