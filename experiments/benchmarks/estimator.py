@@ -3,8 +3,10 @@
 rlax gets the same discounts, and has no truncations or guards. It needs `pip install rlax`.
 """
 
+import argparse
 import functools
 import statistics
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,8 @@ import jax.numpy as jnp
 from experiments.benchmarks.alternating import ratios, seconds_in_turn
 from jaxgae import gae
 
-SHAPES = ((128, 64), (128, 4096), (2048, 64), (1024, 4096), (1_000_000, 1))
-ROUNDS, GAMMA, LAM = 15, 0.99, 0.95
+SHAPES = ((128, 64), (96, 3000), (128, 4096), (2048, 64), (1024, 4096), (1_000_000, 1))
+GAMMA, LAM = 0.99, 0.95
 
 Arrays = dict[str, jax.Array]
 
@@ -51,14 +53,14 @@ def one_pass(arrays: Arrays) -> jax.Array:
     return sum(arrays.values())
 
 
-def main() -> None:
+def main(shapes: Sequence[tuple[int, int]], rounds: int) -> None:
     print(
         "| T x B | one pass | rlax | auto | associative | times rlax | passes |\n"
         + "|---" * 7
         + "|"
     )
     speedups = []
-    for shape in SHAPES:
+    for shape in shapes:
         arrays = inputs(shape)
         all_values = jnp.concatenate([arrays["values"], arrays["next_values"][-1:]])
         calls = {
@@ -67,7 +69,7 @@ def main() -> None:
             "auto": functools.partial(ours, arrays, "auto"),
             "associative": functools.partial(ours, arrays, "associative"),
         }
-        seconds = seconds_in_turn(calls, ROUNDS)
+        seconds = seconds_in_turn(calls, rounds)
         speedups.append(statistics.median(ratios(seconds["rlax"], seconds["auto"])))
         passes = statistics.median(ratios(seconds["auto"], seconds["one pass"]))
         times = " | ".join(f"{1e6 * statistics.median(each):,.0f}" for each in seconds.values())
@@ -76,4 +78,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", type=int, nargs=2, action="append", metavar=("T", "B"))
+    parser.add_argument("--rounds", type=int, default=15)
+    given = parser.parse_args()
+    main([*map(tuple, given.shape or SHAPES)], given.rounds)

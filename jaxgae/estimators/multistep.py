@@ -311,7 +311,7 @@ def _gae_of_steps(steps: Steps, options: Options, gamma: Factor, lam: Factor) ->
         errors = nan_where_invalid(residuals(rows, gamma, options.reward_at), rows, gamma, lam)
         return errors, traces(rows, gamma, lam, options.lam_per)
 
-    advantages = solve_backward(terms_of, (steps, lam), options.method)
+    advantages = solve_backward(terms_of, (steps, lam), options)
     return Estimates(advantages, advantages + steps.values)
 
 

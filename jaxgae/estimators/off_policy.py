@@ -101,7 +101,7 @@ def _vtrace_of_steps(
         kept = weigh(traces(rows, gamma, lam, options.lam_per), _ratios(rows, log_clip_c))
         return nan_where_invalid(errors, rows, gamma, lam), kept
 
-    corrections = solve_backward(terms_of, (steps, lam), options.method)
+    corrections = solve_backward(terms_of, (steps, lam), options)
     next_corrections = jnp.concatenate([corrections[1:], jnp.zeros_like(corrections[:1])])
     later = weigh(traces(steps, gamma, lam, options.lam_per), next_corrections)
     unweighted = residuals(steps, gamma, options.reward_at) + later

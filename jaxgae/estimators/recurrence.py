@@ -20,6 +20,8 @@ Rows = TypeVar("Rows")
 # From this many columns on, a CPU is faster making each row's terms inside the loop, which saves
 # writing two whole arrays and reading them back.
 WIDE_BATCH = 64
+# XLA may share wider rows among threads, which one kernel cannot.
+_WIDEST_KERNEL = 2**15
 
 
 class Steps(NamedTuple):
@@ -74,27 +76,32 @@ def nan_where_invalid(estimates: jax.Array, steps: Steps, *factors: Factor) -> j
     return jnp.where(valid, estimates, jnp.nan)
 
 
-def solve_backward(terms_of: Callable[[Rows], Terms], rows: Rows, method: Method) -> jax.Array:
+def solve_backward(terms_of: Callable[[Rows], Terms], rows: Rows, options: Options) -> jax.Array:
     """Return y with y_t = increment_t + trace_t * y_{t+1}, and 0 after the last row.
 
     Args:
         terms_of: Maps `rows` to (increments, traces), element by element, so that it can be given
             one row or all of them. Nothing passes a trace of 0, not even NaN.
         rows: A pytree of [T, ...] arrays of one shape, and of scalars that every row shares.
-        method: "auto" is "scan", which a CPU runs several times faster.
+        options: The method "auto" is "scan", which a CPU runs several times faster.
     """
     increments, traces = jnp.broadcast_arrays(*terms_of(rows))
     if increments.size == 0:
         return increments
-    if method == "associative":
+    if options.method == "associative":
         return jax.lax.associative_scan(_compose, (increments, traces), reverse=True)[0]
 
+    width = math.prod(increments.shape[1:])
     # Made from the data, so that under `shard_map` it varies over the same axes as the result.
     after_last_row = jnp.zeros_like(increments[0] * traces[0])
-    if math.prod(increments.shape[1:]) < WIDE_BATCH:
-        return _scan(lambda terms: terms, (increments, traces), after_last_row)
-    # The whole-array terms above go unused on this path, and the compiler drops them.
-    return _scan(terms_of, rows, after_last_row)
+
+    def scan() -> jax.Array:
+        if width < WIDE_BATCH:
+            return _scan(lambda terms: terms, (increments, traces), after_last_row)
+        # The whole-array terms above go unused on this path, and the compiler drops them.
+        return _scan(terms_of, rows, after_last_row)
+
+    return _as_one_kernel(scan) if options.stop_gradient and width <= _WIDEST_KERNEL else scan()
 
 
 @jax.custom_jvp
@@ -125,6 +132,21 @@ def _scan(terms_of: Callable[[Rows], Terms], rows: Rows, after_last_row: jax.Arr
 
     timed = [leaf if jnp.ndim(leaf) else None for leaf in leaves]
     return jax.lax.scan(step_back, after_last_row, timed, reverse=True)[1]
+
+
+def _as_one_kernel(loop: Callable[[], jax.Array]) -> jax.Array:
+    """Have a CPU run a loop as one kernel, where XLA would start four for each row.
+
+    The attribute is an internal of XLA, which then fails to compile anything but plain arithmetic.
+    So it is for the releases that were tried, for a loop without gradients, which would add sums,
+    and for a process with one device, since a sharded array could add collectives.
+    """
+    tried = (0, 10) <= jax.__version_info__ < (0, 13)
+    if not (tried and jax.default_backend() == "cpu" and jax.device_count() == 1):
+        return loop()
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    return set_xla_metadata(jax.jit(loop)(), xla_cpu_small_call="true", inlineable="false")
 
 
 def _compose(later: Terms, earlier: Terms) -> Terms:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 from jaxgae.estimators import (
@@ -115,6 +115,31 @@ def test_shard_map_with_its_gradient_where_only_the_trace_varies():
     value, gradient = total(jnp.float32(0.9), jnp.array([[0.5, 0.8]]))
     assert_allclose(value, expected(0.9), **TOLERANCE)
     assert_allclose(gradient, (expected(0.9 + 1e-6) - expected(0.9 - 1e-6)) / 2e-6, **TOLERANCE)
+
+
+@pytest.mark.parametrize("spec", [COLUMNS, PartitionSpec("batch")])
+def test_arrays_may_be_sharded_by_column_or_by_time(spec, monkeypatch):
+    monkeypatch.undo()  # Of `one_device`.
+    rollout = random_rollout((6, 2 * WIDE_BATCH))
+    sharded = jax.device_put(rollout, NamedSharding(two_devices(), spec))
+    advantages = gae(**sharded, gamma=0.9, lam=0.8).advantages
+    assert_allclose(advantages, reference.advantages(rollout, 0.9, 0.8), **TOLERANCE)
+
+
+def test_one_kernel_is_asked_for_only_where_no_gradient_passes():
+    rollout = random_rollout((4, WIDE_BATCH))
+    expected = reference.advantages(rollout, 0.9, 0.8)
+
+    def loss(values, stop_gradient=True):
+        given = rollout | {"values": values, "stop_gradient": stop_gradient}
+        return (values * gae(**given, gamma=0.9, lam=0.8).advantages).sum()
+
+    def asks(function):
+        return "xla_cpu_small_call" in jax.jit(function).lower(rollout["values"]).as_text()
+
+    assert asks(jax.grad(loss)) == ((0, 10) <= jax.__version_info__ < (0, 13))
+    assert not asks(jax.grad(functools.partial(loss, stop_gradient=False)))
+    assert_allclose(jax.jit(jax.grad(loss))(rollout["values"]), expected, **TOLERANCE)
 
 
 @pytest.mark.parametrize(
