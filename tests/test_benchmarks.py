@@ -64,3 +64,29 @@ def test_a_checkout_is_set_beside_a_commit(script, preamble, monkeypatch):
 def test_a_second_call_is_set_beside_the_first(script):
     printed = script("experiments.benchmarks.second_call", "--rounds=1", "--only", "a short run")
     assert re.search(r"\| a short run \| [\d.]+ \| [\d.]+ \| [\d.]+ \(", printed)
+
+
+@pytest.mark.slow
+def test_gae_is_set_beside_rlax(script):
+    pytest.importorskip("rlax")
+    printed = script("experiments.benchmarks.estimator", "--shape", "2", "3", "--rounds=1")
+    assert re.search(r"\| 2 x 3 (\| [\d.,]+ ){6}\|\n\n.* times rlax in geometric mean", printed)
+
+
+@pytest.mark.slow
+def test_training_on_images_is_set_beside_a_peer(script, preamble, monkeypatch):
+    """rejax cannot be installed beside our gymnax, so a process that only counts stands in."""
+    pytest.importorskip("gymnax")
+
+    def with_stand_ins(commands, rounds):
+        python, _, module, *arguments = commands["jaxgae"]
+        run = f"{preamble}import runpy; runpy.run_module({module!r}, run_name='__main__')"
+        peers = dict.fromkeys(commands, (python, "-c", COUNTS))
+        return in_turn(peers | {"jaxgae": (python, "-c", run, *arguments)}, rounds)
+
+    in_turn = turns.in_turn
+    monkeypatch.setattr(turns, "in_turn", with_stand_ins)
+    sizes = "--envs=2 --steps=4 --channels=2 --rounds=1 --peer-python=unused"
+    printed = script("experiments.benchmarks.images", *sizes.split())
+    assert "| rejax | 8 | 1.00 (1.00 to 1.00) |" in printed
+    assert re.search(r"\| jaxgae \| [\d,]+ \| [\d.]+ \(", printed)

@@ -21,6 +21,7 @@ class Profile:
         tunes_compiler: Whether XLA gets the options of `compiler_options`.
         spelled_out_columns: A product with at most this many columns is made column by column.
         spelled_out_terms: A reduction over at most this many terms is written out.
+        transposes_convolutions: Their gradients get operands in the order of the forward pass.
         rows_at_once: Seeds are batched up to this many rows of rollout, if memory allows.
         least_rows: Devices share a seed only while each keeps this much of a minibatch.
         threads_seeds: On one device, a thread for each core takes a share of the seeds.
@@ -38,6 +39,7 @@ class Profile:
     tunes_compiler: bool
     spelled_out_columns: int
     spelled_out_terms: int
+    transposes_convolutions: bool
     rows_at_once: int
     least_rows: int
     threads_seeds: bool
@@ -57,6 +59,8 @@ CPU = Profile(
     # The gradient of a product with two columns costs as much as one with 64.
     spelled_out_columns=2,
     spelled_out_terms=4,
+    # Inside a loop XLA has a fast kernel for that order alone, and is otherwise 10 times slower.
+    transposes_convolutions=True,
     # Enough to share overheads, and still in the cache.
     rows_at_once=4096,
     # With less, devices lose more by waiting for each other than they gain.
@@ -80,6 +84,7 @@ ACCELERATOR = Profile(
     tunes_compiler=False,
     spelled_out_columns=0,
     spelled_out_terms=0,
+    transposes_convolutions=False,
     rows_at_once=2**24,
     least_rows=4096,
     threads_seeds=False,

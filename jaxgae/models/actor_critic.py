@@ -15,7 +15,7 @@ from jaxgae.core.records import select
 from jaxgae.core.types import Features, Flags, Heads, Key, Memory, Observation, Params, Tree
 from jaxgae.models.architecture import Architecture, without_parts
 from jaxgae.models.critics import TeamCritic
-from jaxgae.models.layers import ACTIVATIONS, dense
+from jaxgae.models.layers import ACTIVATIONS, convolution, dense
 from jaxgae.models.model import Inputs, Outputs
 from jaxgae.models.modules import Adapter
 from jaxgae.models.set_layers import Pointer, Summaries
@@ -37,9 +37,7 @@ class Torso(nn.Module):
             is_image = self.layouts[index] != "flat"
             for depth, channels in enumerate(self.architecture.channels if is_image else ()):
                 stride = 2 if min(part.shape[1:3]) > 8 else 1
-                part = nn.relu(
-                    nn.Conv(channels, (3, 3), stride, name=f"conv_{index}_{depth}")(part)
-                )
+                part = nn.relu(convolution(channels, stride, f"conv_{index}_{depth}")(part))
             parts.append(part.reshape(len(part), -1))
         features = jnp.concatenate(parts, axis=-1)
         activation = ACTIVATIONS[self.architecture.activation]

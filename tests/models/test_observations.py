@@ -1,7 +1,9 @@
 import os
+import re
 import subprocess
 import sys
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,7 @@ from jaxgae import TimeStep
 from jaxgae.models.agent import Agent
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.encoder import Encoder, Moments, image_layouts
+from jaxgae.models.layers import convolution
 
 RANDOM = np.random.default_rng(0)
 PAIR = Encoder(Box(-np.inf, np.inf, (2,)), Architecture())
@@ -106,6 +109,26 @@ def test_a_setting_says_what_is_an_image():
     assert [layers[f"conv_{index}_0"]["kernel"].shape[2] for index in range(2)] == [2, 10]
     with pytest.raises(jaxgae.ConfigError, match=r"names 'veiw', but .* \['depth', 'view'\]"):
         image_layouts(space, {"veiw": "flat"}, warn=True)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_has_the_values_and_derivatives_of_flax_in_one_order_of_axes(stride):
+    rng = np.random.default_rng(0)
+    images, kernel, bias = (
+        rng.normal(size=shape).astype(np.float32) for shape in [(2, 6, 7, 4), (3, 3, 4, 5), (5,)]
+    )
+    given = {"params": {"kernel": kernel, "bias": bias}}, images
+
+    def derivatives(layer):
+        gradient = jax.grad(lambda *given: jnp.sin(layer.apply(*given)).sum(), (0, 1))
+        return jax.jit(gradient), jax.jit(lambda *given: jax.jvp(layer.apply, given, given))
+
+    ours, theirs = map(derivatives, (convolution(5, stride, "ours"), nn.Conv(5, (3, 3), stride)))
+    found, expected = (jax.tree.leaves([f(*given) for f in each]) for each in (ours, theirs))
+    for array, other in zip(found, expected, strict=True):
+        assert_allclose(array, other, rtol=1e-5, atol=1e-4)
+    orders = re.findall(r"dim_numbers = (.*?), window", ours[0].lower(*given).as_text())
+    assert orders == ["[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"] * 3
 
 
 def test_dict_key_order_does_not_change_the_network():
