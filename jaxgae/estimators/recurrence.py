@@ -21,7 +21,7 @@ Rows = TypeVar("Rows")
 # writing two whole arrays and reading them back.
 WIDE_BATCH = 64
 # XLA may share wider rows among threads, which one kernel cannot.
-_WIDEST_KERNEL = 2**15
+_WIDEST_KERNEL = 2**13
 
 
 class Steps(NamedTuple):
@@ -91,7 +91,7 @@ def solve_backward(terms_of: Callable[[Rows], Terms], rows: Rows, options: Optio
     if options.method == "associative":
         return jax.lax.associative_scan(_compose, (increments, traces), reverse=True)[0]
 
-    width = math.prod(increments.shape[1:])
+    length, width = increments.shape[0], math.prod(increments.shape[1:])
     # Made from the data, so that under `shard_map` it varies over the same axes as the result.
     after_last_row = jnp.zeros_like(increments[0] * traces[0])
 
@@ -101,7 +101,11 @@ def solve_backward(terms_of: Callable[[Rows], Terms], rows: Rows, options: Optio
         # The whole-array terms above go unused on this path, and the compiler drops them.
         return _scan(terms_of, rows, after_last_row)
 
-    return _as_one_kernel(scan) if options.stop_gradient and width <= _WIDEST_KERNEL else scan()
+    # XLA removes the loop around a single row, and a symbolic length may be 1.
+    loops = isinstance(length, int) and length > 1
+    if loops and options.stop_gradient and width <= _WIDEST_KERNEL:
+        return _as_one_kernel(scan)
+    return scan()
 
 
 @jax.custom_jvp
@@ -137,12 +141,12 @@ def _scan(terms_of: Callable[[Rows], Terms], rows: Rows, after_last_row: jax.Arr
 def _as_one_kernel(loop: Callable[[], jax.Array]) -> jax.Array:
     """Have a CPU run a loop as one kernel, where XLA would start four for each row.
 
-    The attribute is an internal of XLA, which then fails to compile anything but plain arithmetic.
-    So it is for the releases that were tried, for a loop without gradients, which would add sums,
-    and for a process with one device, since a sharded array could add collectives.
+    The attribute is an internal of XLA, which then fails to compile anything but a loop of
+    plain arithmetic. So it is for the releases where it pays, and no gradient may pass. It also
+    needs a process with one device, since a sharded array could add collectives.
     """
-    tried = (0, 10) <= jax.__version_info__ < (0, 13)
-    if not (tried and jax.default_backend() == "cpu" and jax.device_count() == 1):
+    gains = (0, 10) <= jax.__version_info__ < (0, 12)
+    if not (gains and jax.default_backend() == "cpu" and jax.device_count() == 1):
         return loop()
     from jax.experimental.xla_metadata import set_xla_metadata
 

@@ -126,6 +126,12 @@ def test_arrays_may_be_sharded_by_column_or_by_time(spec, monkeypatch):
     assert_allclose(advantages, reference.advantages(rollout, 0.9, 0.8), **TOLERANCE)
 
 
+def test_a_single_row_that_is_wide_enough_for_threads():
+    ones = np.ones((1, 2**13), np.float32)
+    advantages = gae(ones, ones, ones, durations=2 * ones, gamma=0.5, lam=0.8).advantages
+    assert_allclose(advantages, 0.25, **TOLERANCE)
+
+
 def test_one_kernel_is_asked_for_only_where_no_gradient_passes():
     rollout = random_rollout((4, WIDE_BATCH))
     expected = reference.advantages(rollout, 0.9, 0.8)
@@ -137,7 +143,7 @@ def test_one_kernel_is_asked_for_only_where_no_gradient_passes():
     def asks(function):
         return "xla_cpu_small_call" in jax.jit(function).lower(rollout["values"]).as_text()
 
-    assert asks(jax.grad(loss)) == ((0, 10) <= jax.__version_info__ < (0, 13))
+    assert asks(jax.grad(loss)) == ((0, 10) <= jax.__version_info__ < (0, 12))
     assert not asks(jax.grad(functools.partial(loss, stop_gradient=False)))
     assert_allclose(jax.jit(jax.grad(loss))(rollout["values"]), expected, **TOLERANCE)
 
