@@ -101,7 +101,7 @@ def test_without_the_previous_reward_the_arm_stays_hidden():
 
 
 def test_a_masked_hybrid_action_from_an_image():
-    small = "total_steps=20_480", "network.channels=[2]", "network.shared=true", "eval.episodes=0"
+    small = "total_steps=40_960", "network.channels=[2]", "network.shared=true", "eval.episodes=0"
     policy = jaxgae.train(settings(*LEARNS, *small), env=MaskedTools()).policy()
     images = np.array([0, 255], np.uint8)[:, None, None, None] * np.ones((10, 10, 1), np.uint8)
     tools = np.array([[1, 1, 0], [1, 1, 1]]), np.ones((2, 2))
