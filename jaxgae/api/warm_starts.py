@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxgae.api.limits import check_actions
 from jaxgae.api.parts import Parts
 from jaxgae.config import Config
 from jaxgae.core import spaces
+from jaxgae.core.backend import compiler_options
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.keys import key_shape
 from jaxgae.core.programs import Program
@@ -96,7 +98,9 @@ def imitate(algorithm: Algorithm, config: Config, parts: Parts, progress: bool |
     each = algorithm.steps_per_iteration
     rollouts = -(-(config.learner.imitation_steps or max(_STEPS, _LEAST_ROLLOUTS * each)) // each)
     pupil = _pupil(algorithm, parts, rule_for(function, algorithm.driver.spec), rollouts)
-    init = Program(pupil.init, pupil.identity) if pupil.driver.compiled else pupil.init
+    init: Callable = pupil.init
+    if pupil.driver.compiled:
+        init = Program(init, pupil.init_identity, compiler_options=compiler_options(0))
     state = init(jax.random.key(0), pupil.starts[0])
     with wait_display("imitating the rule", progress) as show:
         for done in range(rollouts):
@@ -131,7 +135,9 @@ def _pupil(algorithm: Algorithm, parts: Parts, rule: Rule, rollouts: int) -> Alg
         value_clip=None,
     )
     learner = Imitation(setup, algorithm.driver, rule, parts.transform)
-    return Algorithm(algorithm.driver, learner, [start.replace(hyperparameters=hyper)])
+    return Algorithm(
+        algorithm.driver, learner, [start.replace(hyperparameters=hyper)], in_python=True
+    )
 
 
 def _good_seeds(failures: list[str | None]) -> list[int]:

@@ -31,9 +31,12 @@ class Algorithm:
     """`init(key) -> state` and `step(state) -> (state, metrics)`: pure, to jit, scan or vmap.
 
     A run's seeds take `starts` in turn, and `init` takes the first unless it is given one.
+    A learner that collects `in_python` has a step that cannot be traced, whatever the driver.
     """
 
-    def __init__(self, driver: Driver, learner: Learner, starts: Sequence[Start]) -> None:
+    def __init__(
+        self, driver: Driver, learner: Learner, starts: Sequence[Start], in_python: bool = False
+    ) -> None:
         self.driver, self.learner, self.starts = driver, learner, starts
         setup = learner.setup
         self.agent, self.settings, self.measures = setup.agent, setup.settings, setup.measures
@@ -41,13 +44,16 @@ class Algorithm:
             setup.collector,
             identity_of(learner.identity, setup.collector.identity),
         )
+        # A warm start differs only in its first state, and so shares the program that trains.
+        self.init_identity = identity_of(self.identity, setup.warm)
         # Where Python takes the steps, these are the compiled pieces around them.
+        is_stepped = not driver.compiled
         quick, careful = (
-            {} if driver.compiled else {"compiler_options": backend.compiler_options(effort)}
-            for effort in (0, 1)
+            {"compiler_options": backend.compiler_options(effort)} if is_outermost else {}
+            for effort, is_outermost in enumerate([is_stepped, is_stepped or in_python])
         )
         self._weights_program = Program(self.agent.init, self.agent.identity, **quick)
-        self._first_program = Program(self._first_state, self.identity, **quick)
+        self._first_program = Program(self._first_state, self.init_identity, **quick)
         self._learn_program = Program(self._learn, self.identity, **careful)
 
     def __repr__(self) -> str:

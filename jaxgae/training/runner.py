@@ -212,7 +212,7 @@ class CompiledRunner(Runner):
                 )
             return each(seeds)
 
-        reads = self.algorithm.identity, together, spread and mesh
+        reads = self.algorithm.init_identity, together, spread and mesh
         return Program(init, *reads).trace(seeds, starts)
 
     def traced(self, states: State) -> jax.stages.Traced:

@@ -90,6 +90,16 @@ def test_a_second_run_of_any_kind_compiles_nothing(config, parts, compilations):
     assert not compilations
 
 
+@pytest.mark.slow
+def test_a_warm_start_compiles_only_its_first_state(compilations):
+    cold = jaxgae.train(config := tiny("env.id=JobSelection"))
+    policy = cold.policy()
+    compilations.clear()
+    warm = jaxgae.train(config, start_from=policy)
+    assert len(compilations) == 1
+    assert warm._states.shared["batches"] == 50 + cold._states.shared["batches"]
+
+
 @jax.jit
 def jitted(state):
     return PAY

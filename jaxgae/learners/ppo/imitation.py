@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
+from jaxgae.core.backend import compiler_options
 from jaxgae.core.programs import Program
 from jaxgae.core.types import Metrics, Scalar
 from jaxgae.envs.driver import Driver
@@ -41,14 +42,15 @@ class Imitation(PPO):
         self._led = collector_for(driver, RuleActor(agent, rule), setup.settings.rollout_steps)
         self._alone: Callable = collector
         if collector.compiled:
-            self._alone = Program(collector.__call__, collector.identity)
+            options = compiler_options(driver.compiler_effort)
+            self._alone = Program(collector.__call__, collector.identity, compiler_options=options)
         self._to_sample = Program(
             lambda action, like: agent.actions.to_sample(action, like.shape), agent.identity
         )
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
         arguments = state.weights, state.env_parameters, state.position, state.key
-        if state.progress < _LED_SHARE:
+        if int(state.iteration) < _LED_SHARE * float(state.hyperparameters.iterations):
             position, rollout = self._led(*arguments)
             lesson = rollout.sample
         else:

@@ -52,7 +52,7 @@ class PPO(Learner):
         setup = self.setup
         if self.loss or self.transform or setup.optimizer.make is not adam:
             return None
-        fixed: tuple = type(self), setup.settings, setup.spec.reward_at, setup.warm
+        fixed: tuple = type(self), setup.settings, setup.spec.reward_at
         return identity_of(setup.agent.identity, *fixed, *setup.measures.items())
 
     @property
