@@ -90,3 +90,13 @@ def test_training_on_images_is_set_beside_a_peer(script, preamble, monkeypatch):
     printed = script("experiments.benchmarks.images", *sizes.split())
     assert "| rejax | 8 | 1.00 (1.00 to 1.00) |" in printed
     assert re.search(r"\| jaxgae \| [\d,]+ \| [\d.]+ \(", printed)
+
+
+@pytest.mark.slow
+def test_chosen_features_are_set_beside_their_plain_cases(script):
+    chosen = "evaluation", "export", "solver"
+    printed = script("experiments.benchmarks.features", *chosen, "--small", "--rounds=1")
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines()[2:]]
+    assert len(rows) == 7
+    for _, _, _, later, _, plain, ratio in rows:
+        assert float(ratio.split()[0]) == pytest.approx(float(later) / float(plain), rel=0.05)

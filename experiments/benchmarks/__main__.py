@@ -28,7 +28,7 @@ commands = [
     ["second_call", *peer],
     ["estimator"],
     ["costs", f"--envs={sizes[0][0]}"],
-    ["teams"],
+    ["features"],
     ["acting"],
 ]
 failed = []
