@@ -87,7 +87,7 @@ def steps_of(config: Config, *overrides: Any, **parts: Any) -> Call:
 
 
 def untrained(*overrides: Any) -> Any:
-    algorithm = jaxgae.make_algorithm(Config.load(PLAIN, "env.num_envs=1", *overrides))
+    algorithm = jaxgae.make_algorithm(Config.load(PLAIN, "env.num_envs=4", *overrides))
     return algorithm.policy(jax.jit(algorithm.init)(jax.random.key(0)))
 
 
