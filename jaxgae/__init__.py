@@ -5,17 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.garbage import uncollected
-from jaxgae.core.timestep import TimeStep
-from jaxgae.estimators import (
-    discounted_cumsum,
-    discounted_returns,
-    gae,
-    join_episodes,
-    lambda_returns,
-    shift_values,
-    td_errors,
-    vtrace,
-)
 
 if TYPE_CHECKING:
     from jaxgae import envs, exact
@@ -31,7 +20,18 @@ if TYPE_CHECKING:
         train,
     )
     from jaxgae.config import Config
+    from jaxgae.core.timestep import TimeStep
     from jaxgae.envs import Env
+    from jaxgae.estimators import (
+        discounted_cumsum,
+        discounted_returns,
+        gae,
+        join_episodes,
+        lambda_returns,
+        shift_values,
+        td_errors,
+        vtrace,
+    )
     from jaxgae.learners.learner import Learner
     from jaxgae.learners.ppo.loss import default_loss
     from jaxgae.learners.trajectory import Trajectory
@@ -72,13 +72,22 @@ _HOMES = {
     "Config": "config",
     "Env": "envs",
     "Learner": "learners.learner",
+    "TimeStep": "core.timestep",
     "Trajectory": "learners.trajectory",
     "default_loss": "learners.ppo.loss",
+    "discounted_cumsum": "estimators",
+    "discounted_returns": "estimators",
+    "gae": "estimators",
+    "join_episodes": "estimators",
+    "lambda_returns": "estimators",
+    "shift_values": "estimators",
+    "td_errors": "estimators",
+    "vtrace": "estimators",
 }
 
 
 def __getattr__(name: str) -> Any:
-    # The trainer loads on first use, so that the estimators need nothing but JAX.
+    # Each loads on first use: the estimators need nothing but JAX, and a simulator not even that.
     if name not in __all__:
         raise AttributeError(f"module 'jaxgae' has no attribute {name!r}")
     if name in ("envs", "exact"):

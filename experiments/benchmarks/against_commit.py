@@ -18,7 +18,7 @@ from experiments.benchmarks.turns import started, turn
 # It prints the seconds of each chunk and waits for its next turn, and at last those of
 # compiling and those until the first chunk was done.
 RUN = """
-import sys, time, jaxgae
+import sys, time, jax, jaxgae
 started, waits = time.perf_counter(), []
 def take_turns(report):
     global started

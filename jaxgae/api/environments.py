@@ -16,6 +16,7 @@ from gymnasium.vector import VectorEnv
 
 from jaxgae.adapters.simulators.driver import SimulatorDriver
 from jaxgae.adapters.simulators.factory import Options, from_gymnasium, from_pettingzoo, from_vector
+from jaxgae.adapters.simulators.groups import make_registered
 from jaxgae.adapters.simulators.steps import TimeKeys
 from jaxgae.adapters.suites import envpool
 from jaxgae.adapters.suites import registry as suites
@@ -51,7 +52,7 @@ def find_factory(env_id: str | None) -> Callable[..., EnvSource]:
     if kind == "python":
         return _import_factory(name)
     if kind == "gymnasium":
-        return functools.partial(_make_gymnasium, name)
+        return functools.partial(make_registered, name)
     if kind in suites.SUITES:
         return functools.partial(suites.make, kind, name)
     if kind == "pettingzoo":
@@ -103,14 +104,6 @@ def _import_factory(path: str) -> Callable[..., EnvSource]:
     return factory
 
 
-def _make_gymnasium(name: str, /, **kwargs: Any) -> gymnasium.Env:
-    try:
-        # Gymnasium's checker would hide which environment and step went wrong.
-        return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
-    except (gymnasium.error.Error, ImportError, TypeError) as error:
-        raise ConfigError(f"Gymnasium cannot make {name}: {error}") from error
-
-
 def make_driver(
     section: EnvSection, env: EnvSource, sharing: Sharing = ALONE, most_envs: int = 4
 ) -> Driver:
@@ -122,8 +115,8 @@ def make_driver(
         env = find_factory(env or section.id)
     make = None
     if is_factory(env):
-        make = functools.partial(call_factory, env, section.kwargs)
-        env = make()
+        # Workers get `make`, so it must not lead them to import this module.
+        make, env = functools.partial(env, **section.kwargs), call_factory(env, section.kwargs)
     else:
         _refuse_unused_kwargs(section.kwargs, env)
     if hasattr(env, "possible_agents") or isinstance(env, gymnasium.Env):

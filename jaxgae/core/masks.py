@@ -1,20 +1,23 @@
-"""The one reader of action masks: from any form that users write to one flat array."""
+"""The one reader of action masks: from any form that users write to one flat array.
 
-import contextlib
+A simulator's worker reads masks too, so JAX is imported only by the functions that trace.
+"""
+
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.records import is_traced
 from jaxgae.core.types import Action, Flags, FlatMask, Mask, Numbers, Observation
+
+# NumPy compares with an array sooner than with a Python number.
+_ZERO = np.zeros((), np.int8)
 
 
 class Branches:
@@ -40,6 +43,8 @@ class Branches:
 
     def joined(self, parts: Sequence[Numbers]) -> Numbers:
         """Undo `by_branch`."""
+        import jax.numpy as jnp
+
         if len(parts) == 1:
             return parts[0]
         return jnp.concatenate(parts, axis=-1)[..., np.concatenate(self._groups).argsort()]
@@ -56,7 +61,9 @@ def branch_sizes(space: Space) -> list[int]:
     """Return the number of choices of every discrete entry of an action. Joint ones are one."""
     found: list[int] = []
     for (leaf,) in spaces.leaves(space):
-        if not isinstance(leaf, Box):
+        if isinstance(leaf, Discrete):
+            found.append(int(leaf.n))
+        elif not isinstance(leaf, Box):
             sizes = spaces.categories(leaf)[0].tolist()
             found += [math.prod(sizes)] if isinstance(leaf, spaces.Joint) else sizes
     return found
@@ -89,11 +96,12 @@ def with_joints(space: Space, mask: Mask, batch: tuple[int, ...]) -> Space:
     if isinstance(space, Tuple) and _has_parts(mask, len(space), batch):
         each = [with_joints(*pair, batch) for pair in zip(space, mask, strict=True)]
         return space if all(map(operator.is_, each, space)) else Tuple(each)
-    if type(space) is MultiDiscrete and space.nvec.prod() != space.nvec.sum():
-        with contextlib.suppress(TypeError, ValueError):  # Rows of unequal lengths have no shape.
-            shape = jnp.shape(jnp.asarray(mask)) if is_traced(mask) else np.shape(mask)
-            if shape == (*batch, *space.nvec.ravel()):
-                return spaces.Joint(space.nvec, space.nvec.dtype.type, start=space.start)
+    if (
+        type(space) is MultiDiscrete
+        and space.nvec.prod() != space.nvec.sum()
+        and _shape(mask) == (*batch, *space.nvec.ravel())
+    ):
+        return spaces.Joint(space.nvec, space.nvec.dtype.type, start=space.start)
     return space
 
 
@@ -124,8 +132,29 @@ def flatten(space: Space, mask: Mask, batch: tuple[int, ...], xp: ModuleType) ->
     return xp.concatenate(parts, axis=-1)
 
 
+def if_flat(mask: Mask, choices: int) -> FlatMask:
+    """Return what `flatten` would of one mask that is flat already, and otherwise None.
+
+    It needs no walk through the space, which would take longer than a quick simulator's step.
+    """
+    if type(mask) is list:
+        if len(mask) != choices:
+            return None
+        try:
+            mask = np.array(mask)
+        except (TypeError, ValueError):
+            return None
+        if mask.dtype.kind == "b" and mask.ndim == 1:
+            return mask
+    if type(mask) is np.ndarray and mask.shape == (choices,) and mask.dtype.kind in "biuf":
+        return mask.copy() if mask.dtype.kind == "b" else mask > _ZERO
+    return None
+
+
 def allows(space: Space, mask: Mask, action: Action) -> Flags:
     """Say whether one environment's mask allows every discrete entry of an action."""
+    import jax.numpy as jnp
+
     space = with_joints(space, mask, ())
     chosen = [
         to_positions(leaf, jnp.ravel(jnp.asarray(part, int)))
@@ -155,6 +184,15 @@ def first_allowed(space: Space, flat: FlatMask, batch: tuple[int, ...]) -> Actio
 
 def _strides(sizes: np.ndarray) -> np.ndarray:
     return sizes.prod() // sizes.cumprod()
+
+
+def _shape(mask: Mask) -> tuple[int, ...] | None:
+    """Rows may be traced. Those of unequal lengths have no shape."""
+    if not isinstance(mask, list | tuple):
+        return () if isinstance(mask, int | float) else np.shape(mask)
+    shapes = set(map(_shape, mask))
+    row = shapes.pop() if len(shapes) == 1 else None
+    return None if row is None else (len(mask), *row)
 
 
 def _has_parts(mask: Mask, count: int, batch: tuple[int, ...]) -> bool:

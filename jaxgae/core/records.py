@@ -1,7 +1,7 @@
 """The base of all records, and a few operations on trees."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self, dataclass_transform
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgae.core.types import Flags, Key, Numbers, PyTree, Tree
+from jaxgae.core.types import Flags, Key, Numbers, Places, PyTree, Tree
 
 
 def static(**default: Any) -> Any:
@@ -62,6 +62,27 @@ def select(condition: Flags, chosen: Tree, otherwise: Tree | None = None) -> Tre
 def spread(array: Numbers, like: Numbers) -> jax.Array:
     """Repeat a team's array for each member, to the shape of `like`."""
     return jnp.broadcast_to(jnp.expand_dims(array, range(jnp.ndim(array), like.ndim)), like.shape)
+
+
+def taken(tree: Tree, places: Places, axis: int) -> Tree:
+    """Keep the members at `places` of the member axis."""
+    start, stop = places[0], places[0] + len(places)
+    # A slice is quicker than a gather, and its gradient much more so.
+    index = slice(start, stop) if places == tuple(range(start, stop)) else np.array(places)
+    return jax.tree.map(lambda x: x[(slice(None),) * axis + (index,)], tree)
+
+
+def placed(trees: Sequence[Tree], places: Sequence[Places], members: int, axis: int) -> Tree:
+    """Undo `taken` for several sets of members, with zeros for those in none."""
+    given = [place for group in places for place in group]
+    others = sorted(set(range(members)) - set(given))
+    order = tuple(np.argsort(given + others).tolist())
+
+    def joined(*parts: Numbers) -> jax.Array:
+        shape = (*parts[0].shape[:axis], len(others), *parts[0].shape[axis + 1 :])
+        return jnp.concatenate([*parts, jnp.zeros(shape, parts[0].dtype)], axis)
+
+    return taken(jax.tree.map(joined, *trees), order, axis)
 
 
 def is_used_by(function: Callable[[Numbers], PyTree], argument: Numbers) -> bool:

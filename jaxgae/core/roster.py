@@ -12,17 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Self, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, nearest
-from jaxgae.core.types import FlatMask, Mask, Numbers, Observation, PyTree, Tree
+from jaxgae.core.types import FlatMask, Mask, Numbers, Observation, Places, PyTree
 
-Places: TypeAlias = tuple[int, ...]
 Roles: TypeAlias = Mapping[Any, str] | Sequence[str] | None
 
 
@@ -176,6 +173,8 @@ class Roster:
 
     def unstacked(self, tree: PyTree, axis: int, by_entry: bool = True) -> list[PyTree]:
         """List each member's row of the team's arrays, or of a tree like the team's spaces."""
+        import jax  # Not above, since a simulator's worker starts sooner without it.
+
         return [
             jax.tree.map(
                 operator.itemgetter((slice(None),) * axis + (place,)),
@@ -216,27 +215,6 @@ class Roster:
                 groups.append([])
             groups[distinct.index(mark)].append(place)
         return {self.names[places[0]]: tuple(places) for places in groups}
-
-
-def taken(tree: Tree, places: Places, axis: int) -> Tree:
-    """Keep the members at `places` of the member axis."""
-    start, stop = places[0], places[0] + len(places)
-    # A slice is quicker than a gather, and its gradient much more so.
-    index = slice(start, stop) if places == tuple(range(start, stop)) else np.array(places)
-    return jax.tree.map(lambda x: x[(slice(None),) * axis + (index,)], tree)
-
-
-def placed(trees: Sequence[Tree], places: Sequence[Places], members: int, axis: int) -> Tree:
-    """Undo `taken` for several sets of members, with zeros for those in none."""
-    given = [place for group in places for place in group]
-    others = sorted(set(range(members)) - set(given))
-    order = tuple(np.argsort(given + others).tolist())
-
-    def joined(*parts: Numbers) -> jax.Array:
-        shape = (*parts[0].shape[:axis], len(others), *parts[0].shape[axis + 1 :])
-        return jnp.concatenate([*parts, jnp.zeros(shape, parts[0].dtype)], axis)
-
-    return taken(jax.tree.map(joined, *trees), order, axis)
 
 
 def blank(space: Space, batch: tuple[int, ...] = ()) -> PyTree:

@@ -1,27 +1,12 @@
 """The record that every environment returns."""
 
 import dataclasses
-import functools
-import re
 
 from jaxgae.core.records import Record
 from jaxgae.core.types import Flags, Info, Mask, Numbers, Observation
 
-# Under this key of `info`, a step that is made of several has their "info" and "duration".
-HELD = "held"
 # A compiled step cannot raise. It takes this duration if casting its observation changed a value.
 LOSSY_CAST = -(2.0**100)
-# Under this one, a step that reported a figure several times has their number and the last of them:
-# {"mean": {key: count}, "last": {key: value}}.
-REPEATED = "repeated_reports"
-# The key that RLlib uses.
-DEFAULT_DURATION_KEY = "d_ts"
-
-_WORD_EDGE = r"(^|$|_|(?<=[a-z])(?=[A-Z]))"
-_TIME_WORDS = (
-    "dt|tau|now|time(?!_?(limit|out|o$))|timestamp|clock|duration|elapsed|sojourn|delta_?t"
-    "|seconds|minutes|hours|days"
-)
 
 
 class TimeStep(Record):
@@ -76,9 +61,3 @@ class TimeStep(Record):
 def numbered(name: str, amounts: Numbers) -> Info:
     """Return the entries of `amounts` as `name_1`, `name_2` and so on."""
     return {f"{name}_{index + 1}": amounts[index] for index in range(len(amounts))}
-
-
-@functools.lru_cache(1024)
-def sounds_like_time(key: object) -> bool:
-    """Whether a key of `info` may be a duration or a clock. "reward/air_time" is a payment."""
-    return bool(re.match(f"(?!reward).*{_WORD_EDGE}(?i:{_TIME_WORDS}){_WORD_EDGE}", str(key)))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -15,9 +14,9 @@ from jax.sharding import make_single_device_sharding
 from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.types import Numbers, PyTree
 
-_POLL_SECONDS = 2e-4
 # Nearly every array is of words already, so a device has little to convert.
 _WORD = np.dtype(np.uint32)
+_NEVER = np.zeros((), _WORD)
 
 Shapes = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
@@ -83,35 +82,68 @@ class PackedProgram:
         self._function = function
         self._identity = identity_of(function.__code__, *reads)
         self._sharding = device and make_single_device_sharding(device)
-        self._calls: dict[tuple, Callable] = {}
+        self._calls: dict[tuple, _Call] = {}
+        on_cpu = (device.platform if device else jax.default_backend()) == "cpu"
+        self._would_hand_over = on_cpu and jax.config.values["jax_cpu_enable_async_dispatch"]
 
     def __call__(self, resident: PyTree, *arguments: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(arguments)
+        call, words = self._packed(resident, arguments)
+        return call.returned.unflatten(call.run(resident, words))
+
+    def by_rows(self, resident: PyTree, *arguments: PyTree) -> Callable[[list[tuple]], list]:
+        """Return a function that replaces rows of these arguments [B], and runs the whole batch.
+
+        It takes a list of `(slice, *new rows of the arguments)`, and gives each one's results.
+        """
+        call, words = self._packed(resident, arguments)
+        views = call.going.unpack(words)[1:]
+
+        def run(changes: list[tuple]) -> list[PyTree]:
+            for rows, *given in changes:
+                for view, leaf in zip(views, jax.tree.leaves(given), strict=True):
+                    view[rows] = leaf
+            results = call.run(resident, words) if changes else []
+            return [call.returned.unflatten([x[rows] for x in results]) for rows, *_ in changes]
+
+        return run
+
+    def _packed(self, resident: PyTree, arguments: tuple) -> tuple["_Call", np.ndarray]:
+        leaves, structure = jax.tree.flatten((_NEVER, *arguments))
         leaves = list(map(np.asarray, leaves))
         kind = structure, shapes_in(leaves)
         if (call := self._calls.get(kind)) is None:
             call = self._calls[kind] = self._compiled(resident, *kind)
-        return call(resident, leaves)
+        return call, call.going.pack(leaves)
 
-    def _compiled(self, resident: PyTree, structure: PyTree, shapes: Shapes) -> Callable:
-        going, function = Packing(shapes), self._function
+    def _compiled(self, resident: PyTree, structure: PyTree, shapes: Shapes) -> "_Call":
+        going, function, stays = Packing(shapes), self._function, self._would_hand_over
 
         def packed(resident: PyTree, words: jax.Array) -> tuple[jax.Array, _Layout]:
-            result = function(resident, *structure.unflatten(going.unpack_traced(words)))
+            never, *arguments = structure.unflatten(going.unpack_traced(words))
+            result = function(resident, *arguments)
             leaves, returned = jax.tree.flatten(jax.tree.map(jnp.asarray, result))
             layout = _Layout(returned, shapes_in(leaves))
-            return Packing(layout.shapes).pack_traced(leaves), layout
+            words = Packing(layout.shapes).pack_traced(leaves)
+            return _in_calling_thread(words, never) if stays else words, layout
 
-        program = Program(packed, self._identity, structure, shapes, out_shardings=self._sharding)
+        reads = self._identity, structure, shapes, stays
+        program = Program(packed, *reads, out_shardings=self._sharding)
         example = resident, going.pack([0] * len(shapes))
         layout, fixed = program.trace(*example).out_info[1], program.at(*example)
         coming = Packing(layout.shapes)
 
-        def call(resident: PyTree, leaves: list[Numbers]) -> PyTree:
-            words = _fetched(fixed(resident, going.pack(leaves))[0])
-            return layout.structure.unflatten(coming.unpack(words))
+        def run(resident: PyTree, words: np.ndarray) -> list[np.ndarray]:
+            return coming.unpack(np.asarray(fixed(resident, words)[0]))
 
-        return call
+        return _Call(going, run, layout.structure)
+
+
+class _Call(NamedTuple):
+    """A program for arguments of one structure and shapes."""
+
+    going: Packing
+    run: Callable[[PyTree, np.ndarray], list[np.ndarray]]
+    returned: PyTree
 
 
 @jax.tree_util.register_static
@@ -135,9 +167,10 @@ def host() -> jax.Device | None:
     return None
 
 
-def _fetched(array: Numbers) -> np.ndarray:
-    # Stay awake for a moment: waking a thread takes longer than a small policy does.
-    deadline = time.perf_counter() + _POLL_SECONDS
-    while not array.is_ready() and time.perf_counter() < deadline:
-        pass
-    return np.asarray(array)
+def _in_calling_thread(words: jax.Array, never: jax.Array) -> jax.Array:
+    """Return `words` from a program that has a callback, although it never makes the call.
+
+    JAX runs such a program on a CPU at once. It hands any other to a thread, and on a busy machine
+    waking that takes several times as long as a small policy does.
+    """
+    return jax.lax.cond(never, lambda: jax.pure_callback(np.asarray, words, words), lambda: words)

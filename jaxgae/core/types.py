@@ -4,18 +4,21 @@ T counts steps, B environments and A a team's members. An axis in brackets exist
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypeVar
 
-import jax
+if TYPE_CHECKING:
+    from jax import Array
+else:
+    Array = Any  # A simulator's worker reads these names, and starts sooner without JAX.
 
-Key: TypeAlias = Annotated[jax.Array, "a random key"]
-Scalar: TypeAlias = Annotated[jax.Array, "float32 []"]
-PerEnv: TypeAlias = Annotated[jax.Array, "B (A)"]
-PerStep: TypeAlias = Annotated[jax.Array, "T B"]
-PerDecision: TypeAlias = Annotated[jax.Array, "T B (A)"]
-Values: TypeAlias = Annotated[jax.Array, "T B (A), and without A from a central critic"]
-Features: TypeAlias = Annotated[jax.Array, "float32 ... F"]
-Metrics: TypeAlias = dict[str, jax.Array]
+Key: TypeAlias = Annotated[Array, "a random key"]
+Scalar: TypeAlias = Annotated[Array, "float32 []"]
+PerEnv: TypeAlias = Annotated[Array, "B (A)"]
+PerStep: TypeAlias = Annotated[Array, "T B"]
+PerDecision: TypeAlias = Annotated[Array, "T B (A)"]
+Values: TypeAlias = Annotated[Array, "T B (A), and without A from a central critic"]
+Features: TypeAlias = Annotated[Array, "float32 ... F"]
+Metrics: TypeAlias = dict[str, Array]
 
 # A type checker cannot follow these: they are trees, or None for some environments, or whatever a
 # user wrote.
@@ -34,7 +37,8 @@ EnvSource: TypeAlias = Annotated[Any, "an environment of any kind, its factory, 
 Noise: TypeAlias = Annotated[Any, "a tree of random numbers that were drawn beforehand"]
 PyTree: TypeAlias = Annotated[Any, "any tree of arrays"]
 
-Sample: TypeAlias = Annotated[tuple[jax.Array, ...], "the raw draw [..., entries] of each leaf"]
+Sample: TypeAlias = Annotated[tuple[Array, ...], "the raw draw [..., entries] of each leaf"]
+Places: TypeAlias = Annotated[tuple[int, ...], "some members, by their place on the member axis"]
 Info: TypeAlias = Mapping[str, Numbers]
 EnvParameters: TypeAlias = dict[str, Numbers]
 MeasureKind: TypeAlias = Literal["sum", "last", "mean", "rate", "time_mean"]

@@ -3,11 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxgae.envs.protocol import Env
-from jaxgae.envs.wrappers import ChosenHold, RandomHold
-
 if TYPE_CHECKING:
     from jaxgae.adapters.simulators.simpy import from_simpy
+    from jaxgae.envs.protocol import Env
+    from jaxgae.envs.wrappers import ChosenHold, RandomHold
     from jaxgae.problems import (
         Acrobot,
         Admission,
@@ -46,13 +45,19 @@ __all__ = [
     "from_simpy",
 ]
 
+_HOMES = {
+    "ChosenHold": "envs.wrappers",
+    "Env": "envs.protocol",
+    "RandomHold": "envs.wrappers",
+    "from_simpy": "adapters.simulators.simpy",
+}
+
 
 def __getattr__(name: str) -> Any:
-    # These are built on this package, so they load on first use.
+    # Each loads on first use: most are built on this package, and a SimPy model needs no JAX.
     if name not in __all__:
         raise AttributeError(f"module 'jaxgae.envs' has no attribute {name!r}")
-    home = "adapters.simulators.simpy" if name == "from_simpy" else "problems"
-    return getattr(importlib.import_module(f"jaxgae.{home}"), name)
+    return getattr(importlib.import_module(f"jaxgae.{_HOMES.get(name, 'problems')}"), name)
 
 
 def __dir__() -> list[str]:

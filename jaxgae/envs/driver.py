@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Self
 
 import jax
@@ -194,8 +194,11 @@ class Driver(abc.ABC):
         """Return each worker's environments, if from here on `exchange` can step them."""
         return []
 
-    def exchange(self, action: Action, due: Sequence[int]) -> tuple[list[int], TimeStep, TimeStep]:
-        """Start a step in the workers that are `due`, and wait until any is done with one."""
+    def exchange(self, actions: Mapping[int, Action]) -> dict[int, tuple[TimeStep, TimeStep]]:
+        """Start a step in the workers that get actions, and wait until any is done with one.
+
+        For each that is, return what `receive` gives of its environments.
+        """
         raise NotImplementedError
 
     def close(self) -> None:
@@ -209,4 +212,10 @@ def _python_scan(step: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree,
     for row in zip(*leaves, strict=True):
         carry, output = step(carry, jax.tree.unflatten(structure, row))
         rows.append(output)
-    return carry, jax.tree.map(lambda *each: np.array(list(map(np.asarray, each))), *rows)
+    return carry, stacked_rows(rows)
+
+
+def stacked_rows(rows: Sequence[Tree]) -> Tree:
+    """Stack trees of one structure, on the host."""
+    structure, columns = jax.tree.structure(rows[0]), zip(*map(jax.tree.leaves, rows), strict=True)
+    return jax.tree.unflatten(structure, [np.array([*map(np.asarray, x)]) for x in columns])

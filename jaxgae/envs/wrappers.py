@@ -11,8 +11,9 @@ from gymnasium import Space, spaces
 
 from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY, HELD, sounds_like_time
 from jaxgae.core.records import Record
-from jaxgae.core.timestep import DEFAULT_DURATION_KEY, HELD, TimeStep, sounds_like_time
+from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, MeasureKind, Numbers
 from jaxgae.envs.parameters import Parameterised, is_count, static
 from jaxgae.envs.protocol import Env, Wrapper, declared, render

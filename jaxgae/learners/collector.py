@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Protocol
 
@@ -14,15 +15,12 @@ from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import Record, select, spread
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.transfers import PackedProgram, host, on_device
-from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, PyTree, Tree
-from jaxgae.envs.driver import Driver
+from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, PyTree
+from jaxgae.envs.driver import Driver, stacked_rows
 from jaxgae.learners.transition import Rollout, Transition, undecided
 from jaxgae.models.actions import Exploration
 from jaxgae.models.agent import Agent, Choice, Context, Weights
 from jaxgae.policies.rules import Rule
-
-# Some environments, or those at one step.
-Place = slice | tuple[int, slice]
 
 
 class Actor(Protocol):
@@ -142,10 +140,8 @@ class Collector:
             pending = driver.send(position.env, choice.action, env_noise)
             return self._recorded(context, choice, *driver.receive(pending))
 
-        # Staggering also asks the actor about rows that are not due, which a memory would note.
-        remembers = isinstance(self.actor, RuleActor) and self.actor.rule.remembers
-        if not remembers and len(shares := driver.staggered_shares()) > 1:
-            loop = functools.partial(self._staggered, driver, shares, given)
+        if isinstance(self._decide, PackedProgram) and len(shares := driver.staggered_shares()) > 1:
+            loop = functools.partial(self._staggered, driver, shares, self._decide, given)
             position, rollout = driver.on_own_rows(loop, position, noise)
         else:
             position, rollout = driver.scan(step, position, noise)
@@ -252,6 +248,7 @@ class Collector:
         self,
         driver: Driver,
         shares: list[slice],
+        actor: PackedProgram,
         given: PyTree,
         position: Position,
         noise: Noise,
@@ -261,24 +258,23 @@ class Collector:
         Timing cannot reach a result: the actor always runs on the whole batch, each environment
         keeps its row and its noise, and only the rows that were due are used.
         """
-        context, noise = jax.tree.map(np.array, (position.context, noise[0]))
-        current = jax.tree.map(lambda x: x[0].copy(), noise)
-        choice = jax.tree.map(np.array, self._decide(given, context, current))
-        taken, due, rollout = [0] * len(shares), [*range(len(shares))], None
-        while min(taken) < self._steps:
-            done, *steps = driver.exchange(choice.action, due)
-            following, rows = self._recorded(context, choice, None, *steps)
-            rollout = rollout or _room_for(rows, self._steps)
-            _copy(rows, rollout, [(shares[i], (taken[i], shares[i])) for i in done])
-            _copy(following.context, context, [(shares[i], shares[i]) for i in done])
-            for index in done:
-                taken[index] += 1
-            if due := [index for index in done if taken[index] < self._steps]:
-                _copy(noise, current, [((taken[i], shares[i]), shares[i]) for i in due])
-                chosen = self._decide(given, context, current)
-                _copy(chosen, choice, [(shares[i], shares[i]) for i in due])
-        assert rollout
-        return Position(env=None, context=context), rollout
+        whole, noise = jax.device_get((position.context, noise[0]))
+        decide = actor.by_rows(given, whole, _at(noise, 0))
+        contexts, choices = [_at(whole, share) for share in shares], dict[int, Choice]()
+        rows: list[list[Transition]] = [[] for _ in shares]
+        due = [*range(len(shares))]
+        while min(map(len, rows)) < self._steps:
+            asked = [(shares[i], contexts[i], _at(noise, (len(rows[i]), shares[i]))) for i in due]
+            choices.update(zip(due, decide(asked), strict=True))
+            done = driver.exchange({i: choices[i].action for i in due})
+            for i, steps in done.items():
+                following, row = self._recorded(contexts[i], choices[i], None, *steps)
+                contexts[i] = following.context
+                rows[i].append(row)
+            due = [i for i in done if len(rows[i]) < self._steps]
+        last = jax.tree.map(lambda *x: np.concatenate(x), *contexts)
+        rollout = jax.tree.map(lambda *x: np.concatenate(x, 1), *map(stacked_rows, rows))
+        return Position(env=None, context=last), rollout
 
 
 def _blanked(timestep: TimeStep, was_present: jax.Array) -> TimeStep:
@@ -294,12 +290,5 @@ def _blanked(timestep: TimeStep, was_present: jax.Array) -> TimeStep:
     )
 
 
-def _room_for(rows: Tree, steps: int) -> Tree:
-    return jax.tree.map(lambda x: np.empty((steps, *x.shape), x.dtype), rows)
-
-
-def _copy(source: Tree, target: Tree, moves: list[tuple[Place, Place]]) -> None:
-    """By slices, since a worker is waiting and masks take several times as long."""
-    for new, old in zip(jax.tree.leaves(source), jax.tree.leaves(target), strict=True):
-        for start, end in moves:
-            old[end] = new[start]
+def _at(tree: PyTree, index: int | slice | tuple[int, slice]) -> PyTree:
+    return jax.tree.map(operator.itemgetter(index), tree)

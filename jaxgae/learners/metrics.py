@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.info_keys import HELD, REPEATED
 from jaxgae.core.records import Record, select, static
-from jaxgae.core.timestep import HELD, REPEATED
 from jaxgae.core.types import Info, MeasureKind, Metrics, Numbers, PerEnv, PerStep, PyTree, Tree
 from jaxgae.learners.transition import Rollout
 

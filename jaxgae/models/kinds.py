@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.roster import Places, Roster, placed, taken
+from jaxgae.core.records import placed, taken
+from jaxgae.core.roster import Roster
 from jaxgae.core.types import (
     Features,
     Flags,
@@ -20,6 +21,7 @@ from jaxgae.core.types import (
     Numbers,
     Observation,
     Params,
+    Places,
     PyTree,
     Sample,
 )

@@ -12,7 +12,8 @@ from gymnasium.spaces import Box
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, blamed
 from jaxgae.core.programs import Program
-from jaxgae.core.roster import Roster, taken
+from jaxgae.core.records import taken
+from jaxgae.core.roster import Roster
 from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, FlatMask, Numbers, Observation, PyTree
 from jaxgae.models.agent import Context

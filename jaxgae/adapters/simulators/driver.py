@@ -8,7 +8,7 @@ import time
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,12 +16,14 @@ import numpy as np
 from gymnasium import Space
 
 from jaxgae.adapters.simulators.groups import Group
+from jaxgae.adapters.simulators.payments import stacked_payments
 from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos
 from jaxgae.adapters.simulators.workers import CAN_STAGGER, WorkerGroup
 from jaxgae.adapters.simulators.wrappers import Contents, layers
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.records import is_traced
+from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import (
     Action,
@@ -111,12 +113,13 @@ class SimulatorDriver(Driver):
         self._info_shapes: Shapes = {}
         self._kept = Kept()
         self._heard: set[str] | None = None
-        # By leaf, the least and the greatest exact readings of those that float32 rounds.
-        self._readings: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        # By leaf and first environment, the least and greatest exact readings that float32 rounds.
+        self._readings: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         try:
             _check_seeding(self._trial_start)
             masked = self._starts[0].next_mask is not None
-            spec = self._watchdog.call(self._group.awaited, self._group.describe, masked)
+            fields = self._watchdog.call(self._group.awaited, self._group.describe, masked)
+            spec = Spec(masked=masked, **fields)
             self.spec = dataclasses.replace(spec, reward_at=reward_at or spec.reward_at)
         except BaseException:
             self.close()
@@ -181,8 +184,10 @@ class SimulatorDriver(Driver):
 
     def check_readings(self, suspects: Sequence[str] = ()) -> None:
         leaves = spaces.named_leaves(self.spec.observation_space)
-        lost = [leaves[index][0] for index, ends in self._readings.items() if _are_lost(*ends)]
-        super().check_readings(lost)
+        by_leaf: dict[str, list[np.ndarray]] = defaultdict(list)
+        for (index, _), ends in self._readings.items():
+            by_leaf[leaves[index][0]] += ends
+        super().check_readings([name for name, ends in by_leaf.items() if _are_lost(ends)])
 
     def render(self, state: None) -> Numbers:
         return self._group.render()
@@ -224,19 +229,14 @@ class SimulatorDriver(Driver):
             return []
         return self._group.shares if CAN_STAGGER else []
 
-    def exchange(self, action: Action, due: Sequence[int]) -> tuple[list[int], TimeStep, TimeStep]:
-        """Start a step in the workers that are `due`, and wait until any worker is done with one.
-
-        Return those that are, and what `receive` gives. The rows of the others mean nothing.
-        """
-        group, actions = self._group, spaces.unstack(self.spec.action_space, action)
+    def exchange(self, actions: Mapping[int, Action]) -> dict[int, tuple[TimeStep, TimeStep]]:
+        group, space, done = self._group, self.spec.action_space, {}
         assert isinstance(group, WorkerGroup)
-        replies = self._watchdog.call(group.awaited, group.exchange, actions, due)
-        steps = [*self._starts]
-        for worker, reply in replies.items():
-            steps[group.shares[worker]] = reply
+        each = {worker: spaces.unstack(space, action) for worker, action in actions.items()}
+        for worker, steps in self._watchdog.call(group.awaited, group.exchange, each).items():
             self._step_counts[group][group.shares[worker]] += 1
-        return [*replies], *self._batched(steps)
+            done[worker] = self._batched(steps, group.shares[worker].start)
+        return done
 
     def _another_group(self) -> Group:
         try:
@@ -278,25 +278,28 @@ class SimulatorDriver(Driver):
         self._step_counts[group] += 1
         return self._watchdog.call(group.awaited, group.step, actions)
 
-    def _batched(self, steps: list[Step]) -> tuple[TimeStep, TimeStep]:
+    def _batched(self, steps: list[Step], first: int = 0) -> tuple[TimeStep, TimeStep]:
+        """`first` is the index of the environment that took the first of the steps."""
         columns: Any = Step._make(zip(*steps, strict=True))
         if self._heard is not None:
             self._heard.update(*filter(None, columns.info))
+        parts = offsets = spans = None
+        if steps[0].payments is not None:
+            parts, offsets, spans = stacked_payments(columns.payments)
         timestep = TimeStep(
-            observation=self._stack(columns.observation),
+            observation=self._stack(columns.observation, first),
             reward=np.array(columns.reward, np.float32),
             duration=np.array(columns.duration, np.float32),
             terminated=np.array(columns.terminated, bool),
             truncated=np.array(columns.truncated, bool),
+            reward_parts=parts,
+            reward_offsets=offsets,
+            reward_spans=spans,
             info=stacked_infos(columns.info, self._info_shapes) if self._info_shapes else {},
         )
-        if steps[0].payments is not None:
-            parts, offsets, spans = np.array(columns.payments, np.float32).swapaxes(0, 1)
-            timestep = timestep.replace(
-                reward_parts=parts, reward_offsets=offsets, reward_spans=spans
-            )
-        was_reset = any(columns.terminated) or any(columns.truncated)
-        observation = self._stack(columns.next_observation) if was_reset else timestep.observation
+        observation = timestep.observation
+        if any(columns.terminated) or any(columns.truncated):
+            observation = self._stack(columns.next_observation, first)
         mask = None if steps[0].next_mask is None else np.array(columns.next_mask)
         following = TimeStep(observation=observation, action_mask=mask)
         if self.spec.members:
@@ -309,19 +312,19 @@ class SimulatorDriver(Driver):
         counted = following.present
         if self.spec.fillers:
             counted = ~(timestep.terminated | timestep.truncated)
-        self._check_finite(observation, counted)
+        self._check_finite(observation, counted, first)
         return timestep, following
 
-    def _check_finite(self, observation: Observation, present: Flags) -> None:
+    def _check_finite(self, observation: Observation, present: Flags, first: int) -> None:
         """A NaN here would come back to the simulator as an action."""
         for part in jax.tree.leaves(observation):
             if part.dtype.kind != "f" or np.isfinite(part).all():
                 continue
             for place in np.argwhere(~np.isfinite(part)):
                 if present is None or present[tuple(place[: present.ndim])]:
-                    raise self._bad_observation(place, "is not finite")
+                    raise self._bad_observation(first, place, "is not finite")
 
-    def _stack(self, observations: Sequence[Observation]) -> Observation:
+    def _stack(self, observations: Sequence[Observation], first: int) -> Observation:
         """A team's observation is a list with one for each member."""
         shape: tuple[int, ...] = (len(observations),)
         if self.spec.members:
@@ -335,21 +338,19 @@ class SimulatorDriver(Driver):
                 try:
                     _stacked(self.spec.observation_space, (1,), [one], [])
                 except ConfigError as error:
-                    raise self._bad_observation(place, f"does not fit: {error}") from None
+                    raise self._bad_observation(first, place, f"does not fit: {error}") from None
             raise
         for index, rows in enumerate(exact):
             if rows is not None:
-                low, high = self._readings.get(index, (rows, rows))
-                self._readings[index] = np.fmin(low, rows), np.fmax(high, rows)
+                low, high = self._readings.get((index, first), (rows, rows))
+                self._readings[index, first] = np.fmin(low, rows), np.fmax(high, rows)
         return stacked
 
-    def _bad_observation(self, place: Numbers, fault: str) -> TrainingError:
-        step = self._step_counts[self._group][place[0]]
+    def _bad_observation(self, first: int, place: Numbers, fault: str) -> TrainingError:
+        step = self._step_counts[self._group][index := first + place[0]]
         when = f"at its step {step}" if step else "on reset"
         member = f", for member {place[1]}" if self.spec.members else ""
-        return TrainingError(
-            f"environment {place[0]} {when} gave an observation that {fault}{member}"
-        )
+        return TrainingError(f"environment {index} {when} gave an observation that {fault}{member}")
 
 
 def _seeds(entropy: list[int], count: int) -> np.ndarray:
@@ -392,9 +393,10 @@ def _stacked(
     return spaces.map_leaves(functools.partial(_stack_leaf, shape, exact), space, *observations)
 
 
-def _are_lost(lows: np.ndarray, highs: np.ndarray) -> bool:
+def _are_lost(readings: list[np.ndarray]) -> bool:
     """A small reading that hardly moves, such as a cosine at rest, has no offset to take out."""
-    low, high = np.fmin.reduce(lows).astype(float), np.fmax.reduce(highs).astype(float)
+    rows = np.concatenate(readings, dtype=float)
+    low, high = np.fmin.reduce(rows), np.fmax.reduce(rows)
     has_varied = ~np.isclose(low, high, rtol=1e-12, atol=0)
     return bool((has_varied & (abs(high) > 1e4) & spaces.is_coarse(low, high, 8)).any())
 

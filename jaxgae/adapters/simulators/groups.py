@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import gymnasium
 
@@ -10,8 +10,15 @@ from jaxgae.adapters.simulators.steps import Kept, Misreport, Reader, Step, Time
 from jaxgae.adapters.simulators.wrappers import Stack, attribute
 from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, EnvSource, Mask, Numbers
+
+
+def make_registered(name: str, /, **kwargs: Any) -> gymnasium.Env:
+    try:
+        # Gymnasium's checker would hide which environment and step went wrong.
+        return gymnasium.make(name, **{"disable_env_checker": True, **kwargs})
+    except (gymnasium.error.Error, ImportError, TypeError) as error:
+        raise ConfigError(f"Gymnasium cannot make {name}: {error}") from error
 
 
 class Group(Protocol):
@@ -19,8 +26,8 @@ class Group(Protocol):
 
     def reset(self, seeds: Sequence[int]) -> list[Step]: ...
 
-    def describe(self, masked: bool) -> Spec:
-        """Call this after a reset, which shows whether there are masks, and of what kind."""
+    def describe(self, masked: bool) -> dict[str, Any]:
+        """Return fields of a `Spec`, after a reset has shown any masks, and of what kind."""
         ...
 
     def step(self, actions: Sequence[Action]) -> list[Step]: ...
@@ -59,19 +66,18 @@ class LocalGroup:
             stack.add_up(keys.summed)
         self._current = self._readers[0]
 
-    def describe(self, masked: bool) -> Spec:
+    def describe(self, masked: bool) -> dict[str, Any]:
         env, action_space = self._envs[0], self._readers[0].action_space
         if not masked and masks.branch_sizes(action_space):
             self._stacks[0].refuse_hidden_mask()
         limit = env.spec.max_episode_steps if env.spec else attribute(env, "_max_episode_steps")
         timing = attribute(env, "reward_at", "start")
-        return Spec(
-            observation_space=env.observation_space,
-            action_space=action_space,
-            masked=masked,
-            reward_at=timing,
-            max_episode_steps=limit,
-        )
+        return {
+            "observation_space": env.observation_space,
+            "action_space": action_space,
+            "reward_at": timing,
+            "max_episode_steps": limit,
+        }
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         starts = []

@@ -23,10 +23,9 @@ from jaxgae.adapters.simulators.steps import (
 from jaxgae.adapters.simulators.wrappers import attribute, padded
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY
 from jaxgae.core.padding import Limits, is_ragged, padded_space
 from jaxgae.core.roster import Roster, blank
-from jaxgae.core.spec import Spec
-from jaxgae.core.timestep import DEFAULT_DURATION_KEY
 from jaxgae.core.types import Action, EnvSource, Mask, Numbers
 
 
@@ -165,14 +164,13 @@ class TeamGroup(LocalGroup):
     _own_clocks: bool | None = None
     _masked: bool | None = None
 
-    def describe(self, masked: bool) -> Spec:
-        spec = super().describe(masked)
-        return dataclasses.replace(
-            spec,
-            members=len(self._roster.entry_of),
-            own_clocks=bool(self._own_clocks),
-            roster=self._roster.with_action_space(spec.action_space),
-        )
+    def describe(self, masked: bool) -> dict[str, Any]:
+        fields = super().describe(masked)
+        return fields | {
+            "members": len(self._roster.entry_of),
+            "own_clocks": bool(self._own_clocks),
+            "roster": self._roster.with_action_space(fields["action_space"]),
+        }
 
     @property
     def _keys(self) -> TeamKeys:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import numpy as np
 
+from jaxgae.adapters.simulators.payments import Payment
 from jaxgae.adapters.simulators.steps import (
     LEVELS_KEY,
     PAYMENTS_KEY,
@@ -17,11 +18,11 @@ from jaxgae.adapters.simulators.steps import (
 )
 from jaxgae.core import masks, padding, spaces
 from jaxgae.core.errors import ConfigError, require
-from jaxgae.core.timestep import DEFAULT_DURATION_KEY
-from jaxgae.core.types import Action, Numbers, Observation
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY
+from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 if TYPE_CHECKING:
-    from jaxgae.adapters.simulators.simpy_agent import Episode
+    from jaxgae.adapters.simulators.simpy_agent import Episode, Request
 
 # By chance, an episode may bring nothing to decide.
 _MOST_TRIES = 20
@@ -86,6 +87,7 @@ class SimPyEnv(gymnasium.Env):
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self._ragged = padding.is_ragged(observation_space)
+        self._choices = sum(masks.branch_sizes(action_space))
         self._model, self._until = model, until
         self._episode: Episode | None = None
         self._masked: bool | None = None
@@ -101,8 +103,8 @@ class SimPyEnv(gymnasium.Env):
             episode = self._started()
             if episode.asking and episode.sim.now < self._until:
                 self._episode = episode
-                info = self._question(episode)
-                return self._observation, {**info, PAYMENTS_KEY: episode.no_payments}
+                info: dict[str, Any] = {PAYMENTS_KEY: []}
+                return self._question(episode.asking, info), info
         is_over = episode.stopped or episode.sim.peek() == math.inf
         end = "running out of events" if is_over else "reaching `until`"
         raise Misreport(
@@ -118,15 +120,15 @@ class SimPyEnv(gymnasium.Env):
         episode.answer(action)
         reward, duration, payments, info = self._run(episode)
         info[DEFAULT_DURATION_KEY], info[PAYMENTS_KEY] = float(duration), payments
-        if levels := episode.ledger.level_names:
-            info[LEVELS_KEY] = levels
+        if levels := episode.ledger.levels:
+            info[LEVELS_KEY] = tuple(levels)
         if episode.asking is None:
             self._observation: Observation = self._copied(self._observation)
             return self._observation, reward, True, False, info
-        info |= self._question(episode)
+        observation = self._question(episode.asking, info)
         truncated = bool(episode.sim.now >= self._until)
         self._episode = None if truncated else episode
-        return self._observation, reward, False, truncated, info
+        return observation, reward, False, truncated, info
 
     def close(self) -> None:
         self._episode = None
@@ -134,44 +136,49 @@ class SimPyEnv(gymnasium.Env):
     def _started(self) -> "Episode":
         from jaxgae.adapters.simulators.simpy_agent import Episode
 
-        episode = Episode(self.action_space)
+        episode = Episode(self.action_space, self._choices)
         # With a stream of its own, an episode does not depend on what earlier ones drew.
         episode.start(self._model, self.np_random.spawn(1)[0])
         episode.advance(self._until)
         return episode
 
-    def _run(self, episode: "Episode") -> tuple[float, float, np.ndarray, dict]:
+    def _run(self, episode: "Episode") -> tuple[float, float, list[Payment], dict]:
         """Only a decision has an observation to bootstrap from, so a step runs on past `until`."""
         sim, ledger = episode.sim, episode.ledger
         episode.advance(self._until)
-        runs_on = sim.peek() < math.inf or (ledger.is_accruing and self._until < math.inf)
-        if episode.asking or episode.stopped or not runs_on:
+        if episode.asking or episode.stopped:
+            return ledger.statement(sim.now)
+        if sim.peek() == math.inf and not (ledger.is_accruing and self._until < math.inf):
             return ledger.statement(sim.now)
         at_the_limit = ledger.statement(self._until)
         episode.advance(2 * self._until, _SPARE_EVENTS)
         return ledger.statement(sim.now) if episode.asking else at_the_limit
 
-    def _question(self, episode: "Episode") -> dict[str, Any]:
-        """Note the observation of the decision that is due, and return its mask as `info`."""
-        assert episode.asking is not None
-        observation, mask = episode.asking.observation, episode.asking.mask
+    def _question(self, request: "Request", info: dict[str, Any]) -> Observation:
+        """Return the observation of the decision that is due, and put any mask into `info`."""
+        observation, mask = request.observation, request.mask
         self._observation = self._copied(observation)
         if self._masked is None:
             self._masked = mask is not None
-        if not self._masked:
-            if mask is not None:
-                raise Misreport(
-                    "gave an action_mask, but none with its first decision: give one there too, "
-                    "even if it allows everything"
-                )
-            return {}
-        mask = masks.given_or_observed(mask, observation)
-        if (space := masks.with_joints(self.action_space, mask, ())) is not self.action_space:
-            return {"action_mask": copy.deepcopy(mask)}  # Its shape says that it is joint.
-        flat = masks.flatten(space, mask, (), np)
-        return {"action_mask": flat.astype(np.int8)}
+        if self._masked:
+            info["action_mask"] = self._own_mask(masks.given_or_observed(mask, observation))
+        elif mask is not None:
+            raise Misreport(
+                "gave an action_mask, but none with its first decision: give one there too, "
+                "even if it allows everything"
+            )
+        return self._observation
+
+    def _own_mask(self, mask: Mask) -> Mask:
+        if (flat := masks.if_flat(mask, self._choices)) is None:
+            if masks.with_joints(self.action_space, mask, ()) is not self.action_space:
+                return copy.deepcopy(mask)  # Its shape says that it is joint.
+            flat = masks.flatten(self.action_space, mask, (), np)
+        return flat.view(np.int8)
 
     def _copied(self, observation: Observation) -> Observation:
+        if isinstance(self.observation_space, gymnasium.spaces.Box):
+            return _observed(self.observation_space, observation)
         if self._ragged:
             return copy.deepcopy(observation)
         return spaces.map_leaves(_observed, self.observation_space, observation)
@@ -183,5 +190,7 @@ def _observed(leaf: spaces.Leaf, value: Numbers) -> Numbers:
     if given.dtype.kind not in "biuf":
         return value  # The driver says that it does not fit.
     cast = given.astype(leaf.dtype, copy=False)
-    result = cast if cast.dtype.kind == "f" or np.array_equal(cast, given) else given
+    if cast.dtype.kind == "f":
+        return cast
+    result = cast if cast is given or np.array_equal(cast, given) else given
     return result[()] if isinstance(leaf, gymnasium.spaces.Discrete) else result

@@ -4,6 +4,7 @@ Only this module imports SimPy, and it is loaded when a model first runs.
 """
 
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ import simpy
 from gymnasium import Space
 from simpy.events import URGENT, EventPriority
 
+from jaxgae.adapters.simulators.payments import PARTS, Payment, merged
 from jaxgae.adapters.simulators.steps import (
     LEVELS_KEY,
     PAYMENTS_KEY,
@@ -20,19 +22,13 @@ from jaxgae.adapters.simulators.steps import (
     one_number,
 )
 from jaxgae.core import masks
-from jaxgae.core.timestep import DEFAULT_DURATION_KEY, REPEATED
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY, REPEATED
 from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 MOST_EVENTS = 1_000_000
+_BEFORE_ALL_ELSE = EventPriority(URGENT - 1)
+_PLAIN = float, int
 _RESERVED = DEFAULT_DURATION_KEY, LEVELS_KEY, PAYMENTS_KEY, REPEATED, "action_mask"
-
-
-# A step has room for this many payments: `TimeStep.reward_parts` needs one shape.
-PARTS = 12
-_WINDOWS = PARTS // 2
-
-# An amount, the time from the decision to its start, and the time over which it is spread.
-Payment = tuple[float, float, float]
 
 
 class Ledger:
@@ -40,16 +36,12 @@ class Ledger:
 
     def __init__(self) -> None:
         self._rate = 0.0
-        self._levels: dict[str, float] = {}
+        self.levels: dict[str, float] = {}
         self.open(0.0)
 
     @property
-    def level_names(self) -> tuple[str, ...]:
-        return tuple(self._levels)
-
-    @property
     def is_accruing(self) -> bool:
-        return bool(self._rate) or any(self._levels.values())
+        return bool(self._rate) or any(self.levels.values())
 
     def open(self, now: float) -> None:
         """Start a step."""
@@ -80,24 +72,28 @@ class Ledger:
         self._amounts[name] = self._amounts.get(name, 0.0) + amount
 
     def set_level(self, now: float, name: str, level: float) -> None:
-        if (before := self._levels.get(name)) is None:
+        if (before := self.levels.get(name)) is None:
             self._areas[name] = 0.0, now, now
         else:
             area, first, last = self._areas.get(name) or (0.0, self._start, self._start)
             self._areas[name] = area + before * (now - last), first, now
-        self._levels[name] = level
+        self.levels[name] = level
 
-    def statement(self, now: float) -> tuple[float, float, np.ndarray, dict[str, Any]]:
-        """Return the step so far: its total, duration, payments [3, PARTS] and figures."""
+    def statement(self, now: float) -> tuple[float, float, list[Payment], dict[str, Any]]:
+        """Return the step so far: its total, duration, at most PARTS payments, and figures."""
         duration, payments = now - self._start, self._payments + self._accrued(now)
-        figures: dict[str, Any] = self._amounts | self._levels
+        figures: dict[str, Any] = self._amounts | self.levels
         if self._repeated:
             figures[REPEATED] = {kind: dict(each) for kind, each in self._repeated.items()}
         for name, (area, first, last) in self._areas.items():
             if now > first:
-                figures[name] = (area + self._levels[name] * (now - last)) / (now - first)
-        total = float(sum(payment[0] for payment in payments))
-        return total, duration, packed(payments, duration), figures
+                figures[name] = (area + self.levels[name] * (now - last)) / (now - first)
+        total = 0.0
+        for amount, _, _ in payments:
+            total += amount
+        if len(payments) > PARTS:
+            payments = merged(payments, duration)
+        return total, duration, payments, figures
 
     def _accrued(self, now: float) -> list[Payment]:
         span = now - self._rate_since
@@ -106,6 +102,21 @@ class Ledger:
 
 
 class Simulation(simpy.Environment):
+    def __init__(self) -> None:
+        super().__init__()
+        # SimPy binds these once for its own class, but on every call for a subclass.
+        for name in "process", "timeout", "event":
+            setattr(self, name, getattr(self, name))
+
+    def run_to_request(self, requests: deque["Request"], limit: float, most: int) -> int:
+        """Take up to `most` events that are due by `limit`, and return how many there were."""
+        queue, step = self._queue, self.step  # Every event pays for this loop, so it does not peek.
+        for taken in range(most):
+            if requests or not queue or queue[0][0] > limit:
+                return taken
+            step()
+        return most
+
     def run(self, until: object = None) -> NoReturn:
         raise Misreport("called sim.run(): a model only starts its processes, and jaxgae runs them")
 
@@ -123,7 +134,7 @@ class Request(simpy.Event):
     def answer(self, action: Action) -> None:
         """As `succeed`, but ahead of all else, so that whoever asks next sees the effect."""
         self._ok, self._value = True, action
-        self.env.schedule(self, EventPriority(URGENT - 1))
+        self.env.schedule(self, _BEFORE_ALL_ELSE)
 
 
 class Agent:
@@ -142,8 +153,9 @@ class Agent:
 
         Either argument may be a function, which is called when this request's turn comes.
         """
-        self._requests.append(Request(self._sim, observation, action_mask, not self._requests))
-        return self._requests[-1]
+        request = Request(self._sim, observation, action_mask, not self._requests)
+        self._requests.append(request)
+        return request
 
     def pay(self, amount: float) -> None:
         """Earn a sum now. A cost is negative."""
@@ -174,13 +186,13 @@ class Agent:
 class Episode:
     """One run of a model. Between steps, `asking` is the request that awaits its action."""
 
-    def __init__(self, action_space: Space) -> None:
+    def __init__(self, action_space: Space, choices: int) -> None:
         self.sim, self.ledger = Simulation(), Ledger()
         self._requests: deque[Request] = deque()
         self.agent = Agent(self.sim, self.ledger, self._requests)
         self.asking: Request | None = None
-        self.no_payments, self.stopped = packed([], 0.0), False
-        self._action_space, self._events = action_space, 0
+        self.stopped = False
+        self._action_space, self._choices, self._events = action_space, choices, 0
 
     def start(self, model: Callable[..., object], rng: np.random.Generator) -> None:
         result: Any = model(self.sim, self.agent, rng)
@@ -201,13 +213,26 @@ class Episode:
         """Run until there is a request or no event. Only `spare_events` may come after `limit`."""
         sim, requests = self.sim, self._requests
         while self.asking is None and not self.stopped:
-            due = sim.peek()
-            if requests and (requests[0].prompt or due > sim.now):
+            if not requests:
+                self._run_on(limit)
+            if self.stopped:
+                return
+            if requests and (requests[0].prompt or sim.peek() > sim.now):
                 self._take_turn(requests.popleft())
-            elif due == math.inf or (due > limit and self._events >= spare_events):
+            elif (due := sim.peek()) == math.inf or (due > limit and self._events >= spare_events):
                 return
             else:
                 self._next_event()
+
+    def _run_on(self, limit: float) -> None:
+        """Take the events that need no thought, which are nearly all."""
+        try:
+            # An event at infinity never comes.
+            last, most = min(limit, sys.float_info.max), MOST_EVENTS - self._events
+            self._events += self.sim.run_to_request(self._requests, last, most)
+        except simpy.core.StopSimulation:
+            self.stopped = True
+        self._check_yielded(0)
 
     def _next_event(self) -> None:
         self._events += 1
@@ -236,8 +261,9 @@ class Episode:
             return
         if callable(request.mask):
             request.mask = mask = request.mask()
-            space = masks.with_joints(self._action_space, mask, ())
-            if mask is not None and not masks.flatten(space, mask, (), np).any():
+            if (flat := masks.if_flat(mask, self._choices)) is None:
+                flat = masks.flatten(masks.with_joints(self._action_space, mask, ()), mask, (), np)
+            if mask is not None and 1 not in flat.tobytes():
                 # Those who came first have left it nothing to choose from.
                 request.answer(None)
                 self._next_event()
@@ -248,48 +274,7 @@ class Episode:
 
 
 def _finite(value: Numbers, name: str) -> float:
-    number = value if type(value) is float else one_number(value)
+    number = float(value) if type(value) in _PLAIN else one_number(value)
     if number is None or not math.isfinite(number):
         raise Misreport(f"gave {name} a value that is not one finite number: {value!r}")
     return number
-
-
-def packed(payments: list[Payment], duration: float) -> np.ndarray:
-    """Return amounts, offsets and spans [3, PARTS], which are exact where the payments fit."""
-    if len(payments) > PARTS:
-        return _merged(np.array(payments), duration)
-    table = np.zeros((3, PARTS))
-    for slot, payment in enumerate(payments):
-        table[:, slot] = payment
-    return table
-
-
-def _merged(payments: np.ndarray, duration: float) -> np.ndarray:
-    """Replace neighbours by one even stream with their total, mean time and variance in time.
-
-    That is right to second order for any discount. Gains and costs stay apart, since what nearly
-    cancels has no mean time, and the windows are shortest early on, where payments count most.
-    """
-    amounts, middles, spans = _cut_at_windows(payments, duration)
-    windows = np.minimum(np.sqrt(middles / duration) * _WINDOWS, _WINDOWS - 1).astype(int)
-    slots = windows + _WINDOWS * (amounts < 0)
-    totals = np.bincount(slots, amounts, PARTS)
-    shares = amounts / totals[slots]
-    means = np.bincount(slots, shares * middles, PARTS)
-    variances = np.bincount(slots, shares * ((middles - means[slots]) ** 2 + spans**2 / 12), PARTS)
-    # No stream may start before the decision.
-    widths = np.minimum(np.sqrt(12 * variances), 2 * means)
-    return np.array([totals, means - widths / 2, widths])
-
-
-def _cut_at_windows(payments: np.ndarray, duration: float) -> np.ndarray:
-    """Return amounts, middles and spans [3, N] of pieces that each lie within one window."""
-    sums, streams = payments[payments[:, 2] == 0], payments[payments[:, 2] > 0]
-    amounts, offsets, spans = streams.T[..., None]
-    edges = duration * np.linspace(0, 1, _WINDOWS + 1) ** 2
-    edges[-1] = np.inf
-    # From each stream's own start, so that the shortest keeps its amount.
-    cuts = np.clip(edges - offsets, 0, spans)
-    lengths = np.diff(cuts)
-    pieces = np.array([amounts * lengths / spans, offsets + cuts[:, :-1] + lengths / 2, lengths])
-    return np.hstack([sums.T, pieces[:, pieces[0] != 0]])

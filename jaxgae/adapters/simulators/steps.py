@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from jaxgae.adapters.simulators.payments import Payment
 from jaxgae.core import masks
 from jaxgae.core.errors import TrainingError
-from jaxgae.core.timestep import DEFAULT_DURATION_KEY, sounds_like_time
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY, sounds_like_time
 from jaxgae.core.types import Flags, FlatMask, Info, Mask, Numbers, Observation
 
-# A SimPy model's amounts, offsets and spans [3, K], from reset and from every step.
+# A SimPy model's list of payments, from reset and from every step.
 PAYMENTS_KEY = "timed_payments"
 # The names of the figures that such a model reports as levels.
 LEVELS_KEY = "level_names"
 # A larger array is a picture or the like, which every row of a rollout would copy.
 _MOST_ENTRIES = 1000
+# The abstract class is slow to test for, and so comes last.
+_REALS = float, int, numbers.Real
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -77,7 +80,7 @@ class Step(NamedTuple):
     # Of a team: who is present, deciding and truncated as the step left it, and then who is present
     # and deciding at the next decision.
     attendance: tuple[Flags, ...] | None = None
-    payments: np.ndarray | None = None
+    payments: Sequence[Payment] | None = None
 
     @classmethod
     def first(cls, observation: Observation, mask: Mask, payments: Numbers = None) -> "Step":
@@ -106,7 +109,7 @@ class Reader:
         self._clock, self._untimed = 0.0, False
         self._times: dict[str, float] = {}
         self._fixed = 1.0 if keys.fixed is None else float(keys.fixed)
-        self._no_payments: np.ndarray | None = None
+        self._no_payments: Sequence[Payment] | None = None
         self._masked: bool | None = None
 
     @property
@@ -152,7 +155,7 @@ class Reader:
         reward, duration = self.reward(reward), self.duration(info)
         mask = self._mask(observation, info, method)
         outcome = observation, reward, duration, False, False, observation, mask
-        return Step(*outcome, info=self.info(info), payments=self._payments(reward, info))
+        return Step(*outcome, self.info(info), None, None, self._payments(reward, info))
 
     def last(
         self,
@@ -167,12 +170,14 @@ class Reader:
         outcome = observation, reward, self.duration(info), *flags, observation, None
         return Step(*outcome, info=self.info(info), payments=self._payments(reward, info))
 
-    def _payments(self, reward: float, info: Mapping[str, Any]) -> np.ndarray | None:
+    def _payments(self, reward: float, info: Mapping[str, Any]) -> Sequence[Payment] | None:
         if self._no_payments is None:
             return None
-        payments = info.get(PAYMENTS_KEY)
-        amounts = [math.nan] if payments is None else payments[0].tolist()
-        if not abs(sum(amounts) - reward) <= 1e-5 * sum(map(abs, amounts)):
+        payments, paid = info.get(PAYMENTS_KEY), 0.0
+        for amount, _, _ in payments or ():
+            paid += amount
+        gap = reward - paid
+        if payments is None or (gap and abs(gap) > 1e-5 * sum(abs(x[0]) for x in payments)):
             raise Misreport(
                 "gave a reward that is not what its SimPy model paid: remove the wrapper that "
                 "changes rewards or info, or skips steps, and do that in the model"
@@ -190,9 +195,7 @@ class Reader:
                 f'env.report.{min(levels)} = "time_mean"'
             )
         named = named_numbers(info, self.kept.named)
-        if not self.kept.everything:
-            return named
-        return {key: x for key, x in numeric(info).items() if key != PAYMENTS_KEY} | named
+        return numeric(info) | named if self.kept.everything else named
 
     def reward(self, reward: object) -> float:
         value = reward if type(reward) is float else _scalar(reward, "a reward")
@@ -238,11 +241,13 @@ class Reader:
             self.action_space = masks.with_joints(self.action_space, mask, ())
             edges = np.cumsum([0, *masks.branch_sizes(self.action_space)])
             self._branch_starts, self._choices = edges[:-1], int(edges[-1])
-        if isinstance(mask, np.ndarray) and mask.shape == (self._choices,):
-            flat = mask > 0
-        else:
+        if (flat := masks.if_flat(mask, self._choices)) is None:
             flat = masks.flatten(self.action_space, mask, (), np)
-        if flat.size and not np.logical_or.reduceat(flat, self._branch_starts).all():
+        if len(starts := self._branch_starts) == 1:
+            has_choice = 1 in flat.tobytes()  # Many times as quick as `any`.
+        else:
+            has_choice = not flat.size or 0 not in np.logical_or.reduceat(flat, starts).tobytes()
+        if not has_choice:
             raise Misreport("gave an action mask that allows nothing")
         return flat
 
@@ -282,7 +287,7 @@ def look_up(info: object, key: str) -> object:
 
 def one_number(value: object) -> float | None:
     """Return a number, a flag or an array of one entry as a float, and anything else as None."""
-    if isinstance(value, float | int | numbers.Real):
+    if isinstance(value, _REALS):
         return float(value)
     if not hasattr(value, "dtype"):
         return None
@@ -332,7 +337,8 @@ def named_numbers(info: Mapping[str, Any], keys: Sequence[str]) -> dict[str, flo
 def _number(info: Mapping[str, Any], key: str, place: str) -> float:
     if key not in info:
         raise Misreport(f"gave no {key!r} in {place}, whose keys are {list(info)}")
-    return _scalar(info[key], f"{place}[{key!r}]")
+    value = info[key]
+    return value if type(value) is float else _scalar(value, f"{place}[{key!r}]")
 
 
 def _scalar(value: Numbers, name: str) -> float:

@@ -27,9 +27,8 @@ from jaxgae.adapters.simulators.steps import (
 )
 from jaxgae.adapters.simulators.wrappers import RemoteStacks, Stack, StandIn, attribute, layers
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY
 from jaxgae.core.masks import branch_sizes
-from jaxgae.core.spec import Spec
-from jaxgae.core.timestep import DEFAULT_DURATION_KEY
 from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 
@@ -74,21 +73,20 @@ class VectorGroup:
         for stack in self._stacks:
             stack.add_up(keys.summed)
 
-    def describe(self, masked: bool) -> Spec:
+    def describe(self, masked: bool) -> dict[str, Any]:
         if not masked and branch_sizes(self._readers[0].action_space):
             for stack in self._stacks[:2]:
                 stack.refuse_hidden_mask()
         env, spec = self._env, self._attribute("spec", None)
         timing = attribute(env, "reward_at") or self._attribute("reward_at", "start")
         limit = spec and spec.max_episode_steps
-        return Spec(
-            observation_space=env.single_observation_space,
-            action_space=self._readers[0].action_space,
-            reward_at=timing,
-            max_episode_steps=limit,
-            fillers=self._has_fillers,
-            masked=masked,
-        )
+        return {
+            "observation_space": env.single_observation_space,
+            "action_space": self._readers[0].action_space,
+            "reward_at": timing,
+            "max_episode_steps": limit,
+            "fillers": self._has_fillers,
+        }
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
         # One seed would become seed + i, and neighbouring runs would share their streams.

@@ -2,10 +2,12 @@
 
 Workers are new interpreters, because a fork can hang once JAX has threads. They talk over their
 standard streams: so a script needs no `__main__` guard, and either side sees the other die.
+Nothing that a worker imports may import JAX, which would take most of its start.
 """
 
 import contextlib
 import copy
+import operator
 import os
 import pickle
 import select
@@ -16,7 +18,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -27,7 +29,6 @@ import psutil
 from jaxgae.adapters.simulators.groups import Group
 from jaxgae.adapters.simulators.steps import Kept, Step
 from jaxgae.core.errors import ConfigError, TrainingError
-from jaxgae.core.spec import Spec
 from jaxgae.core.types import Action, Numbers
 
 # Windows cannot wait for the first of several pipes.
@@ -71,7 +72,7 @@ class WorkerGroup:
         self._drain()
         return self._homes != self._workers or any(x.poll() is not None for x in self._workers)
 
-    def describe(self, masked: bool) -> Spec:
+    def describe(self, masked: bool) -> dict[str, Any]:
         return self._call("describe", [(masked,)])[0]
 
     def reset(self, seeds: Sequence[int]) -> list[Step]:
@@ -82,10 +83,10 @@ class WorkerGroup:
     def step(self, actions: Sequence[Action]) -> list[Step]:
         return self._scatter("step", actions)
 
-    def exchange(self, actions: Sequence[Action], due: Sequence[int]) -> dict[int, list[Step]]:
-        """Start a step in the workers that are `due`, and return those of the first to be done."""
-        for index in due:
-            self._request(index, "step", (actions[self.shares[index]],))
+    def exchange(self, actions: Mapping[int, Sequence[Action]]) -> dict[int, list[Step]]:
+        """Start a step in workers that get actions, and return those of the first to be done."""
+        for index, own in actions.items():
+            self._request(index, "step", (own,))
         pipes, poll = {self._workers[i].stdout.fileno(): i for i in self._busy}, select.poll()
         for pipe in pipes:
             poll.register(pipe, select.POLLIN)
@@ -172,7 +173,9 @@ class WorkerGroup:
 
     def _request(self, index: int, method: str, arguments: tuple) -> None:
         self._busy.add(index)
-        self._steps[index] += method == "step"
+        if method == "step":
+            self._steps[index] += 1
+            arguments = (_Column(*arguments),)
         # A dead worker is reported when its reply fails to come. On Windows this gives EINVAL.
         with contextlib.suppress(OSError):
             _send(self._workers[index].stdin, (self._number, method, arguments))
@@ -191,6 +194,53 @@ class WorkerGroup:
         if error:
             raise error
         return reply
+
+
+class _Column:
+    """Is unpickled as the list of its items. Arrays that are alike travel as one string of bytes.
+
+    Pickling a small array takes about as long as a quick simulator's step does.
+    """
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __reduce__(self) -> tuple:
+        items, first = self._items, self._items[0]
+        kind = type(first)
+        # Rows of a stack are arrays with an axis, or else NumPy's scalars.
+        is_row = first.ndim if kind is np.ndarray else isinstance(first, np.generic)
+        if is_row and first.dtype.kind in "biuf":
+            dtype, shape = first.dtype, first.shape
+            if all(type(x) is kind and x.shape == shape and x.dtype == dtype for x in items):
+                data = bytearray(np.array(items, dtype).tobytes())
+                return _rows, (dtype.str, (len(items), *shape), data)
+        return list, (items,)
+
+
+def _rows(dtype: str, shape: tuple[int, ...], data: bytearray) -> list[Numbers]:
+    return list(np.ndarray(shape, dtype, data))
+
+
+class _Steps:
+    """Is unpickled as the list of its steps, which travel by column."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps = steps
+
+    def __reduce__(self) -> tuple:
+        columns: Any = Step._make(zip(*self._steps, strict=True))
+        seen = following = _Column(columns.observation)
+        if any(map(operator.is_not, columns.observation, columns.next_observation)):
+            following = _Column(columns.next_observation)
+        packed = columns._replace(
+            observation=seen, next_observation=following, next_mask=_Column(columns.next_mask)
+        )
+        return _steps, tuple(packed)
+
+
+def _steps(*columns: Sequence[Any]) -> list[Step]:
+    return list(map(Step, *columns))
 
 
 def _spawn() -> subprocess.Popen:
@@ -235,6 +285,7 @@ def serve(parent: int) -> None:
                 reply = None
                 if method not in ("build", "close"):
                     reply = getattr(groups[number], method)(*arguments)
+                    reply = _Steps(reply) if method == "step" else reply
                 elif number in groups:
                     groups.pop(number).close()
                 if method == "build":

@@ -16,8 +16,9 @@ from gymnasium import Space, spaces
 
 from jaxgae.adapters.suites.registry import Theirs, check_name, checked_kwargs
 from jaxgae.core.errors import ConfigError, nearest, require
+from jaxgae.core.info_keys import HELD
 from jaxgae.core.programs import output_shapes
-from jaxgae.core.timestep import HELD, TimeStep
+from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, Numbers, Observation, PyTree
 from jaxgae.envs.parameters import is_count
 

@@ -58,8 +58,7 @@ def test_sums_and_rates_keep_their_times():
 
     seen, steps, ending, infos = play(model)
     assert (seen, steps, ending) == ([4, 6, 6], [(9, 3), (12, 4)], "terminated")
-    paid = sorted(column for column in infos[1][PAYMENTS_KEY].T.tolist() if column[0])
-    assert paid == [[-2, 0, 2], [3, 0, 0], [3, 2, 1], [5, 3, 0]]
+    assert sorted(infos[1][PAYMENTS_KEY]) == [(-2, 0, 2), (3, 0, 0), (3, 2, 1), (5, 3, 0)]
 
 
 def test_processes_that_start_together_see_each_others_actions():

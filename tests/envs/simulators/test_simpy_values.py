@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from typer.testing import CliRunner
 
 import jaxgae
-from jaxgae.adapters.simulators.simpy_agent import PARTS, packed
+from jaxgae.adapters.simulators.payments import PARTS, merged
 from jaxgae.api.environments import make_driver
 from jaxgae.cli import app
 from jaxgae.envs import from_simpy
@@ -107,11 +107,12 @@ def test_merged_payments_keep_their_total_and_nearly_their_worth(rate, error):
     for count in rng.integers(PARTS + 1, 60, 300):
         amounts, offsets = rng.standard_t(2, count), rng.random(count) ** rng.uniform(0.5, 3)
         spans = rng.random(count) * (1 - offsets) * (rng.random(count) < 0.3)
-        merged = packed(list(zip(amounts, offsets, spans, strict=True)), 1.0)
+        fewer = np.transpose(merged(list(zip(amounts, offsets, spans, strict=True)), 1.0))
         exact = worth_of(amounts, offsets, spans, rate)
-        assert merged[0].sum() == pytest.approx(amounts.sum())
-        assert (merged[1:] >= 0).all()
-        assert abs(worth_of(*merged, rate).sum() - exact.sum()) < error * abs(exact).sum()
+        assert len(fewer[0]) <= PARTS
+        assert fewer[0].sum() == pytest.approx(amounts.sum())
+        assert (fewer[1:] >= 0).all()
+        assert abs(worth_of(*fewer, rate).sum() - exact.sum()) < error * abs(exact).sum()
 
 
 def vector(mode, wrap=lambda env: env):
