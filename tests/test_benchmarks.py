@@ -33,6 +33,27 @@ def script(monkeypatch):
     return run
 
 
+@pytest.fixture
+def table(script, monkeypatch):
+    """Run a benchmark with its contestants in this process, and return its last row's cells."""
+
+    def in_turn(commands, rounds):
+        figures = {}
+        for name, (_, _, *arguments, contestant) in commands.items():
+            printed = script(*arguments, contestant.replace("peer", "jaxgae"))
+            figures[name] = [*map(float, re.findall(r"^figure (\S+)", printed, re.MULTILINE))]
+            assert len(figures[name]) == 1 + rounds
+        return figures
+
+    monkeypatch.setattr(turns, "in_turn", in_turn)
+    monkeypatch.setattr("builtins.input", str)
+    return lambda *command: script(*command).splitlines()[-1].strip("| ").split(" | ")
+
+
+def are_positive(cells):
+    return all(float(cell.split()[0].replace(",", "")) > 0 for cell in cells)
+
+
 def test_a_process_answers_with_its_last_line():
     assert alternating.last_line(sys.executable, "-c", "print('noise'); print(2)") == "2"
 
@@ -100,3 +121,21 @@ def test_chosen_features_are_set_beside_their_plain_cases(script):
     assert len(rows) == 7
     for _, _, _, later, _, plain, ratio in rows:
         assert float(ratio.split()[0]) == pytest.approx(float(later) / float(plain), rel=0.05)
+
+
+@pytest.mark.slow
+def test_training_is_set_beside_plain_simpy_under_the_same_actions(table):
+    given = "time.gamma=0.9 time.lam=0.9 learner.entropy_weight=0 learner.restarts=false"
+    sizes = f"{given} network.hidden=[] env.num_envs=1 learner.rollout_steps=512 --steps 512"
+    options = "--rounds=1 --workers=1 --operations 2 1"
+    cells = table("experiments.benchmarks.against_simpy", *sizes.split(), *options.split())
+    assert (cells[0], len(cells)) == ("1", 7)
+    assert are_positive(cells)
+
+
+@pytest.mark.slow
+def test_masks_are_set_beside_a_peer_for_which_jaxgae_stands_in(table):
+    options = "--cases=masks --envs=1 --steps=1 --rounds=1 --peer-python=unused"
+    cells = table("experiments.benchmarks.against_stable_baselines", *options.split())
+    assert (cells[1], len(cells)) == ("MaskablePPO", 5)
+    assert are_positive(cells[2:])

@@ -16,8 +16,9 @@ from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import Action, Flags, FlatMask, Mask, Numbers, Observation
 
-# NumPy compares with an array sooner than with a Python number.
-_ZERO = np.zeros((), np.int8)
+# For each byte, whether it is positive as an int8, the dtype of Gymnasium's masks.
+_IS_POSITIVE = bytes(0 < byte < 128 for byte in range(256))
+_INT8, _ONLY_FLAGS = np.dtype(np.int8), {bool}
 
 
 class Branches:
@@ -132,23 +133,23 @@ def flatten(space: Space, mask: Mask, batch: tuple[int, ...], xp: ModuleType) ->
     return xp.concatenate(parts, axis=-1)
 
 
-def if_flat(mask: Mask, choices: int) -> FlatMask:
-    """Return what `flatten` would of one mask that is flat already, and otherwise None.
+def flat_bytes(mask: Mask, choices: int) -> bytes | None:
+    """Return the bytes of what `flatten` would give for one mask that is flat already, or None.
 
-    It needs no walk through the space, which would take longer than a quick simulator's step.
+    Walking the space, or even a few calls of NumPy, would show beside a quick simulator's step.
     """
-    if type(mask) is list:
-        if len(mask) != choices:
-            return None
+    if type(mask) is list and len(mask) == choices:
+        if set(map(type, mask)) == _ONLY_FLAGS:
+            return bytes(mask)
         try:
             mask = np.array(mask)
         except (TypeError, ValueError):
             return None
-        if mask.dtype.kind == "b" and mask.ndim == 1:
-            return mask
-    if type(mask) is np.ndarray and mask.shape == (choices,) and mask.dtype.kind in "biuf":
-        return mask.copy() if mask.dtype.kind == "b" else mask > _ZERO
-    return None
+    if type(mask) is not np.ndarray or mask.shape != (choices,):
+        return None
+    if mask.dtype is _INT8:
+        return mask.tobytes().translate(_IS_POSITIVE)
+    return (mask > 0).tobytes() if mask.dtype.kind in "biuf" else None
 
 
 def allows(space: Space, mask: Mask, action: Action) -> Flags:

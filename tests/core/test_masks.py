@@ -53,10 +53,9 @@ def test_a_mask_that_does_not_fit_is_refused(space, mask, message):
     [[True, False, True], [1, 0, 2], [0.5, -np.inf, 1], np.uint8([255, 0, 1]), np.int8([1, -1, 1])],
 )
 def test_the_shortcut_reads_a_flat_mask_alike(mask):
-    flat = masks.if_flat(mask, 3)
-    assert (flat.dtype, flat.tolist()) == (bool, [True, False, True])
+    assert masks.flat_bytes(mask, 3) == bytes([1, 0, 1])
 
 
 @pytest.mark.parametrize("mask", [None, [1, 0], [[1], [0], [1]], [[1, 0], [1], None], [*"abc"]])
 def test_and_leaves_any_other_to_the_full_reader(mask):
-    assert masks.if_flat(mask, 3) is None
+    assert masks.flat_bytes(mask, 3) is None

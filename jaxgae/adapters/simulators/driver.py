@@ -300,7 +300,10 @@ class SimulatorDriver(Driver):
         observation = timestep.observation
         if any(columns.terminated) or any(columns.truncated):
             observation = self._stack(columns.next_observation, first)
-        mask = None if steps[0].next_mask is None else np.array(columns.next_mask)
+        mask = None
+        if (flags := steps[0].next_mask) is not None:
+            shape = len(steps), *self.spec.member_shape, len(flags) // (self.spec.members or 1)
+            mask = np.ndarray(shape, bool, bytearray().join(columns.next_mask))
         following = TimeStep(observation=observation, action_mask=mask)
         if self.spec.members:
             present, deciding, cut, *later = np.array(columns.attendance).swapaxes(0, 1)
@@ -409,7 +412,7 @@ def _stack_leaf(
         given = np.array(values)
         stacked = given.astype(dtype, copy=False)
         # Whole numbers must survive the cast: 0.7 and 300 are not bytes.
-        intact = dtype.kind == "f" or stacked is given or np.array_equal(stacked, given)
+        intact = dtype.kind == "f" or stacked is given or (stacked == given).all()
         if intact and stacked.shape[1:] == leaf.shape:
             is_rounded = dtype.kind == "f" and stacked is not given and given.dtype.kind in "iuf"
             exact.append(given if is_rounded else None)

@@ -238,7 +238,7 @@ class TeamGroup(LocalGroup):
         due = np.array([bool(info.get(key, True)) for info in roll.infos])
         return (roll.present | roll.truncated) & due
 
-    def _mask(self, slot: int, roll: Roll, deciding: np.ndarray) -> np.ndarray | None:
+    def _mask(self, slot: int, roll: Roll, deciding: np.ndarray) -> bytes | None:
         reader, given = self._readers[slot], self._masks(slot, roll, deciding)
         for entry, mask in compress(zip(self._roster.entry_of, given, strict=True), deciding):
             has_one = mask is not None
@@ -252,7 +252,7 @@ class TeamGroup(LocalGroup):
         due = [
             self._roster.mask_row(i, mask) if deciding[i] else None for i, mask in enumerate(given)
         ]
-        return np.array(_for_each(roll, reader.flat_mask, due))
+        return b"".join(_for_each(roll, reader.flat_mask, due))
 
     def _masks(self, slot: int, roll: Roll, due: np.ndarray) -> list[Mask]:
         given = [

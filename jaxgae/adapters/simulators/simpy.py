@@ -170,11 +170,11 @@ class SimPyEnv(gymnasium.Env):
         return self._observation
 
     def _own_mask(self, mask: Mask) -> Mask:
-        if (flat := masks.if_flat(mask, self._choices)) is None:
-            if masks.with_joints(self.action_space, mask, ()) is not self.action_space:
-                return copy.deepcopy(mask)  # Its shape says that it is joint.
-            flat = masks.flatten(self.action_space, mask, (), np)
-        return flat.view(np.int8)
+        if flat := masks.flat_bytes(mask, self._choices):
+            return np.frombuffer(bytearray(flat), np.int8)
+        if masks.with_joints(self.action_space, mask, ()) is not self.action_space:
+            return copy.deepcopy(mask)  # Its shape says that it is joint.
+        return masks.flatten(self.action_space, mask, (), np).astype(np.int8)
 
     def _copied(self, observation: Observation) -> Observation:
         if isinstance(self.observation_space, gymnasium.spaces.Box):

@@ -261,9 +261,10 @@ class Episode:
             return
         if callable(request.mask):
             request.mask = mask = request.mask()
-            if (flat := masks.if_flat(mask, self._choices)) is None:
-                flat = masks.flatten(masks.with_joints(self._action_space, mask, ()), mask, (), np)
-            if mask is not None and 1 not in flat.tobytes():
+            if (flat := masks.flat_bytes(mask, self._choices)) is None:
+                space = masks.with_joints(self._action_space, mask, ())
+                flat = masks.flatten(space, mask, (), np).tobytes()
+            if mask is not None and 1 not in flat:
                 # Those who came first have left it nothing to choose from.
                 request.answer(None)
                 self._next_event()

@@ -14,7 +14,7 @@ from jaxgae.adapters.simulators.payments import Payment
 from jaxgae.core import masks
 from jaxgae.core.errors import TrainingError
 from jaxgae.core.info_keys import DEFAULT_DURATION_KEY, sounds_like_time
-from jaxgae.core.types import Flags, FlatMask, Info, Mask, Numbers, Observation
+from jaxgae.core.types import Flags, Info, Mask, Numbers, Observation
 
 # A SimPy model's list of payments, from reset and from every step.
 PAYMENTS_KEY = "timed_payments"
@@ -74,7 +74,8 @@ class Step(NamedTuple):
     terminated: bool
     truncated: bool
     next_observation: Observation
-    next_mask: FlatMask
+    # The bytes of the flat mask's booleans, for a team one member's after another's.
+    next_mask: bytes | None
     info: Info | None = None
     group_reward: float | None = None
     # Of a team: who is present, deciding and truncated as the step left it, and then who is present
@@ -221,7 +222,9 @@ class Reader:
 
     def _mask(
         self, observation: Observation, info: Mapping[str, Any], method: Callable[[], Mask] | Mask
-    ) -> np.ndarray | None:
+    ) -> bytes | None:
+        if self._masked and (mask := info.get("action_mask")) is not None:
+            return self.flat_mask(mask)
         may_have_one = method is not None or "action_mask" in info or hasattr(observation, "get")
         if self._masked is False and not may_have_one:
             return None
@@ -236,17 +239,17 @@ class Reader:
             return None
         return self.flat_mask(mask)
 
-    def flat_mask(self, mask: Mask) -> np.ndarray:
+    def flat_mask(self, mask: Mask) -> bytes:
         if self._branch_starts is None:
             self.action_space = masks.with_joints(self.action_space, mask, ())
             edges = np.cumsum([0, *masks.branch_sizes(self.action_space)])
             self._branch_starts, self._choices = edges[:-1], int(edges[-1])
-        if (flat := masks.if_flat(mask, self._choices)) is None:
-            flat = masks.flatten(self.action_space, mask, (), np)
-        if len(starts := self._branch_starts) == 1:
-            has_choice = 1 in flat.tobytes()  # Many times as quick as `any`.
+        if (flat := masks.flat_bytes(mask, self._choices)) is None:
+            flat = masks.flatten(self.action_space, mask, (), np).tobytes()
+        if len(starts := self._branch_starts) > 1:
+            has_choice = np.logical_or.reduceat(np.frombuffer(flat, bool), starts).all()
         else:
-            has_choice = not flat.size or 0 not in np.logical_or.reduceat(flat, starts).tobytes()
+            has_choice = 1 in flat or not flat
         if not has_choice:
             raise Misreport("gave an action mask that allows nothing")
         return flat

@@ -233,10 +233,7 @@ class _Steps:
         seen = following = _Column(columns.observation)
         if any(map(operator.is_not, columns.observation, columns.next_observation)):
             following = _Column(columns.next_observation)
-        packed = columns._replace(
-            observation=seen, next_observation=following, next_mask=_Column(columns.next_mask)
-        )
-        return _steps, tuple(packed)
+        return _steps, tuple(columns._replace(observation=seen, next_observation=following))
 
 
 def _steps(*columns: Sequence[Any]) -> list[Step]:
