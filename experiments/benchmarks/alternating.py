@@ -1,7 +1,6 @@
 """Timing contestants in turn, because only ratios repeat well."""
 
 import argparse
-import json
 import resource
 import statistics
 import subprocess
@@ -12,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-Figures = dict[str, float]
 Options = argparse.Namespace
 
 # The usual settings of PPO, which the peers have too. jaxgae's own would follow the environment.
@@ -30,64 +28,6 @@ USUAL_PPO: dict[str, Any] = {
     },
     "network": {"activation": "tanh", "compress": False},
 }
-
-
-def main(
-    module: str,
-    description: str,
-    contestants: dict[str, Callable[[Options], Figures]],
-    peer_packages: Callable[[], list[str]],
-    takes_seeds: bool = False,
-) -> None:
-    """Run each contestant in a new process. The first is the peer, in an environment of its own."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--envs", type=int, default=64)
-    if takes_seeds:
-        parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer-python", help="a Python that already has the peer installed")
-    parser.add_argument("--contestant", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.contestant:
-        print(json.dumps(contestants[options.contestant](options)))
-        return
-
-    peer = next(iter(contestants))
-    peer_python = options.peer_python or install(peer, peer_packages())
-    runs: dict[str, list[Figures]] = {name: [] for name in contestants}
-    for _ in range(options.rounds):
-        for name, own in runs.items():
-            python = peer_python if name == peer else sys.executable
-            own.append(
-                json.loads(last_line(python, "-m", module, *sys.argv[1:], "--contestant", name))
-            )
-            print(name, own[-1], file=sys.stderr)
-            if own[-1]["accelerated"] != runs[peer][0]["accelerated"]:
-                sys.exit(f"only one of {peer} and {name} found the accelerator")
-    _print_table(runs, peer)
-
-
-def train_timed(config: dict[str, Any], as_command: bool = False) -> tuple[Any, Figures]:
-    """Time jaxgae from the end of its first chunk to that of its last, the host's work included."""
-    import jax
-
-    import jaxgae
-    from jaxgae.cli import process
-
-    if as_command:
-        process.tune_cpu_backend()
-    marks = []
-    result = jaxgae.train(
-        {**config, "eval": {"episodes": 1}},
-        callbacks=[lambda report: marks.append((report.steps, time.perf_counter()))],
-        progress=False,
-    )
-    (first, started), (last, ended) = marks[0], marks[-1]
-    return result, {
-        "speed": (last - first) * len(result.summary["seeds"]) / (ended - started),
-        "compile": result.summary["compile_seconds"],
-        "accelerated": jax.default_backend() != "cpu",
-    }
 
 
 def last_line(*command: str, **options: Any) -> str:
@@ -137,14 +77,3 @@ def install(peer: str, packages: list[str]) -> str:
         venv.create(python.parents[1], with_pip=True)
     subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
     return str(python)
-
-
-def _print_table(runs: dict[str, list[Figures]], peer: str) -> None:
-    print(f"| | steps a second | times {peer} (range) | compile, s | return |\n" + "|---" * 5 + "|")
-    for name, own in runs.items():
-        speedups = ratios(*([run["speed"] for run in each] for each in (own, runs[peer])))
-        median = {key: statistics.median(run[key] for run in own) for key in own[0]}
-        print(
-            f"| {name} | {median['speed']:,.0f} | {median_and_range(speedups)} "
-            f"| {median['compile']:.1f} | {median['return']:.0f} |"
-        )

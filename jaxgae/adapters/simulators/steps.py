@@ -247,7 +247,7 @@ class Reader:
         if (flat := masks.flat_bytes(mask, self._choices)) is None:
             flat = masks.flatten(self.action_space, mask, (), np).tobytes()
         if len(starts := self._branch_starts) > 1:
-            has_choice = np.logical_or.reduceat(np.frombuffer(flat, bool), starts).all()
+            has_choice = bool(np.logical_or.reduceat(np.frombuffer(flat, bool), starts).all())
         else:
             has_choice = 1 in flat or not flat
         if not has_choice:
