@@ -42,7 +42,9 @@ class Rule:
         self._parts = [_Part(leaf) for (leaf,) in spaces.leaves(action_space)]
         self._firsts = np.cumsum([0, *self._sizes[:-1]])
         # Where nothing is decided, a context's mask allows everything.
-        self._idle, self._tree = jax.tree.flatten(masks.first_allowed(action_space, None, (1,)))
+        idle = masks.first_allowed(action_space, None, (1,))
+        self._idle = jax.tree.leaves(idle)
+        self._tree: PyTree = jax.tree.structure(idle)
         self._by_entry = {}
         if roster and not roster.alike:
             for entry, places in roster.entries.items():

@@ -14,6 +14,8 @@ from jaxgae import ConfigError, TimeStep
 from jaxgae.cli import app
 from jaxgae.evaluation.scores import Evaluation
 from jaxgae.evaluation.verdicts import paired_table
+from jaxgae.models.agent import Context
+from jaxgae.policies.rules import Rule
 from tests.scripted import Scripted, ScriptedJax
 from tests.toys import Everything, settings
 
@@ -165,6 +167,17 @@ def test_a_rule_is_asked_for_each_member_that_decides(wrap):
 def test_a_bad_rule_is_named_before_its_action_reaches_the_simulator(rule, message):
     with pytest.raises(ConfigError, match=message):
         jaxgae.evaluate(rule, env=Scripted)
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan, 1 - 1e-5])
+def test_a_rule_may_pass_a_bound_only_by_rounding_and_is_never_infinite(bad):
+    space = spaces.Box(1, np.inf, ())
+    blank = {"action_mask": None, "memory": None, "previous": {}}
+    context = Context(observation=np.arange(2), first=np.ones(2, bool), **blank)
+    chosen = Rule(lambda seen, mask: [1 - 5e-7, 2.0**100][seen], space)(context)
+    assert chosen.tolist() == [1, 2.0**100]
+    with pytest.raises(ConfigError, match=r"is not in Box.* observation 1$"):
+        Rule(lambda seen, mask: [2, bad][seen], space)(context)
 
 
 @pytest.mark.slow
