@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.numbers import number
 from jaxgae.core.records import are_equal
 from jaxgae.core.types import Numbers
 from jaxgae.envs.driver import Driver
@@ -60,8 +61,7 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
         if np.isnan(values := np.asarray(measure.reported(rows))).all():
             findings.warnings.append(describe_unreported(measure, "in these steps"))
         else:
-            span = f"{np.nanmin(values):.4g} to {np.nanmax(values):.4g}"
-            findings.facts.append(f"info.{measure.key}: {span}, mean {np.nanmean(values):.4g}")
+            findings.facts.append(f"info.{measure.key}: {_span(values[~np.isnan(values)])}")
     if (stray := int(first_stray(spec.observation_space, rows))) >= 0:
         findings.problems.append(describe_stray(spec.observation_space, stray))
     findings.warnings += settings_warnings(
@@ -114,13 +114,15 @@ def _real(rows: Rollout, values: Numbers) -> Numbers:
     return values if rows.context.real is None else values[rows.context.real]
 
 
+def _span(values: Numbers) -> str:
+    return f"{number(values.min())} to {number(values.max())}, mean {number(values.mean())}"
+
+
 def _describe(rows: Rollout, findings: Findings) -> None:
     timestep = rows.timestep
     for name, values in (("rewards", rows.total_reward), ("durations", timestep.duration)):
         values = _real(rows, values)
-        findings.facts.append(
-            f"{name}: {values.min():.4g} to {values.max():.4g}, mean {values.mean():.4g}"
-        )
+        findings.facts.append(f"{name}: {_span(values)}")
     findings.facts += [
         f"action masks: {'no' if rows.context.action_mask is None else 'yes'}",
         f"in {rows.done.size:,} random steps: {timestep.terminated.sum()} terminations, "

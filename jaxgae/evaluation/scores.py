@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgae.core.numbers import interval
+
 _ROUNDING = 1e-6
 
 
@@ -86,12 +88,12 @@ class Evaluation:
         each = {"return": self.ratio("return")} if self.ended.any() else {}
         each |= {"reward rate": self.ratio("reward_rate"), **self.figures}
         parts = [
-            f"{name} {x.value:.5g}" + ("" if x.half_width is None else f" +- {x.half_width:.2g}")
+            f"{name} {interval(x.value, x.half_width)}"
             for name, x in each.items()
             if x.value is not None
         ]
         parts += [self.unscored] if self.unscored else []
-        return f"Evaluation({', '.join(parts)}; 95% intervals over {len(self.returns)} episodes)"
+        return f"Evaluation({', '.join(parts)}; 95% intervals over {len(self.returns):,} episodes)"
 
     @property
     def terminates(self) -> bool:

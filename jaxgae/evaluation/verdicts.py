@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from jaxgae.core.numbers import number
 from jaxgae.evaluation.scores import Evaluation, Ratio, half_width, standard_error
 from jaxgae.learners.metrics import Constraint, Verdict
 from jaxgae.storage.folder import Row
@@ -51,16 +52,13 @@ def describe_misses(constraints: Sequence[Constraint], score: Evaluation) -> Ite
     for constraint in constraints:
         figure = score.figures[constraint.name]
         verdict = constraint.verdict(figure.value, figure.half_width)
+        found = f"{constraint} came to {number(figure.value)}"
         if figure.value is None:
             yield f"the constraint is undecided: {constraint} could not be measured"
         elif verdict == "undecided":
-            found = f"{constraint} came to {figure.value:.4g}"
             yield f"the constraint is undecided: {found}, within noise of it. Raise eval.episodes"
         elif verdict == "broken":
-            yield (
-                f"the constraint is not met: {constraint} came to {figure.value:.4g}. It may be "
-                "out of reach, or need more steps"
-            )
+            yield f"the constraint is not met: {found}. It may be out of reach, or need more steps"
 
 
 def as_row(score: Evaluation, episodic: bool) -> Row:
@@ -142,8 +140,8 @@ def doubts_about_returns(scores: Mapping[str, Evaluation]) -> Iterator[str]:
         if not _within_noise(total) and (total["gain"] or 0) * (rate["gain"] or 0) < 0:
             yield (
                 f"the verdict on {name!r} is the opposite for each unit of time, because its "
-                f"episodes were stopped after {score.times.mean():.4g} on average and the first's "
-                f'after {first.times.mean():.4g}: consider measure="reward_rate"'
+                f"episodes were stopped after {number(score.times.mean())} on average and the "
+                f'first\'s after {number(first.times.mean())}: consider measure="reward_rate"'
             )
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxgae.core import collectives
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.info_keys import HELD, REPEATED
+from jaxgae.core.numbers import number
 from jaxgae.core.records import Record, select, static
 from jaxgae.core.types import Info, MeasureKind, Metrics, Numbers, PerEnv, PerStep, PyTree, Tree
 from jaxgae.learners.transition import Rollout
@@ -281,4 +282,4 @@ class Constraint:
     def __str__(self) -> str:
         unit = "unit of time" if self.per == "time" else self.per
         per = "on average over time" if self.measure.kind == "time_mean" else f"per {unit}"
-        return f"{self.measure.key} {self.side.replace('_', ' ')} {self.limit:g} {per}"
+        return f"{self.measure.key} {self.side.replace('_', ' ')} {number(self.limit, 6)} {per}"

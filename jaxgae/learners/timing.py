@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgae.core import backend, collectives
+from jaxgae.core.numbers import number
 from jaxgae.core.records import Record, select, spread, static
 from jaxgae.core.types import Flags, Numbers, PerStep, Scalar, Values
 from jaxgae.estimators.decay import RewardAt, decay, discounted_span, reward_weight
@@ -163,23 +164,24 @@ def time_unit_warnings(
             "durations, or set time.use_durations = false"
         ]
     warnings = []
-    typical = f"the mean decision lasts {duration:.3g} units of time"
-    remedy = f"Leave the discount out, or try time.half_life = {200 * duration:.3g} (200 decisions)"
+    typical = f"the mean decision lasts {number(duration, 3)} units of time"
+    half_life = number(200 * duration, 3).replace(",", "_")  # As a config takes it.
+    remedy = f"Leave the discount out, or try time.half_life = {half_life} (200 decisions)"
     per_decision = discount_rate * duration
     if 1 < per_decision < math.inf:
         warnings.append(
-            f"{typical}, so gamma ** dt is {math.exp(-per_decision):.2g} and the agent hardly "
-            f"sees past one decision. {remedy}"
+            f"{typical}, so gamma ** dt is {number(math.exp(-per_decision), 2)} and the agent "
+            f"hardly sees past one decision. {remedy}"
         )
     elif 0 < per_decision < 1e-5:
         warnings.append(
-            f"{typical}, so the discount's horizon is {1 / per_decision:.2g} decisions, more "
-            f"than a critic can learn. {remedy}"
+            f"{typical}, so the discount's horizon is {number(1 / per_decision, 2)} decisions, "
+            f"more than a critic can learn. {remedy}"
         )
     if trace_rate is not None and 1 < trace_rate * duration < math.inf:
         warnings.append(
-            f"{typical}, so lam ** dt is {math.exp(-trace_rate * duration):.2g} and the trace is "
-            f'under one decision long. Set time.lam_per = "decision", or time.lam = '
+            f"{typical}, so lam ** dt is {number(math.exp(-trace_rate * duration), 2)} and the "
+            f'trace is under one decision long. Set time.lam_per = "decision", or time.lam = '
             f"{round(0.95 ** (1 / duration), 4 + max(0, int(math.log10(duration))))}"
         )
     return warnings

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxgae.core.errors import require
+from jaxgae.core.numbers import number
 from jaxgae.learners.metrics import COUNT, EPISODE_METRICS, WEIGHT
 from jaxgae.storage.folder import Row
 
@@ -62,12 +63,13 @@ def describe_trend(rows: Sequence[Row], can_terminate: bool = False) -> str:
         _STANDARD_ERRORS * noise * np.sqrt(2 / quarter),
         _NOTABLE * min(abs(gain), abs(last.mean())),
     )
-    lately = f"its {name} in training went from {before.mean():.4g} to {last.mean():.4g}"
+    end = number(last.mean())
+    lately = f"its {name} in training went from {number(before.mean())} to {end}"
     if change > least:
         return f"still improving: {lately} in the last quarter, so raise total_steps"
     if change < -least:
         return f"getting worse: {lately} in the last quarter, so set eval.every to keep the best"
-    overall = f"its {name} in training began at {scores[0]:.4g} and ended at {last.mean():.4g}"
+    overall = f"its {name} in training began at {number(scores[0])} and ended at {end}"
     if -gain > max(_STANDARD_ERRORS * noise, _NOTABLE * abs(scores[0])):
         return f"worse than at the start: {overall}"
     if gain <= _STANDARD_ERRORS * noise:

@@ -9,10 +9,12 @@ import numpy as np
 
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.files import replacing
+from jaxgae.core.numbers import tick
 from jaxgae.evaluation.scores import mean_and_half_width
 from jaxgae.storage.folder import Row
 
 if TYPE_CHECKING:
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 _AXES = {"step": "steps", "time": "simulated time", "wall_time": "seconds of training"}
@@ -57,7 +59,8 @@ def plot_curves(rows: list[Row], path: Path) -> None:
             axes.plot(steps[known], values[known], marker="." if known.sum() < 10 else None)
         axes.set_title(_label(name), **_AS_TEXT)
         axes.set_xlabel("steps")
-        axes.ticklabel_format(axis="x", scilimits=(0, 4))
+        readable(axes.xaxis, most_steps=3)
+        readable(axes.yaxis)
         axes.grid(alpha=0.3)
     save(figure, path, through_link=False)
 
@@ -97,6 +100,8 @@ def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
         text.set(text=label, **_AS_TEXT)
     axes.set_xlabel(_AXES[x])
     axes.set_ylabel(_label(metric), **_AS_TEXT)
+    readable(axes.xaxis, most_steps=6)
+    readable(axes.yaxis)
     axes.grid(alpha=0.3)
     return _shown_in_notebooks(figure)
 
@@ -118,9 +123,16 @@ def gains(table: list[dict[str, Any]], measure: str) -> "Figure":
         axes.set_yticks(places, names, **_AS_TEXT)
         axes.set_ylim(len(table) - 0.5, -0.5)
         axes.set_title(title, fontsize="medium", **_AS_TEXT)
+        readable(axes.xaxis, most_steps=4)
         axes.grid(alpha=0.3)
     figure.axes[0].axvline(0, color="black", linewidth=1)
     return _shown_in_notebooks(figure)
+
+
+def readable(axis: "Axis", most_steps: int | None = None) -> None:
+    """Label an axis in full, with no offset or power of ten. Wide labels need `most_steps`."""
+    axis.set_major_formatter(lambda value, _: tick(value, np.ptp(axis.get_view_interval())))
+    axis.get_major_locator().set_params(nbins=most_steps or "auto")  # type: ignore[call-arg]
 
 
 def check_kind(path: Path) -> str:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from jaxgae.core.errors import require
+from jaxgae.core.numbers import number
 from jaxgae.storage.folder import Row
 
 Show = Callable[[int, str], None]
@@ -112,5 +113,5 @@ def _describe(rows: list[Row]) -> str:
     parts = [f"step {rows[0]['step']:,}"]
     for name, label in (("return", "return"), ("reward_rate", "rate")):
         if values := [row[name] for row in rows if row.get(name) is not None]:
-            parts.append(f"{label} {fmean(values):.4g}")
+            parts.append(f"{label} {number(fmean(values))}")
     return "  ".join([*parts, f"{rows[0]['steps_per_second']:,.0f} steps/s"])

@@ -3,17 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxgae.core.numbers import interval, number
 from jaxgae.evaluation.scores import half_width, mean_and_half_width
 
 _SCORES, _SIDES = ("return", "reward_rate"), ("at_least", "at_most")
 _VERDICTS = {"met": "met", "undecided": "undecided", "broken": "NOT met"}
 _MISSES = {"broken": "breaks the limit on", "undecided": "may break the limit on"}
-
-
-def interval(mean: float | None, spread: float | None, sign: str = "") -> str:
-    if mean is None:
-        return "none"
-    return f"{mean:{sign}.5g}" + ("" if spread is None else f" +- {float(f'{spread:.2g}'):g}")
 
 
 def aligned(lines: Sequence[Sequence[str]]) -> str:
@@ -56,11 +51,14 @@ def seed_scores(
         if reason := scores["unscored"][index]:
             parts.append(f"no score, as it {reason}")
         elif ended and cut:
-            parts.append(f"{cut} episodes cut at eval.max_steps")
-        lines.append(f"seed {seed}: {', '.join(parts)} (95% intervals over {ended + cut} episodes)")
+            parts.append(f"{cut:,} episodes cut at eval.max_steps")
+        played = f"95% intervals over {ended + cut:,} episodes"
+        lines.append(f"seed {seed}: {', '.join(parts)} ({played})")
         for key, limit in limits.items():
             bounds = [
-                f"{side.replace('_', ' ')} {limit[side]:g}" for side in _SIDES if side in limit
+                f"{side.replace('_', ' ')} {number(limit[side], 6)}"
+                for side in _SIDES
+                if side in limit
             ]
             found = interval(limit["value"][index], limit["half_width"][index])
             verdict = _VERDICTS[limit["verdict"][index]]
@@ -112,12 +110,12 @@ def comparison(
             else ["", row["unscored"] or ""]
         )
         figures = [interval(row["info"][key], row["info_half_width"][key]) for key in keys]
-        figures += [interval(values[index], None) for values in limited.values()]
+        figures += [number(values[index]) for values in limited.values()]
         unmet = ", ".join(f"{_MISSES[row['verdicts'][key]]} {key}" for key in row["unmet"])
         lines.append(
             [row["name"], interval(row["mean"], row["half_width"]), *gain, *figures, unmet]
         )
-    return f"{aligned(lines)}\n95% intervals over {episodes} episodes, the same ones for all"
+    return f"{aligned(lines)}\n95% intervals over {episodes:,} episodes, the same ones for all"
 
 
 def _described(intervals: dict[str, tuple[float | None, float | None]]) -> list[str]:

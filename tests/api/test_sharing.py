@@ -89,7 +89,7 @@ def test_results_become_a_table(result):
 def test_eval_scores_every_seed_and_films_the_first(result, tmp_path):
     gif = tmp_path / "episode.gif"
     output = invoke("eval", result.run_dir, "--explore", "sample", "--episodes", 5, "--gif", gif)
-    assert "seed 1: return 6 +- 0, reward rate 2 +- 0 (95% intervals over 5 episodes)" in output
+    assert "seed 1: return 6 ± 0, reward rate 2 ± 0 (95% intervals over 5 episodes)" in output
     assert "over 2 seeds" in output
     with Image.open(gif) as film:
         assert (film.n_frames, film.size) == (3, (6, 4))

@@ -260,5 +260,5 @@ def test_a_limit_is_shown_in_its_own_unit_and_a_key_that_one_rule_reports_is_not
     heading, _, far, _ = str(comparison).splitlines()
     assert heading.endswith("late at most 0.1 per unit of time")
     assert far.endswith("breaks the limit on late")
-    assert " 0.11111 " in far
+    assert " 0.1111 " in far
     assert comparison.to_pandas()["unmet"].tolist() == [[], ["late"]]

@@ -21,8 +21,8 @@ BETA, TRACE = -math.log(0.99), -math.log(0.95)
         (1000, 0, None, []),
         (60, BETA, TRACE, [r"lam \*\* dt is 0.046 .* time.lam = 0.9991"]),
         (150, BETA, None, [r"gamma \*\* dt is 0.22 "]),
-        (600, BETA, None, [r"gamma \*\* dt is 0.0024 .* time.half_life = 1.2e\+05"]),
-        (1e-4, BETA, TRACE, ["horizon is 9.9e\\+05 decisions"]),
+        (600, BETA, None, [r"gamma \*\* dt is 0.0024 .* time.half_life = 120_000"]),
+        (1e-4, BETA, TRACE, ["horizon is 994,992 decisions"]),
         (0, BETA, TRACE, ["no decision has taken any time"]),
     ],
 )
