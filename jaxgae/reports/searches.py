@@ -1,0 +1,96 @@
+"""The picture of a search among settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxgae.reports.plots import _AS_TEXT, _new_figure, _shown_in_notebooks
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_COLUMNS, _MOST_PANELS, _MOST_TICKS, _LONGEST_TICK = 3, 24, 12, 20
+# The axis spans this many times the gap from the best score to the lowest quarter.
+_DEPTH = 3
+_STYLES: dict[str, dict[str, Any]] = {
+    "trial": {"marker": "o", "color": "C0", "alpha": 0.6, "markersize": 5},
+    "stopped early": {"marker": "o", "color": "gray", "fillstyle": "none", "markersize": 5},
+    "misses a limit": {"marker": "x", "color": "C3", "markersize": 5},
+    "lower still, or no score": {"marker": "v", "color": "gray", "markersize": 5},
+    "winner": {"marker": "*", "color": "C1", "markeredgecolor": "black", "markersize": 15},
+}
+
+
+class Axis(NamedTuple):
+    """Where each trial lies. With `choices`, that is at an index."""
+
+    places: Sequence[float | None]
+    is_whole: bool = True
+    log: bool = False
+    choices: Sequence[Any] = ()
+
+
+def shown(value: Any) -> str:
+    """Return a setting as short text."""
+    return f"{float(f'{value:.4g}'):,g}" if isinstance(value, float) else _name(value)
+
+
+def plot(
+    table: Sequence[Mapping[str, Any]], settings: Mapping[str, Axis], measure: str
+) -> "Figure":
+    """The winner's row comes first. A few very poor trials do not flatten the others."""
+    means = np.array([row["mean"] for row in table], float)
+    known = means[np.isfinite(means)] if np.isfinite(means).any() else np.zeros(1)
+    depth = _DEPTH * (known.max() - np.quantile(known, 0.25)) or np.inf
+    floor = np.fmin(max(known.min(), known.max() - depth), means[0])
+    kinds = np.array(["winner", *(_kind(row, floor) for row in table[1:])])
+    panels = [("trial", Axis([row["trial"] for row in table])), *settings.items()][:_MOST_PANELS]
+    lines, columns = -(-len(panels) // _COLUMNS), min(len(panels), _COLUMNS)
+    figure = _new_figure(max(1 + 3.3 * columns, 6), 0.5 + 3 * lines, "constrained")
+    for index, (name, axis) in enumerate(panels):
+        axes = figure.add_subplot(lines, columns, index + 1)
+        for kind, style in _STYLES.items():
+            if (own := kinds == kind).any():
+                points = np.array(axis.places, float)[own], np.fmax(means[own], floor)
+                axes.plot(*points, linestyle="none", label=kind, **style)
+        _scale(axes, axis)
+        axes.set_xlabel(name, **_AS_TEXT)
+        axes.set_ylabel(measure.replace("_", " ") * (index % columns == 0), **_AS_TEXT)
+        axes.ticklabel_format(axis="y", useOffset=False, style="plain")
+        axes.grid(alpha=0.3)
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper center", ncols=len(_STYLES), frameon=False)
+    return _shown_in_notebooks(figure)
+
+
+def _name(value: Any) -> str:
+    return str(getattr(value, "__name__", value))
+
+
+def _kind(row: Mapping[str, Any], floor: float) -> str:
+    if row["mean"] is None or not row["mean"] >= floor:
+        return "lower still, or no score"
+    return (
+        "misses a limit" if row.get("unmet") else "stopped early" if row.get("stopped") else "trial"
+    )
+
+
+def _scale(axes: "Axes", axis: Axis) -> None:
+    if axis.choices:
+        places = range(0, len(axis.choices), -(-len(axis.choices) // _MOST_TICKS))
+        labels = [shown(axis.choices[place])[:_LONGEST_TICK] for place in places]
+        is_crowded = len(labels) * max(map(len, labels)) > 30
+        slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
+        axes.set_xticks(places, labels, **slant, **_AS_TEXT)
+        axes.set_xlim(-0.5, len(axis.choices) - 0.5)
+    elif axis.log:
+        axes.set_xscale("log")
+        low, high = axes.get_xlim()
+        if high < 30 * low:  # Matplotlib would label the minor ticks, over each other.
+            ticks = [float(f"{x:.2g}") for x in np.geomspace(low, high, 6)[1:-1]]
+            axes.set_xticks(ticks, [*map(shown, ticks)])
+            axes.minorticks_off()
+    else:
+        axes.locator_params(axis="x", integer=axis.is_whole, nbins=6)
