@@ -1,6 +1,5 @@
 """From a config and a spec to an agent, or to one for each kind of member."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 
@@ -39,13 +38,7 @@ def agent_by_kind(config: Config, spec: Spec, build: Callable[[Config, Spec], Ag
         return build(config, spec)
     agents = {}
     for name, places in roster.kinds.items():
-        kind = dataclasses.replace(
-            spec,
-            observation_space=roster.observation_spaces[places[0]],
-            action_space=roster.action_spaces[places[0]],
-            members=len(places),
-            roster=None,
-        )
+        kind = spec.of_members(places)
         agents[name] = build(_without_others_parts(config, kind, roster), kind)
     return KindsAgent(roster, agents)
 
@@ -81,9 +74,8 @@ def _agent(parts: Parts, conventions: Conventions, config: Config, spec: Spec) -
         constrained=bool(config.constraints),
         conventions=conventions,
     )
-    return Agent(
-        spec.observation_space, spec.action_space, architecture, parts.network, parts.model
-    )
+    modules = parts.network, parts.model
+    return Agent(spec.observation_space, spec.action_space, architecture, *modules, spec.names)
 
 
 def _without_others_parts(config: Config, kind: Spec, roster: Roster) -> Config:

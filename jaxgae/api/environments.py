@@ -1,6 +1,7 @@
 """From the `[env]` section, or from a user's object, to a driver."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -22,8 +23,10 @@ from jaxgae.adapters.suites import envpool
 from jaxgae.adapters.suites import registry as suites
 from jaxgae.adapters.suites.registry import adapted
 from jaxgae.config.schema import EnvSection
+from jaxgae.core import names
 from jaxgae.core.errors import ConfigError, nearest, require
 from jaxgae.core.padding import Limits
+from jaxgae.core.spec import Spec
 from jaxgae.core.types import EnvSource
 from jaxgae.envs import ChosenHold, RandomHold
 from jaxgae.envs.driver import ALONE, Driver, Sharing
@@ -111,6 +114,26 @@ def make_driver(
 
     Unless the section says how many, there are `most_envs`, or fewer of a simulator.
     """
+    with contextlib.ExitStack() as on_failure:
+        driver = _batched(section, env, sharing, most_envs)
+        on_failure.callback(driver.close)
+        driver.spec = _with_names(driver.spec, section)
+        on_failure.pop_all()
+    return driver
+
+
+def _with_names(spec: Spec, section: EnvSection) -> Spec:
+    actions, hold = section.action_names, section.hold
+    if hold and hold.chosen_by == "agent" and isinstance(actions, list | tuple):
+        actions = {**spec.names.action, "action": actions}
+    given = names.Names(
+        names.checked(spec.observation_space, section.observation_names, "observation"),
+        names.checked(spec.action_space, actions, "action"),
+    )
+    return dataclasses.replace(spec, names=given.otherwise(spec.names))
+
+
+def _batched(section: EnvSection, env: EnvSource, sharing: Sharing, most_envs: int) -> Driver:
     if env is None or isinstance(env, str):
         env = find_factory(env or section.id)
     make = None

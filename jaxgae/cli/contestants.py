@@ -19,7 +19,7 @@ from jaxgae.storage.checkpoints import Step, chosen
 from jaxgae.storage.folder import RunFolder
 
 # These say how a policy is scored, or how fast, and not on what.
-_OF_NO_ACCOUNT = {"num_envs", "workers", "report"}
+_OF_NO_ACCOUNT = {"num_envs", "workers", "report", "observation_names", "action_names"}
 
 
 def evaluation_overrides(overrides: Sequence[str], episodes: int | None) -> list[str]:

@@ -57,6 +57,9 @@ class EnvSection(Section):
     )
     reset_pool: Annotated[Whole, Field(ge=0)] | None = None
     workers: Annotated[Whole, Field(ge=0)] = 0
+    # These two are checked against the spaces, where an error can say more.
+    observation_names: Any = None
+    action_names: Any = None
     report: Annotated[dict[str, MeasureKind], WithoutNone] = Field(default={})
 
     @field_validator("hold", mode="before")

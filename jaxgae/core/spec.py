@@ -6,8 +6,9 @@ from typing import get_args
 from gymnasium import Space
 
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.names import UNNAMED, Columns, Names
 from jaxgae.core.roster import Roster
-from jaxgae.core.types import MeasureKind
+from jaxgae.core.types import MeasureKind, Places
 from jaxgae.estimators.decay import RewardAt
 
 
@@ -27,6 +28,7 @@ class Spec:
         reward_at: When in a step its reward is paid.
         critic_only: The keys of the observation that the environment keeps from the actor.
         roster: A team's members by name.
+        names: What the config, or else the environment, calls observations and actions.
     """
 
     observation_space: Space
@@ -41,6 +43,7 @@ class Spec:
     reward_at: RewardAt = "start"
     critic_only: tuple[str, ...] = ()
     roster: Roster | None = None
+    names: Names = UNNAMED
 
     def __post_init__(self) -> None:
         if self.reward_at not in (known := get_args(RewardAt)):
@@ -49,3 +52,24 @@ class Spec:
     @property
     def member_shape(self) -> tuple[int, ...]:
         return () if self.members is None else (self.members,)
+
+    @property
+    def observation_columns(self) -> Columns:
+        return Columns(self.observation_space, self.names.observation, "observation")
+
+    @property
+    def action_columns(self) -> Columns:
+        return Columns(self.action_space, self.names.action, "action")
+
+    def of_members(self, places: Places) -> "Spec":
+        """Return the spec of a team of just these members, whose spaces are equal."""
+        roster = self.roster
+        assert roster
+        return dataclasses.replace(
+            self,
+            observation_space=roster.observation_spaces[places[0]],
+            action_space=roster.action_spaces[places[0]],
+            members=len(places),
+            roster=None,
+            names=self.names if roster.alike else self.names.under(roster.entry_of[places[0]]),
+        )

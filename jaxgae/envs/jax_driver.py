@@ -27,7 +27,7 @@ from jaxgae.core.types import Action, EnvParameters, EnvState, Key, Noise, Numbe
 from jaxgae.envs.driver import Driver
 from jaxgae.envs.members import roster_of
 from jaxgae.envs.parameters import is_count, numeric_parameters, traceable, with_parameters
-from jaxgae.envs.protocol import Env, declared, render
+from jaxgae.envs.protocol import Env, declared, names_of, render
 from jaxgae.envs.validation import conformed, is_bytes
 from jaxgae.envs.wrappers import TimeLimit, with_time_limit
 from jaxgae.estimators.decay import RewardAt
@@ -235,6 +235,7 @@ def _read_spec(env: Env, reward_at: RewardAt | None, critic_only: tuple[str, ...
         max_episode_steps=env.steps if isinstance(env, TimeLimit) else None,
         reward_at=reward_at or declared(env).reward_at,
         critic_only=critic_only,
+        names=names_of(env),
     )
 
 

@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium import Space
 
 from jaxgae.core.errors import ConfigError
+from jaxgae.core.names import Names
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvSource, EnvState, Key, MeasureKind, Numbers
 from jaxgae.estimators.decay import RewardAt
@@ -33,6 +34,7 @@ class Env(Protocol):
     - `member_roles`: members share a policy only if they have the same role.
     - `critic_only`: keys of a Dict observation that the actor never sees, unless the config says.
     - `info_kinds`: by key of `info`, the kind of figure that a limit takes it for.
+    - `observation_names`, `action_names`: as in the config, which overrides them.
     - `reset_pool`: each rollout draws this many starts, and restarts its episodes from those.
     - `render(state)`: returns a picture [height, width, 3] of bytes. It is never compiled.
 
@@ -87,6 +89,12 @@ class Declared(NamedTuple):
 
 def declared(env: Env) -> Declared:
     return Declared._make(getattr(env, *entry) for entry in Declared._field_defaults.items())
+
+
+def names_of(env: Env) -> Names:
+    """A wrapper or a subclass may have changed a space, and then the names of that are dropped."""
+    given = (getattr(env, f"{whole}_names", None) for whole in ("observation", "action"))
+    return Names.fitting(env.observation_space, env.action_space, *given)
 
 
 def render(env: Env, state: EnvState) -> Numbers:

@@ -12,11 +12,12 @@ from gymnasium import Space, spaces
 from jaxgae.core import masks
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.info_keys import DEFAULT_DURATION_KEY, HELD, sounds_like_time
+from jaxgae.core.names import ByPart
 from jaxgae.core.records import Record
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Action, EnvState, Key, MeasureKind, Numbers
 from jaxgae.envs.parameters import Parameterised, is_count, static
-from jaxgae.envs.protocol import Env, Wrapper, declared, render
+from jaxgae.envs.protocol import Env, Wrapper, declared, names_of, render
 from jaxgae.envs.validation import info_arrays, with_checked_payments
 from jaxgae.envs.variates import categorical
 
@@ -121,6 +122,11 @@ class _Hold(Parameterised):
         return self.env.observation_space
 
     @property
+    def observation_names(self) -> ByPart:
+        """Those of `env`."""
+        return names_of(self.env).observation
+
+    @property
     def critic_only(self) -> tuple[str, ...]:
         """Those of `env`."""
         return declared(self.env).critic_only
@@ -207,6 +213,13 @@ class ChosenHold(_Hold):
         """An "action" of `env`, and a "hold" that indexes `ticks`."""
         return spaces.Dict(action=self.env.action_space, hold=spaces.Discrete(len(self.ticks)))
 
+    @property
+    def action_names(self) -> ByPart:
+        """Those of `env`, and the lengths."""
+        inner = names_of(self.env).action.items()
+        named = {f"action.{path}" if path else "action": names for path, names in inner}
+        return named | {"hold": tuple(f"for_{count}" for count in self.ticks)}
+
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         """Start an episode of `env`."""
         return _with_any_hold_allowed(*self._reset(key))
@@ -241,6 +254,11 @@ class RandomHold(_Hold):
     def action_space(self) -> Space:
         """That of `env`."""
         return self.env.action_space
+
+    @property
+    def action_names(self) -> ByPart:
+        """Those of `env`."""
+        return names_of(self.env).action
 
     def reset(self, key: Key) -> tuple[EnvState, TimeStep]:
         """Start an episode of `env`."""

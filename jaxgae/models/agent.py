@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from gymnasium import Space
 
 from jaxgae.core import backend, spaces
+from jaxgae.core.names import UNNAMED, Names
 from jaxgae.core.records import Record, select
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
@@ -113,9 +114,13 @@ class Weights(Record):
 
 
 class Agent:
-    """Holds only what is static. `network` replaces the built-in torso, and `model` all of it."""
+    """Holds only what is static. `network` replaces the built-in torso, and `model` all of it.
+
+    `names` are only kept, for what is stored and exported.
+    """
 
     tables: tuple[Table, ...] = ()
+    names = UNNAMED
 
     def __init__(
         self,
@@ -124,7 +129,9 @@ class Agent:
         architecture: Architecture,
         network: Module = None,
         model: Module = None,
+        names: Names = UNNAMED,
     ) -> None:
+        self.names = names
         self.observation_space, self.architecture = observation_space, architecture
         self.actor_space = actor_space(observation_space, architecture)
         self.has_own_network, self.has_own_model = network is not None, model is not None
@@ -195,7 +202,8 @@ class Agent:
         if counts not in self._resized:
             current = self.observation_space, self.actions.space, self.architecture
             resized = resized_spaces(*current, counts)
-            self._resized[counts] = Agent(*resized, self.architecture, *self._modules)
+            names = self.names.fitted_to(*resized)
+            self._resized[counts] = Agent(*resized, self.architecture, *self._modules, names)
         return self._resized[counts]
 
     def fitted_to(self, observation_space: Space) -> "Agent":

@@ -19,6 +19,7 @@ import numpy as np
 from jaxgae.core import files, spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.keys import key_shape
+from jaxgae.core.names import Names
 from jaxgae.core.records import as_keys, is_key, misfit
 from jaxgae.core.types import PyTree, Tree
 from jaxgae.models.agent import Agent, Weights
@@ -88,6 +89,7 @@ def describe(agent: Agent) -> Description:
         "architecture": dataclasses.asdict(agent.architecture),
         "own_network": agent.has_own_network,
         "own_model": agent.has_own_model,
+        **{f"{whole}_names": named for whole, named in vars(agent.names).items() if named},
         **(_describe_kinds(agent) if isinstance(agent, KindsAgent) else {}),
     }
 
@@ -127,13 +129,10 @@ def agent_of(description: Description, network: Module, model: Module) -> Agent:
     if kinds := stored_kinds(description):
         agents = [agent_of(kind, network, model) for kind in description["kinds"]]
         return KindsAgent.of(description["names"], kinds, agents)
-    return Agent(
-        spaces.from_json(description["observation_space"]),
-        spaces.from_json(description["action_space"]),
-        architecture_of(description),
-        network,
-        model,
-    )
+    seen, taken = (spaces.from_json(description[f"{x}_space"]) for x in ("observation", "action"))
+    given = description.get("observation_names"), description.get("action_names")
+    names = Names.fitting(seen, taken, *given)
+    return Agent(seen, taken, architecture_of(description), network, model, names)
 
 
 def joined(parts: Sequence[str]) -> str:

@@ -46,6 +46,8 @@ class JobSelection(Parameterised):
     work_times: Numbers = (1.0, 10.0, 40.0)
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("offer",)
+    action_names: ClassVar = ("reject", "accept")
 
     def __post_init__(self) -> None:
         self._check_numbers("positive", "offer_rate")
@@ -130,6 +132,7 @@ class Admission(Parameterised):
     pay: Numbers = (1.0, 2.0)
 
     reward_at: ClassVar[str] = "start"
+    action_names: ClassVar = ("reject", "admit")
 
     def __post_init__(self) -> None:
         self._check_count("servers")
@@ -141,6 +144,11 @@ class Admission(Parameterised):
     def observation_space(self) -> spaces.MultiDiscrete:
         """The number of jobs of each class in service, then the class of the arrival."""
         return spaces.MultiDiscrete([self.servers] * self._classes + [self._classes])
+
+    @property
+    def observation_names(self) -> list[str]:
+        """Classes are counted from 0, as the arrival's is."""
+        return [*(f"serving_class_{job}" for job in range(self._classes)), "arriving_class"]
 
     @property
     def action_space(self) -> spaces.Discrete:

@@ -50,6 +50,8 @@ class CartPole(Parameterised):
     max_episode_steps: int | None = static(default=500)
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("position", "velocity", "angle", "angular_velocity")
+    action_names: ClassVar = ("left", "right")
 
     def __post_init__(self) -> None:
         self._check_numbers("finite", "gravity")
@@ -119,6 +121,8 @@ class Pendulum(Parameterised):
     max_episode_steps: int | None = static(default=200)
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("cos_angle", "sin_angle", "angular_velocity")
+    action_names: ClassVar = ("torque",)
 
     def __post_init__(self) -> None:
         self._check_numbers("finite", "gravity")
@@ -185,6 +189,8 @@ class Acrobot(Parameterised):
     max_episode_steps: int | None = static(default=500)
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("cos_1", "sin_1", "cos_2", "sin_2", "velocity_1", "velocity_2")
+    action_names: ClassVar = ("back", "rest", "forward")
 
     def __post_init__(self) -> None:
         self._check_numbers("finite", "gravity")
@@ -272,6 +278,8 @@ class FrozenLake(Parameterised):
     max_episode_steps: int | None = static(default=100)
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("cell",)
+    action_names: ClassVar = ("left", "down", "right", "up")
 
     def __post_init__(self) -> None:
         if self.desc is not None:

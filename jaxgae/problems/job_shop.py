@@ -217,6 +217,7 @@ class JobShop(Parameterised):
 
     columns: ClassVar[tuple[str, ...]] = COLUMNS
     info_kinds: ClassVar[dict[str, str]] = {"makespan": "last"}
+    observation_names: ClassVar = COLUMNS
 
     def __post_init__(self) -> None:
         self._check_count("num_jobs", optional=True)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 from gymnasium import spaces
 
+from jaxgae.core.records import is_traced
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Key, Numbers
 from jaxgae.envs.parameters import Parameterised
@@ -48,6 +49,8 @@ class Maintenance(Parameterised):
     repair_times: Numbers = (1, 1, 1, 2)
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("condition",)
+    action_names: ClassVar = ("run", "repair")
 
     def __post_init__(self) -> None:
         self._check_numbers("probabilities that sum to 1", "wear", shape=(None, None))
@@ -143,6 +146,11 @@ class Replacement(Parameterised):
     def action_space(self) -> spaces.Discrete:
         """An index into `ages`."""
         return spaces.Discrete(self.ages.shape[-1])
+
+    @property
+    def action_names(self) -> list[str] | None:
+        """The planned ages, unless they are traced."""
+        return None if is_traced(self.ages) else [f"at_age_{age:g}" for age in self.ages.tolist()]
 
     def reset(self, key: Key) -> tuple[jax.Array, TimeStep]:
         """Start with a new part."""

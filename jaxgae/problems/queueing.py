@@ -154,6 +154,16 @@ class QueueingNetwork(Parameterised):
         return spaces.MultiDiscrete(self._layout.sizes)
 
     @property
+    def observation_names(self) -> list[str]:
+        """From `queue_1` up, as in its info."""
+        return [*numbered("queue", self.stations)]
+
+    @property
+    def action_names(self) -> list[str]:
+        """From `station_1` up."""
+        return [*numbered("station", self._layout.sizes)]
+
+    @property
     def info_kinds(self) -> dict[str, str]:
         """The numbers of jobs in its info are levels."""
         return dict.fromkeys(["jobs", *numbered("queue", self.stations)], "time_mean")
@@ -310,6 +320,8 @@ class CrissCross(Parameterised):
     max_tabulated_jobs: int | None = static(default=None)
 
     reward_at: ClassVar[str] = "spread"
+    observation_names: ClassVar = ("queue_1", "queue_2", "queue_3")
+    action_names: ClassVar = ("serve_1", "serve_3")
 
     def __post_init__(self) -> None:
         if self.regime not in _REGIMES:

@@ -1,5 +1,7 @@
 """Problems for a team, whose members are paid together."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from gymnasium import spaces
@@ -46,6 +48,9 @@ class JobCrew(Parameterised):
 
     num_members: int = static(default=4)
     server: JobSelection = JobSelection()
+
+    observation_names: ClassVar = JobSelection.observation_names
+    action_names: ClassVar = JobSelection.action_names
 
     def __post_init__(self) -> None:
         self._check_count("num_members")
@@ -123,6 +128,9 @@ class Sacrifice(Parameterised):
 
     num_members: int = static(default=3)
     delay: int = static(default=5)
+
+    observation_names: ClassVar = ("place", "step", "jammed")
+    action_names: ClassVar = ("wait", "act")
 
     def __post_init__(self) -> None:
         self._check_count("num_members")

@@ -43,6 +43,7 @@ class TwoState(Parameterised):
     durations: Numbers = (((1, 5), (120, 60)), ((50, 75), (7, 2)))
 
     reward_at: ClassVar[str] = "start"
+    observation_names: ClassVar = ("state",)
 
     def __post_init__(self) -> None:
         self._check_numbers("probabilities that sum to 1", "transitions", shape=(2, 2, 2))

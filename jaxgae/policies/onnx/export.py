@@ -1,6 +1,7 @@
 """A policy's inputs and outputs in an ONNX file, by name. docs/policies.md lists them."""
 
 import collections
+import json
 from collections.abc import Callable, Mapping
 
 import jax
@@ -45,7 +46,17 @@ def as_onnx(act: Act, agent: Agent, explores: bool, masked: bool | None) -> byte
         action, memory = found
         return collections.OrderedDict(_named("action", actions.space, action), next_memory=memory)
 
-    return serialized(function, observed_parts | others, draws)
+    return serialized(function, observed_parts | others, draws, _metadata(agent))
+
+
+def _metadata(agent: Agent) -> dict[str, str]:
+    """Give the names in JSON: one list, or a list for each input or output that has names."""
+    found, used = {}, {"observation": agent.actor_space, "action": agent.actions.space}
+    for whole, named in vars(agent.names).items():
+        paths = (path for path, _ in spaces.named_leaves(used[whole]) if path in named)
+        if names := named.get("") or {f"{whole}.{path}": named[path] for path in paths}:
+            found[f"{whole}_names"] = json.dumps(names, ensure_ascii=False)
+    return found
 
 
 def _named(whole: str, space: Space, tree: PyTree) -> Named:
@@ -75,7 +86,10 @@ def _normal(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def serialized(
-    function: Callable[[Named, Numbers], Named], inputs: Mapping[str, Like], draws: int = 0
+    function: Callable[[Named, Numbers], Named],
+    inputs: Mapping[str, Like],
+    draws: int = 0,
+    metadata: dict[str, str] | None = None,
 ) -> bytes:
     """`function` takes one row of the inputs, and `draws` fresh uniform numbers in [0, 1]."""
     onnx = require("onnx", "onnx")
@@ -104,14 +118,16 @@ def serialized(
         return helper.make_node(node.operator, node.inputs, names, **attributes)
 
     arrays = [onnx.numpy_helper.from_array(x, n) for n, x in graph.constants.items() if n in used]
-    return helper.make_model(
+    model = helper.make_model(
         helper.make_graph(
             [made(*node) for node in nodes], "policy", declared(inputs), declared(outputs), arrays
         ),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="jaxgae",
-    ).SerializeToString()
+    )
+    helper.set_model_props(model, metadata or {})
+    return model.SerializeToString()
 
 
 def _needed(
