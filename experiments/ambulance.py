@@ -164,9 +164,23 @@ def make_env(demand: float = 1.0, days: float = 3) -> gymnasium.Env:
     return jaxgae.envs.from_simpy(model, observations, actions, until=days * DAY)
 
 
-def rule(observation: np.ndarray, action_mask: np.ndarray) -> int:
-    """Send the nearest vehicle. A free crew goes to the most important of the emptiest stations."""
-    is_dispatch, (etas, at) = observation[0], np.split(observation[4:], 2)
+def rule(
+    observation: np.ndarray,
+    action_mask: np.ndarray,
+    importance: float = 0.0,
+    distance: float = 0.0,
+    cover: float = 0.0,
+) -> int:
+    """Send the nearest vehicle. A free crew goes to the most important of the emptiest stations.
+
+    A station counts as fuller by `importance` vehicles for each place down the order, and to a crew
+    by `distance` vehicles for each hour away. A routine call waits `cover` seconds longer for each
+    vehicle by which a station is fuller.
+    """
+    is_dispatch, urgent = observation[:2]
+    etas, at = observation[4:].reshape(2, -1)
+    fullness = at + importance * np.arange(NUM_STATIONS)
     if is_dispatch:
-        return int(np.where(action_mask[:NUM_STATIONS], etas, np.inf).argmin())
-    return NUM_STATIONS + int(at.argmin())
+        costs = etas if urgent else etas - cover * fullness
+        return int(np.where(action_mask[:NUM_STATIONS], costs, np.inf).argmin())
+    return NUM_STATIONS + int((fullness + distance * etas / HOUR).argmin())

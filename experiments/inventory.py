@@ -1,11 +1,10 @@
-"""A SimPy inventory model, and a search for its best reorder rule.
+"""A SimPy inventory model, and its reorder rule.
 
 Customers arrive at random, six times as fast in the busy season. Each buys one item if there is
 stock, and is lost if not. The manager decides after every customer, delivery and change of season.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,6 @@ ORDERS = (0, 8, 14, 20, 26)
 DEMAND_A_DAY = (1.0, 6.0)  # in the quiet season and the busy one
 SEASON_DAYS, DELIVERY_DAYS, EPISODE_DAYS = 20.0, (1.0, 2.0), 365.0
 MARGIN, ORDER_COST, HOLDING_COST_A_DAY = 2.0, 6.0, 0.15
-CONFIG = "experiments/configs/inventory.toml"
 
 
 class Shop:
@@ -91,24 +89,5 @@ def reorder_rule(level: int, action: int) -> Callable[[np.ndarray, np.ndarray], 
     return lambda observation, mask: action if observation[0] <= level and mask[action] else 0
 
 
-def reorder_rules() -> dict[str, Callable[[np.ndarray, np.ndarray], int]]:
-    grid = itertools.product(range(2, 15, 2), range(1, len(ORDERS)))
-    return {
-        f"order {ORDERS[action]} at a stock of {level} or less": reorder_rule(level, action)
-        for level, action in grid
-    }
-
-
-# The winner of `best_rule`.
+# The winner of experiments/rules.py.
 BEST_RULE = reorder_rule(8, ORDERS.index(20))
-
-
-def best_rule(years: int = 30) -> str:
-    """Search on other years than the policies are compared on."""
-    config = jaxgae.Config.load(CONFIG, f"eval.episodes={years}")
-    table = jaxgae.compare(reorder_rules(), config, seed=100).table
-    return max(table, key=lambda row: row["mean"])["name"]
-
-
-if __name__ == "__main__":
-    print(best_rule())

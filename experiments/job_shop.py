@@ -27,9 +27,9 @@ ALLOWANCE = 4.0, 12.0  # a job is due after this many times its own work
 SET_UP = (0, 1, 3), (2, 0, 1), (3, 2, 0)  # hours, from one family to another
 SET_UP_COST, COST_AN_OVERDUE_HOUR = 5.0, 1.0
 LONGEST_WAIT = 2.0  # hours, after which a waiting machine chooses again
-# ATCS: the lead time of an hour of later work, and the scales of slack and of set-up time.
+# The shop orders jobs and families by ATCS, with this lead time for an hour of later work, and
+# these scales of slack and of set-up time.
 LEAD, SLACK_SCALE, SET_UP_SCALE = 2.0, 8.0, 0.5
-SPARE_SLACK, FULL_BATCH = 8.0, 3  # a patient machine waits with more slack and fewer jobs
 
 Rule = Callable[[np.ndarray, np.ndarray], int]
 
@@ -62,13 +62,15 @@ class Job:
     overdue: bool = False
 
 
-def urgency(processing: float, slack: float) -> float:
+def urgency(processing: float, slack: float, slack_scale: float = SLACK_SCALE) -> float:
     """The apparent tardiness cost of a job, as its logarithm."""
-    return -math.log(processing) - max(slack, 0) / SLACK_SCALE
+    return -math.log(processing) - max(slack, 0) / slack_scale
 
 
-def atcs(batch: Batch) -> float:
-    return urgency(batch.processing, batch.slack) - batch.set_up / SET_UP_SCALE
+def atcs(
+    batch: Batch, slack_scale: float = SLACK_SCALE, set_up_scale: float = SET_UP_SCALE
+) -> float:
+    return urgency(batch.processing, batch.slack, slack_scale) - batch.set_up / set_up_scale
 
 
 class Shop:
@@ -222,17 +224,33 @@ def highest(priority: Callable[[Batch], Any]) -> Rule:
     return rule
 
 
-def patient_atcs(observation: np.ndarray, action_mask: np.ndarray) -> int:
+def plain_atcs(
+    observation: np.ndarray,
+    action_mask: np.ndarray,
+    slack_scale: float = SLACK_SCALE,
+    set_up_scale: float = SET_UP_SCALE,
+) -> int:
+    return highest(lambda batch: atcs(batch, slack_scale, set_up_scale))(observation, action_mask)
+
+
+def patient_atcs(
+    observation: np.ndarray,
+    action_mask: np.ndarray,
+    spare_slack: float = 8.0,
+    full_batch: int = 3,
+    slack_scale: float = SLACK_SCALE,
+    set_up_scale: float = SET_UP_SCALE,
+) -> int:
     """ATCS, but it puts off a set-up while the other batches are small and have time to spare."""
     others = [batch for batch in batches_in(observation)[1:] if batch.jobs]
-    if all(batch.slack > SPARE_SLACK and batch.jobs < FULL_BATCH for batch in others):
+    if all(batch.slack > spare_slack and batch.jobs < full_batch for batch in others):
         return 0
-    return RULES["atcs"](observation, action_mask)
+    return plain_atcs(observation, action_mask, slack_scale, set_up_scale)
 
 
 RULES: dict[str, Rule] = {
     "patient atcs": patient_atcs,
-    "atcs": highest(atcs),
+    "atcs": plain_atcs,
     "largest batch": highest(lambda batch: (not batch.set_up, batch.jobs, -batch.set_up)),
     "spt": highest(lambda batch: -batch.set_up - batch.processing),
     "edd": highest(lambda batch: -batch.due),

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         resume,
         sweep,
         train,
+        tune_rule,
     )
     from jaxgae.config import Config
     from jaxgae.core.timestep import TimeStep
@@ -65,6 +66,7 @@ __all__ = [
     "sweep",
     "td_errors",
     "train",
+    "tune_rule",
     "vtrace",
 ]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import rlax
 
-from experiments import discounts_only_agent, job_shop, job_shop_rules, stand_alone_agent
+from experiments import discounts_only_agent, stand_alone_agent
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "experiments/notebooks"
@@ -101,11 +101,3 @@ def test_a_notebook_is_stored_with_clean_outputs(path):
     texts = [out.get("text") or out.data.get("text/plain", "") for out in outputs]
     assert not any(re.search(r"(?<!\w)/\w+/", text) for text in texts), "an absolute path"
     assert path.stat().st_size < 300_000
-
-
-def test_tuning_keeps_the_cheaper_constant_and_leaves_the_model_alone(monkeypatch):
-    # With so large a scale ATCS ignores set-ups, and pays for many more.
-    monkeypatch.setattr(job_shop_rules, "GRID", {"SET_UP_SCALE": (1e6, 0.4)})
-    before = job_shop.SET_UP_SCALE
-    assert job_shop_rules.tune("atcs", episodes=2) == {"SET_UP_SCALE": 0.4}
-    assert before == job_shop.SET_UP_SCALE

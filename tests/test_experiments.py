@@ -113,7 +113,8 @@ def optimised():
 @pytest.mark.usefixtures("optimised")
 def test_the_search_finds_a_priority_well_below_the_c_mu_rule():
     line = QueueingNetwork(preset="reentrant_2", mean_durations=True)
-    found = best_priority(line, rounds=[(8, 20_000, 4), (16, 50_000, 1)])
+    brief = {"eval": {"episodes": 32, "warmup_steps": 1000, "max_steps": 2000}}
+    found = best_priority(line, brief, trials=36)
     ours, fastest_first = (
         np.mean(costs(line, rule, 32, 20_000, 50_000))
         for rule in (line.priority(found), line.rules()["c_mu"])

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxgae
 from jaxgae.envs import QueueingNetwork
 
-# Runs for each candidate, their counted steps, and how many candidates go on to the next round.
-ROUNDS = (8, 100_000, 12), (32, 100_000, 3), (64, 200_000, 1)
-SEARCH_WARMUP = 25_000
+SEARCH = {"eval": {"episodes": 32, "warmup_steps": 25_000, "max_steps": 25_000}}
 
 
 def mean_cost(
@@ -37,8 +36,14 @@ def costs(env: QueueingNetwork, rule: Callable, runs: int, warmup: int, steps: i
     return np.asarray(jax.jit(jax.vmap(lambda key: mean_cost(env, rule, key, warmup, steps)))(keys))
 
 
-def best_priority(env: QueueingNetwork, rounds: tuple = ROUNDS) -> list[int]:
-    """Search a re-entrant line by successive halving, on other random numbers than `costs` uses.
+@jax.jit
+def by_rank(queues: jax.Array, action_mask: jax.Array, ranks: jax.Array) -> jax.Array:
+    """Each station of a re-entrant line serves its waiting class with the lowest of `ranks`."""
+    return jnp.where(queues.reshape(-1, 3) > 0, ranks, 3).argmin(1)
+
+
+def best_priority(env: QueueingNetwork, config: dict = SEARCH, trials: int = 100) -> list[int]:
+    """Search a re-entrant line's priorities, on other random numbers than `costs` uses.
 
     The candidates have one order at all odd stations and one at all even ones, or are the best
     known such pair with another order at one station.
@@ -50,17 +55,6 @@ def best_priority(env: QueueingNetwork, rounds: tuple = ROUNDS) -> list[int]:
         np.where(np.arange(stations)[:, None] == station, order, known)
         for station, order in itertools.product(range(stations), orders)
     ]
-    candidates = np.unique(alternating + changed, axis=0)
-    for index, (runs, steps, kept) in enumerate(rounds):
-
-        def cost(ranks: jax.Array, key: jax.Array, steps: int = steps) -> jax.Array:
-            def rule(queues: jax.Array) -> jax.Array:
-                return jnp.where(queues.reshape(-1, 3) > 0, ranks, 3).argmin(1)
-
-            return mean_cost(env, rule, key, min(SEARCH_WARMUP, steps), steps)
-
-        keys = jax.random.split(jax.random.key(100 + index), runs)
-        every = jax.jit(jax.vmap(jax.vmap(cost, (None, 0)), (0, None)))
-        found = np.asarray(every(candidates.argsort(-1), keys)).mean(1)
-        candidates = candidates[found.argsort()[:kept]]
-    return (candidates[0] + 3 * np.arange(stations)[:, None]).ravel().tolist()
+    candidates = np.unique(alternating + changed, axis=0).argsort(-1)
+    best = jaxgae.tune_rule(by_rank, {"ranks": candidates}, config, env=env, trials=trials)
+    return (best.settings["ranks"].argsort(-1) + 3 * np.arange(stations)[:, None]).ravel().tolist()

@@ -3,6 +3,7 @@
 from jaxgae.api.evaluation import compare, evaluate
 from jaxgae.api.launch import recover
 from jaxgae.api.policies import load_policy, plot
+from jaxgae.api.rule_tuning import tune_rule
 from jaxgae.api.sweeps import sweep
 from jaxgae.api.training import make_algorithm, resume, train
 
@@ -16,4 +17,5 @@ __all__ = [
     "resume",
     "sweep",
     "train",
+    "tune_rule",
 ]

@@ -12,7 +12,7 @@ import jax
 import typer
 
 import jaxgae
-from jaxgae.cli import process
+from jaxgae.cli import process, rule_tuning
 from jaxgae.cli.process import plain_messages
 from jaxgae.reports import tables
 
@@ -230,6 +230,9 @@ def sweep(
         typer.echo(f"sweep folder: {out}")
     if all(row["failed_seeds"] for row in ranked.table):
         raise typer.Exit(1)
+
+
+app.command()(rule_tuning.tune_rule)
 
 
 @app.command()

@@ -1,16 +1,22 @@
 """The rollout of a rule in a JAX environment: Python chooses, and one call does the rest."""
 
+import functools
+from collections.abc import Callable
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxgae.core import spaces
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.programs import Program
 from jaxgae.core.records import Record, static
 from jaxgae.core.transfers import Packing, Shapes, on_device, shapes_in
-from jaxgae.core.types import Action, EnvParameters, Key, PyTree
+from jaxgae.core.types import Action, EnvParameters, Key, Noise, PyTree
 from jaxgae.envs.driver import Driver
 from jaxgae.learners.collector import Actor, Collector, Position, RuleActor
 from jaxgae.learners.transition import Rollout
+from jaxgae.models.agent import Choice, Context
 
 
 def collector_for(driver: Driver, actor: Actor, steps: int) -> Collector:
@@ -57,6 +63,34 @@ class RuleCollector(Collector):
             index, position, row = step(fixed, index, position, action)
             rows.append(row)
         return position, self._standing_alone(_stacked(rows), jax.device_get(position.context))
+
+
+class JittedRuleActor:
+    """A jitted rule inside the compiled rollout, where it is given its parameters as data.
+
+    Nothing checks its actions there, so a result that counts must come from a `RuleActor`.
+    """
+
+    compiled = True
+
+    def __init__(self, actor: RuleActor, function: Callable) -> None:
+        self.agent, self._as_choice, self._function = actor.agent, actor.as_choice, function
+        self.identity = object()
+
+    def __call__(self, parameters: PyTree, context: Context, noise: Noise) -> Choice:
+        actions, batch, mask = self.agent.actions, context.first.shape, context.action_mask
+        if mask is None and actions.num_choices:
+            mask = jnp.ones((*batch, actions.num_choices), bool)
+        rule: Callable = functools.partial(self._function, **parameters)
+        for _ in batch:
+            rule = jax.vmap(rule)
+
+        def conformed(leaf: spaces.Leaf, chosen: PyTree) -> jax.Array:
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            return jax.lax.reshape(chosen, batch + leaf.shape).astype(dtype)
+
+        action = spaces.map_leaves(conformed, actions.space, rule(context.observation, mask))
+        return self._as_choice(None, context, action)
 
 
 class _Packed(Record):

@@ -1,17 +1,20 @@
-"""The picture of a search among settings."""
+"""The picture of a search among settings, and the table of a tuned rule."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxgae.reports.plots import _AS_TEXT, _new_figure, _shown_in_notebooks
+from jaxgae.core.numbers import interval, number
+from jaxgae.reports.plots import _AS_TEXT, _new_figure, _shown_in_notebooks, readable
+from jaxgae.reports.tables import aligned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _COLUMNS, _MOST_PANELS, _MOST_TICKS, _LONGEST_TICK = 3, 24, 12, 20
+_MOST_ROWS = 5
 # The axis spans this many times the gap from the best score to the lowest quarter.
 _DEPTH = 3
 _STYLES: dict[str, dict[str, Any]] = {
@@ -34,7 +37,26 @@ class Axis(NamedTuple):
 
 def shown(value: Any) -> str:
     """Return a setting as short text."""
-    return f"{float(f'{value:.4g}'):,g}" if isinstance(value, float) else _name(value)
+    if isinstance(value, float):
+        return number(value).replace(",", "")
+    return str(value.tolist() if hasattr(value, "tolist") else getattr(value, "__name__", value))
+
+
+def listed(settings: Mapping[str, Any]) -> str:
+    return aligned([[", ".join(f"{name}={shown(x)}" for name, x in settings.items())]])
+
+
+def tuned_rule(table: Sequence[Mapping[str, Any]], measure: str, fresh: str) -> str:
+    """`fresh` is the winner's comparison on fresh episodes."""
+    lines = [["trial", *table[0]["settings"], measure.replace("_", " "), "episodes", ""]]
+    for row in table[:_MOST_ROWS]:
+        note = row["unscored"] or ", ".join(f"may break the limit on {x}" for x in row["unmet"])
+        score = interval(row["mean"], row["half_width"]), number(row["episodes"])
+        lines.append([str(row["trial"]), *map(shown, row["settings"].values()), *score, note])
+    return (
+        f"The best of {len(table):,} trials has {listed(table[0]['settings'])}. On fresh episodes:"
+        f"\n{fresh}\n\nThe leaders in the search, where luck flatters them:\n{aligned(lines)}"
+    )
 
 
 def plot(
@@ -58,15 +80,11 @@ def plot(
         _scale(axes, axis)
         axes.set_xlabel(name, **_AS_TEXT)
         axes.set_ylabel(measure.replace("_", " ") * (index % columns == 0), **_AS_TEXT)
-        axes.ticklabel_format(axis="y", useOffset=False, style="plain")
+        readable(axes.yaxis)
         axes.grid(alpha=0.3)
     legend = figure.axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside upper center", ncols=len(_STYLES), frameon=False)
     return _shown_in_notebooks(figure)
-
-
-def _name(value: Any) -> str:
-    return str(getattr(value, "__name__", value))
 
 
 def _kind(row: Mapping[str, Any], floor: float) -> str:
@@ -93,4 +111,5 @@ def _scale(axes: "Axes", axis: Axis) -> None:
             axes.set_xticks(ticks, [*map(shown, ticks)])
             axes.minorticks_off()
     else:
-        axes.locator_params(axis="x", integer=axis.is_whole, nbins=6)
+        readable(axes.xaxis, most_steps=5)
+        axes.locator_params(axis="x", integer=axis.is_whole)

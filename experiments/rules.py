@@ -1,0 +1,86 @@
+"""Tune the rules that the results compare with. Arguments choose among the problems."""
+
+import itertools
+import sys
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+import jaxgae
+from experiments import ambulance, inventory, job_shop
+from experiments.common import print_table
+from experiments.panel.production import Production
+from jaxgae import envs, exact
+
+ATCS = {"slack_scale": (1.0, 100.0, "log"), "set_up_scale": (0.02, 2.0, "log")}
+PATIENCE = {"spare_slack": (0.0, 16.0), "full_batch": (2, 6)}
+SERVICE = {"importance": (0.0, 1.0), "distance": (0.0, 10.0), "cover": (0.0, 300.0)}
+# The model, the rule, its ranges and the number of trials.
+MODELS = {
+    "patient_atcs": (job_shop, job_shop.patient_atcs, PATIENCE | ATCS, 60),
+    "atcs": (job_shop, job_shop.plain_atcs, ATCS, 20),
+    "inventory": (inventory, inventory.reorder_rule, {"level": (2, 14), "action": (1, 4)}, 24),
+    "ambulances": (ambulance, ambulance.rule, SERVICE, 40),
+}
+# Not the seed of any episodes on which a rule meets a policy.
+SEARCH_SEED = 100
+
+
+def replace_at(observation: np.ndarray, action_mask: np.ndarray, age: int) -> int:
+    return age // 100 - 1
+
+
+def maintain_after(observation: np.ndarray, action_mask: np.ndarray, parts: int) -> int:
+    return int(observation[1] >= parts)
+
+
+def maintain_by_stock(
+    observation: np.ndarray, action_mask: np.ndarray, low: int, middle: int, full: int
+) -> int:
+    stock, parts = observation.tolist()
+    return int(parts >= (low, low, middle, full)[int(stock)])
+
+
+EXACT = {
+    "replacement": (envs.Replacement, replace_at, {"age": range(100, 1501, 100)}),
+    "production": (Production, maintain_after, {"parts": range(1, 21)}),
+    "by_stock": (
+        Production,
+        maintain_by_stock,
+        dict.fromkeys(["low", "middle", "full"], range(1, 13)),
+    ),
+}
+
+
+def against_the_solver(
+    name: str, seeds: Sequence[int] = range(5), config: dict | None = None
+) -> None:
+    """The solver scores every setting, and so knows the best."""
+    make, rule, ranges = EXACT[name]
+    env, rows = make(), []
+    tables, observations = env.tables(), env.table_observations()
+
+    def rate(values: Sequence[int]) -> float:
+        actions = np.array([rule(each, None, *values) for each in observations])
+        return exact.evaluate(tables, actions, objective="average").reward_rate
+
+    best = max(itertools.product(*ranges.values()), key=rate)
+    for seed in seeds:
+        started = time.process_time()
+        tuned = jaxgae.tune_rule(rule, ranges, config, env=env, seed=seed)
+        found, seconds = tuple(tuned.settings.values()), time.process_time() - started
+        loss = 100 * abs(rate(found) / rate(best) - 1)
+        rows.append((name, seed, best, found, f"{loss:.2f}", len(tuned.table), round(seconds)))
+    print_table(("problem", "seed", "best", "found", "% lost", "trials", "CPU seconds"), rows)
+
+
+def model(name: str, config: dict | None = None, trials: int | None = None) -> None:
+    module, rule, ranges, usual = MODELS[name]
+    env = module.make_env
+    print(jaxgae.tune_rule(rule, ranges, config, env=env, trials=trials or usual, seed=SEARCH_SEED))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*EXACT, *MODELS]:
+        against_the_solver(name) if name in EXACT else model(name)
