@@ -59,7 +59,8 @@ def pytest_runtest_setup():
 @pytest.fixture(scope="session", autouse=True)
 def untuned_compiler():
     """In this process, only the tests with `tuned` compile as users do."""
-    with backend.forced(dataclasses.replace(backend.CPU, tunes_compiler=False)):
+    # Toy environments are split between the devices too.
+    with backend.forced(dataclasses.replace(backend.CPU, tunes_compiler=False, least_step_flops=0)):
         yield
 
 

@@ -24,6 +24,7 @@ class Profile:
         transposes_convolutions: Their gradients get operands in the order of the forward pass.
         rows_at_once: Seeds are batched up to this many rows of rollout, if memory allows.
         least_rows: Devices share a seed only while each keeps this much of a minibatch.
+        least_step_flops: And only if a step of one environment computes this much.
         threads_seeds: On one device, a thread for each core takes a share of the seeds.
         batches_extras: Seeds are also batched to be evaluated, and initialised on their devices.
         batches_factoring: So are the QR factorisations that make their first weights.
@@ -42,6 +43,7 @@ class Profile:
     transposes_convolutions: bool
     rows_at_once: int
     least_rows: int
+    least_step_flops: int
     threads_seeds: bool
     batches_extras: bool
     batches_factoring: bool
@@ -65,6 +67,8 @@ CPU = Profile(
     rows_at_once=4096,
     # With less, devices lose more by waiting for each other than they gain.
     least_rows=256,
+    # One device has threads for a network's products, so more gain only on the environment.
+    least_step_flops=150,
     # XLA's own threads gain little on small networks.
     threads_seeds=True,
     batches_extras=False,
@@ -87,6 +91,7 @@ ACCELERATOR = Profile(
     transposes_convolutions=False,
     rows_at_once=2**24,
     least_rows=4096,
+    least_step_flops=0,
     threads_seeds=False,
     batches_extras=True,
     batches_factoring=True,

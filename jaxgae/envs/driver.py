@@ -141,6 +141,10 @@ class Driver(abc.ABC):
         """Return this driver with up to that many environments, if more cost nothing to make."""
         return self
 
+    def flops(self) -> float:
+        """Return XLA's count of the arithmetic in a step of one environment."""
+        return 0
+
     def has_changed(self) -> bool:
         """Whether the user's environment now computes something else than programs were told."""
         return False

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Self
 
@@ -90,6 +91,11 @@ class JaxDriver(Driver):
     @property
     def identity(self) -> Hashable:  # type: ignore[override]
         return identity_of(*self._dynamics.fingerprints, self.num_envs, self._pool_size or 0)
+
+    def flops(self) -> float:
+        arguments = self.parameters, key_shape(), self._dynamics.state, _action_shapes(self.spec)
+        lowered = self._dynamics.step.lower(*arguments)  # type: ignore[attr-defined]
+        return (lowered.cost_analysis() or {}).get("flops", math.inf)
 
     def has_changed(self) -> bool:
         values = numeric_parameters(self.bare)
@@ -183,12 +189,7 @@ class JaxDriver(Driver):
             state, timestep = _pair(wrap(with_parameters(env, parameters)).step(*arguments))
             return state, conformed(timestep, spec)
 
-        def action_shape(leaf: spaces.Leaf) -> jax.ShapeDtypeStruct:
-            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
-            return jax.ShapeDtypeStruct(spec.member_shape + leaf.shape, dtype)
-
-        key = key_shape()
-        action = spaces.map_leaves(action_shape, spec.action_space)
+        key, action = key_shape(), _action_shapes(spec)
         resets, of_reset = traced(reset, parameters, key)
         first, start = resets.eval_shape(parameters, key)
         steps, of_step = traced(step, parameters, key, first, action)
@@ -203,6 +204,14 @@ def _changed(driver: Tree, **attributes: object) -> Tree:
     other = copy.copy(driver)
     vars(other).update(attributes)
     return other
+
+
+def _action_shapes(spec: Spec) -> Action:
+    def shape(leaf: spaces.Leaf) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return jax.ShapeDtypeStruct(spec.member_shape + leaf.shape, dtype)
+
+    return spaces.map_leaves(shape, spec.action_space)
 
 
 def _lasting_type(first: jax.ShapeDtypeStruct, later: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgae.core import backend
 from jaxgae.core.collectives import ENV_AXIS
 from jaxgae.core.errors import ConfigError
 from jaxgae.core.types import PyTree, Tree
@@ -71,7 +72,7 @@ def grid(algorithm: Algorithm, seeds: int, devices: int, least_rows: int) -> tup
     """Return how many devices divide the work: in all, by seed and by environment.
 
     Seeds come first, as they never communicate. A seed is split only so far as leaves each device
-    `least_rows` of a minibatch.
+    `least_rows` of a minibatch. Unless that is 0, the environment must be costly enough too.
     """
     groups = algorithm.driver.num_envs // algorithm.learner.envs_together
     minibatch = algorithm.rows_per_iteration // algorithm.learner.updates_per_rollout
@@ -83,6 +84,9 @@ def grid(algorithm: Algorithm, seeds: int, devices: int, least_rows: int) -> tup
         if seeds % rows == 0 and groups % columns == 0
         if columns == 1 or minibatch >= columns * least_rows
     ]
+    least_flops = backend.profile().least_step_flops
+    if max(grids)[2] > 1 and least_rows and least_flops and algorithm.driver.flops() < least_flops:
+        return max(each for each in grids if each[2] == 1)
     return max(grids)
 
 

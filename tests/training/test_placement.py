@@ -61,6 +61,13 @@ def test_seeds_are_split_first_and_only_evenly(seeds, num_envs, grid):
     assert Placement.choose(algorithm, seeds, jax.devices()).mesh.devices.shape == grid
 
 
+@pytest.mark.usefixtures("tuned")
+@pytest.mark.parametrize(("env", "devices"), [("CartPole", 1), ("Acrobot", 2)])
+def test_only_a_costly_environment_is_split(env, devices):
+    algorithm = jaxgae.make_algorithm(settings(f"env.id={env}"))
+    assert Placement.choose(algorithm, 1, jax.devices(), 1).mesh.size == devices
+
+
 def test_a_small_minibatch_is_not_split():
     algorithm = jaxgae.make_algorithm(settings("env.id=CartPole", "learner.rollout_steps=128"))
     sizes = [Placement.choose(algorithm, 1, jax.devices(), rows).mesh.size for rows in (64, 65)]
