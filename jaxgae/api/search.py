@@ -89,7 +89,7 @@ def parse_ranges(arguments: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
         keys.add(key)
         if ends := re.fullmatch(rf"({_NUMBER}):({_NUMBER})(?::(log))?", text):
             ranges[key] = (*map(_number, ends.groups()[:2]), *filter(None, [ends[3]]))
-        elif re.match(rf"{_NUMBER}(:|(\.\.|-|,.*:){_NUMBER}(:|$))", text):
+        elif re.match(rf"{_NUMBER}(:|,.*:|(\.\.|-){_NUMBER}(:|$))", text):
             raise ConfigError(
                 f"cannot read {argument}: write a range as {key}=1:8, {key}=0.5:2.0 or "
                 f"{key}=1e-4:1e-2:log, and choices as {key}=A,B,C"

@@ -84,27 +84,32 @@ class Race:
             total += max(excess / (abs(limit.limit) or 1) - _ROUNDING, 0)
         return total
 
-    def unmet(self, trial: Trial) -> list[str]:
+    def unmet(self, trial: Trial, half_widths: float = 1.0) -> list[str]:
         """Return the keys whose limits are broken or undecided."""
-        figures = ((limit, trial.ratio(limit.name)) for limit in self.constraints)
-        missed = (own for own, x in figures if own.verdict(x.value, x.half_width) != "met")
-        return [*dict.fromkeys(limit.measure.key for limit in missed)]
+        found = {}
+        for limit in self.constraints:
+            figure = trial.ratio(limit.name)
+            margin = figure.half_width and half_widths * figure.half_width
+            if limit.verdict(figure.value, margin) != "met":
+                found[limit.measure.key] = True
+        return [*found]
 
     def _contenders(self, field: list[Trial], room: int) -> list[Trial]:
-        """Only a trial that surely keeps the limits can put others out, and it always stays."""
+        """Only one that surely keeps the limits puts others out. The best that keeps them stays."""
         field = [x for x in field if self.mean(x) is not None and not self.shortfall(x, _NOISE)]
         field.sort(key=lambda trial: (self.shortfall(trial), -(self.mean(trial) or 0)))
-        safe = next((x for x in field if not (self.shortfall(x) or self.unmet(x))), None)
+        safe = [x for x in field if not (self.shortfall(x) or self.unmet(x))]
+        if leader := next((x for x in safe if not self.unmet(x, _NOISE)), None):
+            field = [x for x in field if not self._is_behind(x, leader)]
+        names = self.measure, *(limit.name for limit in self.constraints)
         distinct: dict[bytes, Trial] = {}
         twins = []
         for trial in field:
-            if not (safe and self._is_behind(trial, safe)):
-                names = self.measure, *(limit.name for limit in self.constraints)
-                outcome = np.array([trial.ratio(name) for name in names]).tobytes()
-                if distinct.setdefault(outcome, trial) is not trial:
-                    twins += [trial] * (trial.batches < _TWINS_AFTER)
+            outcome = np.array([trial.ratio(name) for name in names]).tobytes()
+            if distinct.setdefault(outcome, trial) is not trial and trial.batches < _TWINS_AFTER:
+                twins.append(trial)
         kept = [*distinct.values(), *twins][:room]
-        return kept if safe is None or safe in kept else [*kept[:-1], safe]
+        return [*kept[:-1], safe[0]] if safe and safe[0] not in kept else kept
 
     def _is_behind(self, trial: Trial, leader: Trial) -> bool:
         own, best = trial.ratio(self.measure), leader.ratio(self.measure)
