@@ -3,6 +3,7 @@
 from jaxgae.api.evaluation import compare, evaluate
 from jaxgae.api.launch import recover
 from jaxgae.api.policies import load_policy, plot
+from jaxgae.api.recording import record
 from jaxgae.api.rule_tuning import tune_rule
 from jaxgae.api.sweeps import sweep
 from jaxgae.api.training import make_algorithm, resume, train
@@ -13,6 +14,7 @@ __all__ = [
     "load_policy",
     "make_algorithm",
     "plot",
+    "record",
     "recover",
     "resume",
     "sweep",

@@ -12,7 +12,7 @@ from jaxgae.api.plan import Plan, constraints_of, opened
 from jaxgae.api.resumption import Past
 from jaxgae.api.run_config import describe
 from jaxgae.api.trust import remember
-from jaxgae.api.warm_starts import imitate
+from jaxgae.api.warm_starts import imitate, is_imitated
 from jaxgae.config import Config
 from jaxgae.core import backend
 from jaxgae.core.errors import ConfigError, require
@@ -87,7 +87,7 @@ def launch(
         for journal, own in zip(journals, plan.configs, strict=True)
         if journal.folder
     ]
-    imitates = callable(plan.parts.start_from)
+    imitates = is_imitated(plan.parts.start_from)
     # A signal in the middle of importing a library could abort the process.
     prove = interrupts.held()(journals[0].prove)
     with contextlib.ExitStack() as stack:

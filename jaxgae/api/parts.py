@@ -5,7 +5,7 @@ import inspect
 import operator
 import os
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import optax
 
@@ -21,9 +21,11 @@ from jaxgae.learners.trajectory import Transform
 from jaxgae.models.modules import Module, as_module
 from jaxgae.policies.policy import Policy
 from jaxgae.policies.rules import RuleFunction
+from jaxgae.reports.recording import Recording
 from jaxgae.training.results import Report
 
-Origin: TypeAlias = Policy | Report | RuleFunction | str | os.PathLike[str]
+DataFrame: TypeAlias = Annotated[Any, "logged decisions in pandas, which is optional"]
+Origin: TypeAlias = Policy | Report | RuleFunction | Recording | DataFrame | str | os.PathLike[str]
 
 # The config key that names each keyword's part.
 KEYS = {

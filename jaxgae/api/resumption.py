@@ -153,7 +153,8 @@ def _with_matching_parts(
         given = getattr(parts, name)
         if name in needed and given is None:
             raise ConfigError(f"this run was trained with its own {name}: pass {name}= again")
-        if name not in needed and given not in (None, stored_name) and stored_name == default:
+        is_new = given is not None and not (isinstance(given, str) and given == stored_name)
+        if name not in needed and is_new and stored_name == default:
             raise ConfigError(
                 f"this run was trained without a {name} of its own: leave {name}= out"
             )

@@ -22,6 +22,7 @@ import jaxgae
 from jaxgae.api.environments import make_driver
 from jaxgae.api.launch import Call, check_loggers, launch, relaunch
 from jaxgae.api.limits import MOST_COMBINATIONS, check_limit
+from jaxgae.api.logged_decisions import digest, is_log
 from jaxgae.api.parts import KEYS, Origin, Parts
 from jaxgae.api.plan import Plan, env_arguments, opened
 from jaxgae.api.resumption import past_of_folder
@@ -301,7 +302,7 @@ def _details(part: object) -> str:
         return ", ".join(_details(part.policy(index)) for index in range(len(part._slots)))
     if isinstance(part, Policy):
         return hashlib.sha256(np.asarray(ravel_pytree(part.params)[0]).tobytes()).hexdigest()
-    return repr(part)
+    return digest(part) if is_log(part) else repr(part)
 
 
 def _kind(given: object) -> str | None:

@@ -58,8 +58,8 @@ def train(
         transform: A pure function that rewrites each rollout's `Trajectory` inside the update.
         learner: A subclass of `Learner`, in place of PPO.
         start_from: A policy, its file, a result or a run folder, whose weights take the place
-            of random ones;
-            or a rule, `rule(observation, action_mask) -> action`, which is imitated first.
+            of random ones. A `rule(observation, action_mask) -> action` is imitated first, and so
+            is a recording, or a DataFrame or CSV file of logged observations and actions.
         out: A new or empty folder for the run's files. With None, nothing is written.
         callbacks: Called with a report after every chunk; one that returns True stops the run.
         progress: Whether to show progress. By default, only in a terminal or a notebook.

@@ -1,4 +1,4 @@
-"""Starting a run from the weights of a policy or of another run, or by imitating a rule."""
+"""Starting a run from a policy's or another run's weights, or by imitating a rule or a log."""
 
 import dataclasses
 import os
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxgae.api.limits import check_actions
+from jaxgae.api.logged_decisions import is_log, read_log
 from jaxgae.api.parts import Parts
 from jaxgae.config import Config
 from jaxgae.core import spaces
@@ -21,11 +22,11 @@ from jaxgae.core.spec import Spec
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.faults import raise_fault
 from jaxgae.learners.optimizer import Optimizer
-from jaxgae.learners.ppo.imitation import Imitation
+from jaxgae.learners.ppo.imitation import Cloning, Imitation
 from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.kinds import check_same_kinds, kinds_of
 from jaxgae.policies.policy import Policy, read_policy
-from jaxgae.policies.rules import Rule, rule_for
+from jaxgae.policies.rules import rule_for
 from jaxgae.reports.progress import wait_display
 from jaxgae.storage import checkpoints
 from jaxgae.storage.folder import RunFolder
@@ -42,10 +43,14 @@ _SAME_FOR_ANY_MODEL = (
 _SAME_FOR_OURS = ("hidden", "activation", "shared", "memory", "set_hidden")
 
 
+def is_imitated(origin: object) -> bool:
+    return callable(origin) or is_log(origin)
+
+
 def starting_policies(parts: Parts) -> list[Policy]:
     """Return the policies that the seeds take in turn: a run gives one for each good seed."""
     origin = parts.start_from
-    if origin is None or callable(origin):  # A rule is imitated once the algorithm is built.
+    if origin is None or is_imitated(origin):  # That needs the algorithm to be built.
         return []
     if isinstance(origin, Policy):
         return [origin]
@@ -53,8 +58,8 @@ def starting_policies(parts: Parts) -> list[Policy]:
         return list(map(origin.policy, _good_seeds(origin._failures)))
     if not isinstance(origin, str | os.PathLike):
         raise ConfigError(
-            "start_from must be a policy, its file, a result, a run folder or a rule, not a "
-            + type(origin).__name__
+            "start_from must be a policy, its file, a result, a run folder, a rule, a recording, a "
+            f"DataFrame or a CSV file, not a {type(origin).__name__}"
         )
     try:
         if (folder := RunFolder(origin)).path.is_file():
@@ -92,32 +97,34 @@ def weights_for(agent: Agent, spec: Spec, policy: Policy) -> Weights:
 
 
 def imitate(algorithm: Algorithm, config: Config, parts: Parts, progress: bool | None) -> None:
-    """If `start_from` is a rule, give every seed the weights of a policy that imitates it."""
-    if not callable(function := parts.start_from):
+    """If `start_from` is a rule or a log, give every seed the weights of its imitation."""
+    if not is_imitated(parts.start_from):
         return
+    teacher = "the rule" if callable(parts.start_from) else "the log"
     each = algorithm.steps_per_iteration
     rollouts = -(-(config.learner.imitation_steps or max(_STEPS, _LEAST_ROLLOUTS * each)) // each)
-    pupil = _pupil(algorithm, parts, rule_for(function, algorithm.driver.spec), rollouts)
+    pupil = _pupil(algorithm, parts, rollouts)
     init: Callable = pupil.init
     if pupil.driver.compiled:
         init = Program(init, pupil.init_identity, compiler_options=compiler_options(0))
     state = init(jax.random.key(0), pupil.starts[0])
-    with wait_display("imitating the rule", progress) as show:
+    with wait_display(f"imitating {teacher}", progress) as show:
         for done in range(rollouts):
             state, metrics = pupil.step(state)
             steps = done * algorithm.settings.rollout_steps
-            raise_fault(np.asarray(metrics["fault"]), steps, "while imitating the rule")
+            raise_fault(np.asarray(metrics["fault"]), steps, f"while imitating {teacher}")
             show((done + 1) / rollouts)
     if (agreement := float(metrics["agreement"])) < _POOR_AGREEMENT:
+        doubt = "unless those rest on chance or on what is not observed, " * (teacher == "the log")
         warnings.warn(
-            f"after imitation the policy agrees with the rule on only {agreement:.0%} of its "
-            "decisions: raise learner.imitation_steps, or widen network.hidden",
+            f"after imitation the policy agrees with {teacher} on only {agreement:.0%} of its "
+            f"decisions: {doubt}raise learner.imitation_steps, or widen network.hidden",
             stacklevel=4,
         )
     algorithm.starts = [algorithm.starts[0].replace(weights=jax.device_get(state.weights))]
 
 
-def _pupil(algorithm: Algorithm, parts: Parts, rule: Rule, rollouts: int) -> Algorithm:
+def _pupil(algorithm: Algorithm, parts: Parts, rollouts: int) -> Algorithm:
     """Imitation is supervised, so it takes many more and larger steps than PPO may."""
     settings = algorithm.settings
     epochs = -(-_LEAST_GRADIENT_STEPS // (rollouts * settings.minibatches))
@@ -134,10 +141,13 @@ def _pupil(algorithm: Algorithm, parts: Parts, rule: Rule, rollouts: int) -> Alg
         target_kl=None,
         value_clip=None,
     )
-    learner = Imitation(setup, algorithm.driver, rule, parts.transform)
-    return Algorithm(
-        algorithm.driver, learner, [start.replace(hyperparameters=hyper)], in_python=True
+    driver, origin = algorithm.driver, parts.start_from
+    learner = (
+        Imitation(setup, driver, rule_for(origin, driver.spec), parts.transform)
+        if callable(origin)
+        else Cloning(setup, driver, read_log(origin, driver.spec, setup.agent), parts.transform)
     )
+    return Algorithm(driver, learner, [start.replace(hyperparameters=hyper)], in_python=True)
 
 
 def _good_seeds(failures: list[str | None]) -> list[int]:

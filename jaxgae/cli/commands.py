@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import enum
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,8 @@ import jax
 import typer
 
 import jaxgae
-from jaxgae.cli import process, rule_tuning
+from jaxgae.cli import process, recording, rule_tuning
+from jaxgae.cli.options import WAYS, Episodes, EpisodeSeed, Exploring, Overrides, StepName
 from jaxgae.cli.process import plain_messages
 from jaxgae.reports import tables
 
@@ -21,32 +21,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 ConfigName = Annotated[str, typer.Argument(help="A TOML file, or the name of a shipped config.")]
 RunDir = Annotated[Path, typer.Argument(help="A run folder.")]
 NewFolder = Annotated[Path | None, typer.Option(help="A new folder. By default, one under runs/.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as time.lam=0.9."),
-]
-
-
-class Explore(enum.StrEnum):
-    GREEDY = "greedy"
-    SAMPLE = "sample"
-    RANDOM = "random"
-
-
-_WAYS: dict[Explore | None, Any] = {
-    None: None,
-    Explore.GREEDY: False,
-    Explore.SAMPLE: True,
-    Explore.RANDOM: "random",
-}
-Exploring = Annotated[
-    Explore | None, typer.Option(help="By default greedy, or under constraints sample.")
-]
-Episodes = Annotated[int | None, typer.Option(min=1, help="In place of eval.episodes.")]
-EpisodeSeed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Draws the episodes.")]
-StepName = Annotated[
-    str | None, typer.Option(help="best, or a checkpoint's step. By default, the last.")
-]
 
 
 @app.callback()
@@ -121,7 +95,7 @@ def evaluate(
         good, failures = contestants.policies_of(run_dir, step)
         config = config_of(run_dir, None, *changes)
         scored, constraints = evaluate_all(
-            [*good.values()], config, None, _WAYS[explore], seed, gif, True
+            [*good.values()], config, None, WAYS[explore], seed, gif, True
         )
     scores = list(map(dict(zip(good, scored, strict=True)).get, range(len(failures))))
     seeds = range(config.seed, config.seed + len(failures))
@@ -157,12 +131,15 @@ def compare(
         if out:
             plots.check_kind(out)
         comparison = jaxgae.compare(
-            players, settings, seed=seed, measure=measure, explore=_WAYS[explore], progress=True
+            players, settings, seed=seed, measure=measure, explore=WAYS[explore], progress=True
         )
         typer.echo(comparison)
         if out:
             plots.save(comparison.plot(), out)
             typer.echo(f"figure: {out}")
+
+
+app.command()(recording.record)
 
 
 @app.command()
@@ -183,7 +160,7 @@ def export(
         if out.suffix.lower() != ".onnx":
             raise jaxgae.ConfigError(f"--out must end in .onnx, and {out} does not")
         policy = contestants.policy_at(source, step, seed_index)
-        way = policy._explore(_WAYS[explore])
+        way = policy._explore(WAYS[explore])
         policy.to_onnx(out, explore=way, member=member)
     typer.echo(f"{'a sampling' if way else 'a greedy'} policy: {out}")
 

@@ -18,6 +18,7 @@ from jaxgae.core.types import (
     EnvParameters,
     EnvState,
     Heads,
+    Info,
     Key,
     Noise,
     Numbers,
@@ -174,6 +175,10 @@ class Driver(abc.ABC):
     def info_keys(self, wanted: Sequence[str], play: Callable[[], object]) -> set[str]:
         """Return the keys of the numbers in `info`. If they may vary, those seen during `play`."""
         return set(self.spec.info)
+
+    def overhear(self, heard: Sequence[list[Info]]) -> None:
+        """At each step, give the first environments' lists what `TimeStep.info` lacks."""
+        return None
 
     def check_readings(self, suspects: Sequence[str] = ()) -> None:
         """Refuse observations whose differences so far were lost in float32.

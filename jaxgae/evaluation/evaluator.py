@@ -60,11 +60,16 @@ class Episodes(NamedTuple):
         return KeyBits.seeded(self.seed, 1 + get_args(Occasion).index(self.occasion), round_, block)
 
 
+def usual_episodes(driver: Driver) -> int:
+    return _JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES
+
+
 class Evaluator:
     """Plays in rounds: all environments are reset with new seeds, and each gives one episode.
 
     So the starts never depend on the policy, and short episodes get no extra say. `doubts` gathers
     what a user should be warned of, and `heard` the figures that some policy has reported.
+    A block also holds the rows of the first `kept` environments.
     """
 
     def __init__(
@@ -75,6 +80,7 @@ class Evaluator:
         max_steps: int | None,
         measures: Measures = MappingProxyType({}),
         warmup_steps: int = 0,
+        kept: int = 0,
     ) -> None:
         agent = actor.agent
         self.doubts: dict[str, None] = {}
@@ -84,7 +90,7 @@ class Evaluator:
         self._space = agent.observation_space
         self._adapts = not (episodes or max_steps or warmup_steps)
         self._limits = max_steps, measures, warmup_steps, driver.spec.max_episode_steps or 0
-        episodes = episodes or (_JAX_EPISODES if driver.compiled else _SIMULATOR_EPISODES)
+        episodes = episodes or usual_episodes(driver)
         self._most_episodes = _MOST_JAX_EPISODES if driver.compiled else _MOST_SIMULATOR_EPISODES
         driver = driver.resized(episodes)
         self._episodes, self._num_envs = episodes, driver.num_envs
@@ -98,7 +104,8 @@ class Evaluator:
             figures = {
                 name: (*own.shares(rows), own.reported(rows)) for name, own in measures.items()
             }
-            return amounts, figures, first_fault(agent, rows), first_stray(self._space, rows)
+            own = jax.tree.map(lambda x: x[:, :kept], rows) if kept else None
+            return amounts, figures, first_fault(agent, rows), first_stray(self._space, rows), own
 
         def start(parameters: EnvParameters, bits: KeyBits) -> Position:
             return collector.start(parameters, bits.keys())
@@ -115,7 +122,7 @@ class Evaluator:
         def blocks(*arguments: PyTree) -> PyTree:
             return jax.vmap(block)(*arguments)
 
-        reads = collector.identity, tuple(measures.items())
+        reads = collector.identity, tuple(measures.items()), kept
         self._starts, self._blocks = Program(starts, *reads), Program(blocks, *reads)
         self._start: Any = start
         self._block: Any = block
@@ -219,7 +226,7 @@ class Evaluator:
         return max(least, played if is_enough else min(played + self._num_envs, most))
 
     def _record(self, tally: Tally, block: PyTree, steps: int) -> None:
-        amounts, figures, fault, stray = block
+        amounts, figures, fault, stray, _ = block
         if stray >= 0:
             self.doubts[describe_stray(self._space, stray)] = None
         raise_fault(fault, steps, "in evaluation")

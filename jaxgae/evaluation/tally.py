@@ -39,6 +39,8 @@ class Tally:
     Without `max_steps` or a warm-up, it plays until the episodes end. If none does, it plays until
     the second eighth of the run agrees with the last three quarters, and counts most of those.
     `first` numbers its first episode among those of all rounds, and its length has had `doublings`.
+
+    A row counts if it was `counted` in its block, and in the end lies between its episode's `ends`.
     """
 
     def __init__(
@@ -56,14 +58,15 @@ class Tally:
         if self.is_automatic:
             doublings = max(doublings, math.ceil(math.log2(self._length / _FIRST_STEPS)))
             self._length = _FIRST_STEPS * 2**doublings
-        self._warmup, self._discarded, self._played = warmup, 0, 0
+        self._warmup, self._discarded, self.played = warmup, 0, 0
         self.totals = np.zeros((5, episodes))
         self.figures = {name: np.zeros((3, episodes)) for name in measures}
         self.finished, self.stalled, self.unsettled = False, False, set[str]()
-        self._numbers, self._windows = first + np.arange(episodes), dict[str, tuple]()
+        self.numbers, self._windows = first + np.arange(episodes), dict[str, tuple]()
         self.earned, self._last_moved = np.zeros(episodes), np.zeros(episodes)
         self._sizes = {name: np.zeros(episodes) for name in (REWARD, *measures)}
         self._earlier: dict[int, np.ndarray] = {}
+        self.ends = np.repeat([[0], [np.inf]], episodes, 1)
 
     @property
     def share(self) -> float:
@@ -79,13 +82,13 @@ class Tally:
             raise WarmupError(f"an episode ended within {WARMUP_ADVICE}")
         rows[:, :early], self._discarded = 0, self._discarded + early
         _, steps, *_, ended = self.totals[:, None] + rows.cumsum(1) - rows
-        counted = (ended == 0) & (steps < self._length)
+        self.counted = counted = (ended == 0) & (steps < self._length)
         counted[:early] = False
         rows = np.where(counted, rows, 0)
         if self._warmup and rows[3].any():
             raise WarmupError(f"an episode terminated, so its return would lack {WARMUP_ADVICE}")
         self.totals += rows.sum(1)
-        self.earned, self._played = self.totals[0].copy(), self._played + len(counted)
+        self.earned, self.played = self.totals[0].copy(), self.played + len(counted)
         self._last_moved = np.maximum(self._last_moved, ((rows[2] > 0) * (steps + 1)).max(0))
         self._sizes[REWARD] += abs(rows[0]).sum(0)
         for name, (amount, weight, value) in figures.items():
@@ -97,8 +100,8 @@ class Tally:
             self.figures[name] += block.sum(1)
             self._sizes[name] += abs(block[0]).sum(0)
         _, steps, *_, ended = self.totals
-        if self.is_automatic and not (ended.any() or self._played % _STRIDE):
-            self._earlier[self._played] = np.vstack([self.totals, *self.figures.values()])
+        if self.is_automatic and not (ended.any() or self.played % _STRIDE):
+            self._earlier[self.played] = np.vstack([self.totals, *self.figures.values()])
         if ((ended > 0) | (steps >= self._length)).all():
             self.stalled = bool(((ended == 0) & (2 * self._last_moved < steps)).any())
             self.finished = bool(ended.all()) or not (self.is_automatic and self._goes_on())
@@ -117,16 +120,17 @@ class Tally:
             return True
         if not (ended.any() or self.stalled):
             # Each run has its own window, or all would count the same part of a daily cycle.
-            start, end = (self._numbers * step % 1 / 8 for step in (2**0.5, 3**0.5))
-            windows = enumerate(zip(1 / 4 + start, 1 - end, strict=True))
-            kept = np.transpose([self._at(b)[:, i] - self._at(a)[:, i] for i, (a, b) in windows])
+            start, end = (self.numbers * step % 1 / 8 for step in (2**0.5, 3**0.5))
+            self.ends = np.array([[*map(self._row, x)] for x in (1 / 4 + start, 1 - end)])
+            at, windows = self._earlier, enumerate(self.ends.T)
+            kept = np.transpose([at[b][:, i] - at[a][:, i] for i, (a, b) in windows])
             self.totals, *figures = np.split(kept, range(5, len(kept), 3))
             self.figures = dict(zip(self.figures, figures, strict=True))
         self._earlier = {}
         return False
 
-    def _at(self, part: float) -> np.ndarray:
-        return self._earlier[int(part * self._length) // _STRIDE * _STRIDE]
+    def _row(self, part: float) -> int:
+        return int(part * self._length) // _STRIDE * _STRIDE
 
     def _drifting(self) -> Iterator[tuple[str, bool]]:
         """Yield each figure that has not settled, and whether it grows without a sign of ending."""
@@ -136,14 +140,14 @@ class Tally:
             if not measure.per_episode
         }
         for name, pair in rows.items():
-            a, b, c, d = (self._at(part)[pair] for part in (1 / 8, 1 / 4, 1 / 2, 1))
+            a, b, c, d = (self._earlier[self._row(x)][pair] for x in (1 / 8, 1 / 4, 1 / 2, 1))
             early, middle, last = (Ratio(*x).value for x in (b - a, c - b, d - c))
             if early is None or middle is None or last is None:
                 continue
             grows = abs(last) > _GROWTH * abs(middle) > _GROWTH**2 * abs(early)
             size = np.array([self._sizes[name], d[1]])
             self._windows[name] = b - a, d - b, size
-            if _differ(b - a, d - b, size, _NOISE) if len(self._numbers) > 1 else grows:
+            if _differ(b - a, d - b, size, _NOISE) if len(self.numbers) > 1 else grows:
                 yield name, grows
 
 

@@ -18,7 +18,7 @@ from jaxgae.learners.learner import Learner
 from jaxgae.learners.metrics import episode_metrics, figure_metrics, initial_figures, initial_totals
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.transition import Rollout
-from jaxgae.models.agent import Weights
+from jaxgae.models.agent import Context, Weights
 from jaxgae.policies.policy import Policy
 
 # An episode is too old at a share of all steps so far, and at least a number of them. So restarts
@@ -176,7 +176,7 @@ class Algorithm:
         carried, figures = figure_metrics(self.measures, state.episode_totals, rollout)
         state = learned.replace(
             # Only now may the statistics move: the update had to see what the rollout saw.
-            statistics=self._observed(state.statistics, rollout),
+            statistics=self._observed(state.statistics, self.learner.measured(rollout)),
             hyperparameters=state.hyperparameters,
             episode_totals=totals | carried,
             iteration=state.iteration + 1,
@@ -206,11 +206,10 @@ class Algorithm:
         actor = PolicyActor(self.agent, "random")
         collector = Collector(self.driver, actor, self.settings.warmup_steps)
         _, rollout = collector(weights, parameters, collector.start(parameters, start_key), key)
-        return weights.replace(statistics=self._observed(weights.statistics, rollout))
+        return weights.replace(statistics=self._observed(weights.statistics, rollout.context))
 
-    def _observed(self, statistics: Statistics, rollout: Rollout) -> Statistics:
-        seen = rollout.context.observation, rollout.context.observed
-        return self.agent.encoder.updated(statistics, *seen)
+    def _observed(self, statistics: Statistics, contexts: Context) -> Statistics:
+        return self.agent.encoder.updated(statistics, contexts.observation, contexts.observed)
 
 
 @jax.jit

@@ -207,6 +207,10 @@ class Learner:
         explorer = state.replace(hyperparameters=hyper, key=explore_key)
         return self.setup.collector(explorer, state.env_parameters, state.position, key)
 
+    def measured(self, rollout: Rollout) -> Context:
+        """Return the contexts whose observations move the statistics."""
+        return rollout.context
+
     def __str__(self) -> str:
         return type(self).__name__
 

@@ -22,7 +22,7 @@ from jaxgae.training.results import Best
 class Journal:
     """`slots` are the seeds' places in the run's states, which a sweep shares among journals.
 
-    Once they have `imitated` a rule, even step 0 is worth a checkpoint.
+    Once they have `imitated` a rule or a log, even step 0 is worth a checkpoint.
     """
 
     seeds: Sequence[int]

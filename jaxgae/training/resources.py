@@ -19,8 +19,13 @@ def capacity(devices: int) -> float:
     """Return the bytes that this many devices hold together."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit * devices
-    limits = [limit for limit, *_ in _limits("memory", "memory.max", "memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *limits]) * jax.process_count()
+    return min([psutil.virtual_memory().total, *_memory_limits()]) * jax.process_count()
+
+
+def free_memory() -> float:
+    """Return the bytes of the host's memory that this process can still take."""
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(limit - used for limit in _memory_limits())])
 
 
 def check_fits(needed: float, devices: int = 1, keys: str = TRAINING_KEYS) -> None:
@@ -37,6 +42,10 @@ def cores() -> int:
     seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     return min([seen or 1, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def _memory_limits() -> list[int]:
+    return [limit for limit, *_ in _limits("memory", "memory.max", "memory.limit_in_bytes")]
 
 
 def _limits(controller: str, file: str, *older_files: str) -> Iterator[list[int]]:

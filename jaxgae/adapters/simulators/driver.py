@@ -18,10 +18,12 @@ from gymnasium import Space
 from jaxgae.adapters.simulators.groups import Group
 from jaxgae.adapters.simulators.payments import stacked_payments
 from jaxgae.adapters.simulators.steps import Kept, Shapes, Step, stacked_infos
+from jaxgae.adapters.simulators.vector import VectorGroup
 from jaxgae.adapters.simulators.workers import CAN_STAGGER, WorkerGroup
 from jaxgae.adapters.simulators.wrappers import Contents, layers
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, TrainingError
+from jaxgae.core.info_keys import DEFAULT_DURATION_KEY
 from jaxgae.core.records import is_traced
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
@@ -29,6 +31,7 @@ from jaxgae.core.types import (
     Action,
     EnvSource,
     Flags,
+    Info,
     Key,
     Numbers,
     Observation,
@@ -113,6 +116,7 @@ class SimulatorDriver(Driver):
         self._info_shapes: Shapes = {}
         self._kept = Kept()
         self._heard: set[str] | None = None
+        self._overheard: Sequence[list[Info]] = ()
         # By leaf and first environment, the least and greatest exact readings that float32 rounds.
         self._readings: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         try:
@@ -149,6 +153,15 @@ class SimulatorDriver(Driver):
         self._heard = None
         self._group.keep_info(self._kept, self.spec.info)
         return set().union(*self.sharing.told(sorted(heard)))
+
+    def overhear(self, heard: Sequence[list[Info]]) -> None:
+        """Unlike `expose_info`, this takes no trial step, and misses no key that comes seldom.
+
+        A vector rounds a key that it was not told of, and a team's may be one member's or all's.
+        """
+        if not (self.spec.members or isinstance(self._group, VectorGroup)):
+            self._group.keep_info(self._kept.including(()), self.spec.info)
+            self._overheard = heard
 
     def use(self, index: int) -> None:
         """Direct `reset` and `step` to one seed's group."""
@@ -214,6 +227,8 @@ class SimulatorDriver(Driver):
         return self._starts if self._rehearsing else self._steps(action)
 
     def receive(self, pending: list[Step]) -> tuple[None, TimeStep, TimeStep]:
+        if self._overheard:
+            self._pass_on(pending, 0)
         return None, *self._batched(pending)
 
     def on_own_rows(self, loop: Callable, carry: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
@@ -235,8 +250,14 @@ class SimulatorDriver(Driver):
         each = {worker: spaces.unstack(space, action) for worker, action in actions.items()}
         for worker, steps in self._watchdog.call(group.awaited, group.exchange, each).items():
             self._step_counts[group][group.shares[worker]] += 1
+            self._pass_on(steps, group.shares[worker].start)
             done[worker] = self._batched(steps, group.shares[worker].start)
         return done
+
+    def _pass_on(self, steps: list[Step], first: int) -> None:
+        for heard, step in zip(self._overheard[first:], steps, strict=False):
+            given, known = (step.info or {}).items(), (*self.spec.info, DEFAULT_DURATION_KEY)
+            heard.append({key: x for key, x in given if key not in known and not np.ndim(x)})
 
     def _another_group(self) -> Group:
         try:
