@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxgae.api import (
         compare,
         evaluate,
+        explain,
         load_policy,
         make_algorithm,
         plot,
@@ -55,6 +56,7 @@ __all__ = [
     "envs",
     "evaluate",
     "exact",
+    "explain",
     "gae",
     "join_episodes",
     "lambda_returns",

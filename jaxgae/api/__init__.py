@@ -1,6 +1,7 @@
 """The public functions."""
 
 from jaxgae.api.evaluation import compare, evaluate
+from jaxgae.api.explanation import explain
 from jaxgae.api.launch import recover
 from jaxgae.api.policies import load_policy, plot
 from jaxgae.api.recording import record
@@ -11,6 +12,7 @@ from jaxgae.api.training import make_algorithm, resume, train
 __all__ = [
     "compare",
     "evaluate",
+    "explain",
     "load_policy",
     "make_algorithm",
     "plot",

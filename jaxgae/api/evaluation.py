@@ -42,10 +42,12 @@ from jaxgae.evaluation.verdicts import (
 )
 from jaxgae.learners.collector import Actor, PolicyActor, RuleActor
 from jaxgae.learners.metrics import Constraint
+from jaxgae.learners.rule_collector import TreeActor
 from jaxgae.models.agent import Agent, bare_agent
 from jaxgae.models.kinds import KindsAgent
 from jaxgae.policies.policy import Explore, Policy, exploration_of
 from jaxgae.policies.rules import RuleFunction, rule_for
+from jaxgae.policies.tree import Tree
 from jaxgae.reports import plots, tables
 from jaxgae.reports.progress import wait_display
 from jaxgae.storage.folder import RunFolder
@@ -188,7 +190,10 @@ def _player(contestant: Contestant, spec: Spec, explore: Explore | None) -> tupl
             f"expected a policy or a rule(observation, action_mask), not a "
             f"{type(contestant).__name__}{hint}"
         )
-    return RuleActor(bare_agent(spec), rule_for(contestant, spec)), None
+    actor = RuleActor(bare_agent(spec), rule_for(contestant, spec))
+    if isinstance(contestant, Tree) and contestant.fits(spec.observation_space, spec.action_space):
+        return TreeActor(actor, contestant), contestant.arrays()
+    return actor, None
 
 
 def _agent_for(policy: Policy, spec: Spec) -> Agent:

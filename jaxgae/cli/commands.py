@@ -11,7 +11,7 @@ import jax
 import typer
 
 import jaxgae
-from jaxgae.cli import process, recording, rule_tuning
+from jaxgae.cli import explanation, process, recording, rule_tuning
 from jaxgae.cli.options import WAYS, Episodes, EpisodeSeed, Exploring, Overrides, StepName
 from jaxgae.cli.process import plain_messages
 from jaxgae.reports import tables
@@ -209,6 +209,7 @@ def sweep(
         raise typer.Exit(1)
 
 
+app.command()(explanation.explain)
 app.command()(rule_tuning.tune_rule)
 
 

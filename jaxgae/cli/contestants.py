@@ -61,6 +61,18 @@ def policies_of(run_dir: Path, step: str | None) -> tuple[dict[int, Policy], lis
     return good, checkpoint.failures
 
 
+def single(
+    name: str, overrides: Sequence[str], source: str | None, step: str | None, seed_index: int
+) -> tuple[Contestant, Config]:
+    """Return one policy or rule, and the config that it is scored by."""
+    players, config = contest([name, *overrides], source, None, step)
+    if not players:
+        raise ConfigError(f"name a policy or a rule before {name}")
+    if Path(name).exists():
+        return policy_at(Path(name), step, seed_index), config
+    return next(iter(players.values())), config
+
+
 def contest(
     arguments: Sequence[str], source: str | None, episodes: int | None, step: str | None
 ) -> tuple[dict[str, Contestant], Config]:

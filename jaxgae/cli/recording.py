@@ -40,12 +40,7 @@ def record(
             raise jaxgae.ConfigError(f"--out must end in .csv, and {out} does not")
         plots.check_kind(plot := plot or out.with_suffix(".png"))
         changes = contestants.evaluation_overrides(overrides or (), None)
-        players, settings = contestants.contest([name, *changes], config, None, step)
-        if not players:
-            raise jaxgae.ConfigError(f"record needs a policy or a rule before {name}")
-        policy = next(iter(players.values()))
-        if Path(name).exists():
-            policy = contestants.policy_at(Path(name), step, seed_index)
+        policy, settings = contestants.single(name, changes, config, step, seed_index)
         recording = jaxgae.record(
             policy, settings, seed=seed, episodes=episodes, explore=WAYS[explore], progress=True
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgae.core import spaces
 from jaxgae.core.backend import compiler_options
-from jaxgae.core.programs import Program
+from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import Record, static
 from jaxgae.core.transfers import Packing, Shapes, on_device, shapes_in
 from jaxgae.core.types import Action, EnvParameters, Key, Noise, PyTree
@@ -17,6 +17,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.learners.collector import Actor, Collector, Position, RuleActor
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Choice, Context
+from jaxgae.policies.tree import Tree, TreeArrays, inputs_of
 
 
 def collector_for(driver: Driver, actor: Actor, steps: int) -> Collector:
@@ -91,6 +92,21 @@ class JittedRuleActor:
 
         action = spaces.map_leaves(conformed, actions.space, rule(context.observation, mask))
         return self._as_choice(None, context, action)
+
+
+class TreeActor:
+    """A decision tree inside the compiled rollout. It is given as arrays, so all share programs."""
+
+    compiled = True
+
+    def __init__(self, actor: RuleActor, tree: Tree) -> None:
+        self.agent, self._as_choice = actor.agent, actor.as_choice
+        self._seen, self._parts = tree.inputs.space, tree.parts
+        self.identity = identity_of(self.agent.identity, "tree", spaces.identity(self._seen))
+
+    def __call__(self, arrays: TreeArrays, context: Context, noise: Noise) -> Choice:
+        inputs = inputs_of(self._seen, context.observation, context.first.shape, jnp)
+        return self._as_choice(None, context, arrays.act(self._parts, inputs, context.action_mask))
 
 
 class _Packed(Record):
