@@ -104,7 +104,7 @@ def _demonstrations(table: Mapping[str, np.ndarray], spec: Spec, agent: Agent) -
     if remembers:
         episodes = everyone.groups("episode", "to tell where a memory starts afresh")
     order = np.lexsort((episodes, members))
-    first = np.diff([members[order], episodes[order]], prepend=-1).any(0)
+    first: Numbers = np.diff([members[order], episodes[order]], prepend=-1).any(0)
     parts, rows, done = [], dict[int, np.ndarray](), 0
     for places, own in kinds.items():
         chosen = np.isin(members[order], places) | (len(kinds) == 1)

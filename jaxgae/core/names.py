@@ -200,7 +200,7 @@ class Columns(Sequence[Column]):
     @property
     def choices(self) -> list[str]:
         """A name for each flag of an action's flat mask: `accept`, or among several `gear.2`."""
-        found = []
+        found: list[str] = []
         for own, (leaf,) in zip(self._by_leaf, spaces.leaves(self.space), strict=True):
             each = [
                 [

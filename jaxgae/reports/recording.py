@@ -48,9 +48,8 @@ class Recording:
         names = list(columns)[:_SHOWN_COLUMNS]
         rows = zip(*(map(_shown, columns[name][:_SHOWN_ROWS]) for name in names), strict=True)
         lines.append(tables.aligned([names, *rows]))
-        hidden = max(len(self) - _SHOWN_ROWS, 0), len(columns) - len(names)
-        if any(hidden):
-            lines.append("to_pandas() has {:,} more rows and {:,} more columns".format(*hidden))
+        if len(self) > _SHOWN_ROWS or len(columns) > _SHOWN_COLUMNS:
+            lines.append(f"to_pandas() has all {len(self):,} rows and {len(columns):,} columns")
         return "\n".join(lines)
 
     def to_pandas(self) -> Any:
@@ -103,6 +102,8 @@ def _written(column: np.ndarray) -> list:
     """A float32 takes the fewest digits that give it back."""
     if column.dtype.kind == "O":
         return [as_text(x) if isinstance(x, str) else "" if x != x else x + 0 for x in column]
-    if column.dtype.kind != "f":
-        return column.astype(int).tolist()
+    if column.dtype.kind != "f" or ((column % 1 == 0) & (abs(column) < 2**53)).all():
+        return column.astype(np.int64).tolist()
+    if column.dtype == np.float64 and not np.isnan(column).any():
+        return column.tolist()
     return np.where(np.isnan(column), "", column.astype(str)).tolist()

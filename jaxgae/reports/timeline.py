@@ -51,7 +51,8 @@ def draw(
             f"no decision lies between start and stop: those of episode {episode} are from time "
             f"{number(times[0])} to {number(times[-1])}"
         )
-    view = _View({name: x[whole[shown]] for name, x in table.items()}, spec)
+    earlier = table["reward"][whole[: shown[0]]].sum()
+    view = _View({name: x[whole[shown]] for name, x in table.items()}, spec, earlier)
     panels = view.action_panels() + (view.usual() if columns is None else view.chosen(columns))
     heights = [height for _, height, _ in panels]
     figure = _new_figure(11, 0.8 + sum(heights) + 0.25 * len(panels), "constrained")
@@ -64,19 +65,16 @@ def draw(
     every[-1].set_xlim(view.starts[0], times[shown[-1] + 1] if is_cut else view.ends.max())
     every[-1].set_xlabel("time" if view.is_timed else "decisions, none of which took any time")
     readable(every[-1].xaxis)
-    part = f"{shown[0] + 1:,} to {shown[-1] + 1:,} of " * (len(shown) < len(whole))
-    figure.suptitle(
-        f"episode {episode}: {'decisions ' * bool(part)}{part}{len(whole):,}"
-        + " decisions" * (not part)
-    )
+    part = f"decisions {shown[0] + 1:,} to {shown[-1] + 1:,} of {len(whole):,}"
+    figure.suptitle(f"episode {episode}: {part}")
     return _shown_in_notebooks(figure)
 
 
 class _View:
     """The rows that are drawn. Each holds from its decision until that member's next."""
 
-    def __init__(self, rows: Table, spec: Spec) -> None:
-        self._rows, each = rows, headers_of(spec).values()
+    def __init__(self, rows: Table, spec: Spec, earned_before: float) -> None:
+        self._rows, self._earned_before, each = rows, earned_before, headers_of(spec).values()
         self._actions: dict[str, list[Column]] = {}
         for name, column in (pair for own in each for pair in own.actions.items()):
             self._actions.setdefault(name, []).append(column)
@@ -133,7 +131,7 @@ class _View:
         choices = known if len(known) <= _MOST_LINES else [x for x in known if x in used]
         places = {choice: place for place, choice in enumerate(choices)}
         taken = np.array([places.get(value, -1) for value in values])
-        lanes = self._members or {x: np.flatnonzero(taken == i) for x, i in places.items()}
+        lanes = self._members or {str(x): np.flatnonzero(taken == i) for x, i in places.items()}
 
         def fill(axes: "Axes") -> None:
             from matplotlib import colormaps
@@ -143,12 +141,12 @@ class _View:
             colours = palette(np.arange(len(choices)) % palette.N)
             for place, own in enumerate(lanes.values()):
                 own = own[taken[own] >= 0]
-                spans = np.column_stack([self.starts[own], (self.ends - self.starts)[own]])
+                spans: Any = np.column_stack([self.starts[own], (self.ends - self.starts)[own]])
                 colour = colours[taken[own]]
                 axes.broken_barh(spans, (place - 0.4, 0.8), color=colour, alpha=0.55, linewidth=0)
                 # A decision that takes no time has no bar.
                 axes.vlines(spans[:, 0], place - 0.4, place + 0.4, colour, linewidth=0.8)
-            _label_rows(axes, [*map(str, lanes)])
+            _label_rows(axes, [*lanes])
             if self._members:
                 _legend(axes, [Patch(color=x, alpha=0.7) for x in colours], [*map(str, choices)])
 
@@ -167,10 +165,12 @@ class _View:
                 _legend(axes, lines, [*self._members])
             _label_values(axes, values)
 
-        return name, _PANEL_INCHES, fill
+        # The table calls an action of one entry just that.
+        own = {x.name for x in self._actions.get(name, ()) if name == "action"} - {name}
+        return ": ".join([name, *sorted(own)]), _PANEL_INCHES, fill
 
     def _earnings(self, axes: "Axes") -> None:
-        earned = self._rows["reward"].cumsum()
+        earned = self._earned_before + self._rows["reward"].cumsum()
         times = np.append(self.starts, self.ends.max())
         axes.step(times, np.append(earned, earned[-1]), where="post", color="black", linewidth=1)
         _label_values(axes, earned)
@@ -221,7 +221,11 @@ def _label_values(axes: "Axes", values: np.ndarray) -> None:
 
 
 def _legend(axes: "Axes", handles: list[Any], names: Sequence[str]) -> None:
-    place = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "ncols": -(-len(names) // 4) or 1}
+    place: dict[str, Any] = {
+        "loc": "center left",
+        "bbox_to_anchor": (1, 0.5),
+        "ncols": -(-len(names) // 4) or 1,
+    }
     # Set afterwards, a label may start with _.
     legend = axes.legend(handles, ["name"] * len(names), frameon=False, fontsize="small", **place)
     for text, name in zip(legend.get_texts(), names, strict=True):

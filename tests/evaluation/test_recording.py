@@ -189,7 +189,7 @@ def test_the_command_writes_names_as_text(tmp_path):
     with out.open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert [(x["action"], x["'=$x_^$"]) for x in rows[:2]] == [
-        ("_$a_^$", "0.0"),
-        ("'@[b]go", "1.0"),
+        ("_$a_^$", "0"),
+        ("'@[b]go", "1"),
     ]
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
