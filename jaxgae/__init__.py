@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         resume,
         sweep,
         train,
+        tune,
         tune_rule,
     )
     from jaxgae.config import Config
@@ -70,6 +71,7 @@ __all__ = [
     "sweep",
     "td_errors",
     "train",
+    "tune",
     "tune_rule",
     "vtrace",
 ]

@@ -8,6 +8,7 @@ from jaxgae.api.recording import record
 from jaxgae.api.rule_tuning import tune_rule
 from jaxgae.api.sweeps import sweep
 from jaxgae.api.training import make_algorithm, resume, train
+from jaxgae.api.tuning import tune
 
 __all__ = [
     "compare",
@@ -21,5 +22,6 @@ __all__ = [
     "resume",
     "sweep",
     "train",
+    "tune",
     "tune_rule",
 ]

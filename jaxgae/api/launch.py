@@ -35,7 +35,7 @@ _stopped: list[Callable[[], Any]] = []
 
 @dataclasses.dataclass
 class Call:
-    """What the runs of one `train`, `resume` or `sweep` have in common.
+    """What the runs of one `train`, `resume`, `sweep` or `tune` have in common.
 
     `results` gathers theirs by number, also of those that are stopped after they have learned.
     """
@@ -60,7 +60,7 @@ class Call:
 
 
 def recover() -> Any:
-    """Return the result so far of the last `train`, `resume` or `sweep` that an exception stopped.
+    """Return the result so far of the last `train`, `resume`, `sweep` or `tune` that was stopped.
 
     It is as of the last log row. A call that had learned nothing yet does not count.
 

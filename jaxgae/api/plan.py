@@ -21,6 +21,7 @@ from jaxgae.api.parts import Parts
 from jaxgae.api.survey import Findings, Survey
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
+from jaxgae.config.sources import updated
 from jaxgae.core import spaces
 from jaxgae.core.records import named_leaves
 from jaxgae.core.types import EnvParameters, MeasureKind
@@ -80,6 +81,25 @@ class Plan:
         leaves = named_leaves(self.configs[index].learner.kwargs)
         plain = ((name, repr(value)) for name, value in leaves if name not in traced)
         return self.conventions[index], *plain
+
+    def rehearse(self) -> None:
+        """Name now a part of the user's that does not fit. Traced kwargs have seen to that."""
+        if not (self.parts.are_built_in or self.starts[0].hyperparameters.kwargs):
+            self.algorithm.rehearse()
+
+    def lasting(self, iterations: int, max_steps: int) -> "Plan":
+        """Return the same program for another length of run, and of evaluation.
+
+        Schedules end where the run does. All that was chosen for the first length stays.
+        """
+        steps = iterations * self.algorithm.steps_per_iteration
+        lengths = {"total_steps": steps, "eval.max_steps": max_steps}
+        starts = [
+            x.replace(hyperparameters=x.hyperparameters.replace(iterations=np.float32(iterations)))
+            for x in self.starts
+        ]
+        configs = [updated(config, lengths) for config in self.configs]
+        return dataclasses.replace(self, configs=configs, starts=starts)
 
 
 @contextlib.contextmanager

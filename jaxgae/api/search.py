@@ -174,6 +174,17 @@ class Search:
                 trial.report(*((-shortfall, 0) if shortfall else (score, 1 + (stopped_at or 0))))
             self._study.tell(trial, state=self._optuna.trial.TrialState.PRUNED)
 
+    def survivors(self, scores: Sequence[float], percent: float) -> list[int]:
+        """Return the indices of those that Optuna does not prune, of trials at the same stage."""
+        optuna = self._optuna
+        with self._quiet():
+            study = optuna.create_study(direction="maximize")
+            for score in scores:
+                trial = optuna.trial.create_trial(value=score, intermediate_values={0: score})
+                study.add_trial(trial)
+            pruner = optuna.pruners.PercentilePruner(percent, n_startup_trials=0)
+            return [trial.number for trial in study.trials if not pruner.prune(study, trial)]
+
     def _proposed(self) -> _Point | None:
         """Optuna steers away from a repeat for as long as that seems to be running."""
         repeats, found = [], None

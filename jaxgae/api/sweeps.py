@@ -10,7 +10,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,8 @@ if TYPE_CHECKING:
 _MOST_CURVES = 10
 # Values by dotted key, of which every combination is tried, or a list of such combinations.
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+# As in a run's summary.json.
+Summary = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -119,18 +121,12 @@ def sweep(
     >>> jaxgae.sweep(config, {"learner.learning_rate": [0, 1e-3]}).table[0]["settings"]
     {'learner.learning_rate': 0.001}
     """
-    if rank_by not in (None, *MEASURES):
-        raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
     combinations = _combinations(grid)
     configs = [Config.load({} if config is None else config, settings) for settings in combinations]
-    if any(own.eval.episodes == 0 for own in configs):
-        raise ConfigError("a sweep ranks by evaluation, which eval.episodes = 0 would skip")
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)
-    for name, key in KEYS.items():
-        if any(key in each for each in combinations) and getattr(parts, name) is not None:
-            raise ConfigError(f"{key} is swept, but {name}= would override it")
+    check_ranking(configs, {key for each in combinations for key in each}, parts, rank_by)
     root = None if out is None else RunFolder(out)
-    if (begun_as := root and _stored_plan(root)) and "version" not in begun_as:
+    if (begun_as := root and stored_plan(root)) and "version" not in begun_as:
         configs = list(map(with_earlier_defaults, configs))
     digits = len(str(len(configs) - 1))
     folders = [
@@ -148,15 +144,10 @@ def sweep(
             check_loggers(each, root)
         # A mistake in the last must not wait for the others to train.
         groups, plan = _rehearsed(configs, parts, last)
-        environment = _signs(plan) if root else {}
-        if root and _is_another(environment, (begun_as or {}).get("environment", {}), plan):
-            raise ConfigError(
-                f"{root.path} holds a sweep on another environment: choose another folder, or if "
-                'it is the same one, delete "environment" from its plan.json'
-            )
+        environment = signs_for(root, plan) if root else {}
         with machines.together():
             if root and machines.is_writer():
-                stack.enter_context(_claimed(root, configs, parts, environment))
+                stack.enter_context(claimed(root, configs, parts, environment))
             begun = {i: each for i, each in enumerate(folders) if each and each.config.exists()}
         if begun or len(groups) > 1:
             last.close()
@@ -174,6 +165,18 @@ def sweep(
     return ranked
 
 
+def check_ranking(
+    configs: Sequence[Config], varied: Collection[str], parts: Parts, rank_by: str | None
+) -> None:
+    if rank_by not in (None, *MEASURES):
+        raise ConfigError(f'rank_by must be "return" or "reward_rate", not {rank_by!r}')
+    if any(own.eval.episodes == 0 for own in configs):
+        raise ConfigError("settings are ranked by evaluation, which eval.episodes = 0 would skip")
+    for name, key in KEYS.items():
+        if key in varied and getattr(parts, name) is not None:
+            raise ConfigError(f"{key} is swept, but {name}= would override it")
+
+
 def _rehearsed(
     configs: Sequence[Config], parts: Parts, last: contextlib.ExitStack
 ) -> tuple[list[list[int]], Plan]:
@@ -187,8 +190,7 @@ def _rehearsed(
         if len(alike) > 1:
             waiting += [[group[place] for place in places] for places in alike]
             continue
-        if not (plan.parts.are_built_in or plan.starts[0].hyperparameters.kwargs):
-            plan.algorithm.rehearse()
+        plan.rehearse()
         groups.append(group)
     return groups, plan
 
@@ -239,6 +241,17 @@ def _grouped(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[lis
     return list(groups.values())
 
 
+def signs_for(root: RunFolder, plan: Plan, kind: str = "sweep") -> dict[str, list[float]]:
+    """Return the signs of the plan's environment, unless the folder was begun on another."""
+    signs = _signs(plan)
+    if _is_another(signs, (stored_plan(root) or {}).get("environment", {}), plan):
+        raise ConfigError(
+            f"{root.path} holds a {kind} on another environment: choose another folder, or if "
+            'it is the same one, delete "environment" from its plan.json'
+        )
+    return signs
+
+
 def _signs(plan: Plan) -> dict[str, list[float]]:
     """Tell an environment by what it does, since its name says nothing of a closure or a file."""
     parameters = plan.starts[0].env_parameters
@@ -259,14 +272,19 @@ def _is_another(signs: dict[str, list[float]], stored: dict[str, list[float]], p
 
 
 @contextlib.contextmanager
-def _claimed(
-    root: RunFolder, configs: list[Config], parts: Parts, environment: dict[str, list[float]]
+def claimed(
+    root: RunFolder,
+    configs: list[Config],
+    parts: Parts,
+    environment: dict[str, list[float]],
+    search: dict[str, Any] | None = None,
 ) -> Iterator[None]:
-    """Hold a new folder, or that of this very sweep."""
+    """Hold a new folder, or that of this very sweep, or of this very `search` from one config."""
     # The plans of format 1 know these three, by their kind alone.
     given = {name: _kind(getattr(parts, name)) for name in ("env", "network", "transform")}
     given |= {name: _details(getattr(parts, name)) for name in parts.objects if name not in given}
     given |= {name: _kind(x) for name, x in vars(parts).items() if name not in given and x}
+    kind, given = ("search", given | {"search": search}) if search else ("sweep", given)
     settings = [config.model_dump(exclude_unset=True) for config in configs]
     text = as_json({**given, "configs": settings, "version": 2, "environment": environment})
     # An object's address differs in every process.
@@ -274,12 +292,12 @@ def _claimed(
     if not root.sweep_plan.exists():
         root.check_unused()
     with root.locked():
-        if (stored := _stored_plan(root)) is None:
+        if (stored := stored_plan(root)) is None:
             write_json(root.sweep_plan, plan)
         elif _spelled_out(stored) != _spelled_out(plan):
-            raise ConfigError(f"{root.path} holds a different sweep: choose another folder")
+            raise ConfigError(f"{root.path} holds a different {kind}: choose another folder")
         else:
-            warnings.warn(f"{root.path} holds this sweep already, so it goes on", stacklevel=5)
+            warnings.warn(f"{root.path} holds this {kind} already, so it goes on", stacklevel=5)
         yield
 
 
@@ -290,7 +308,7 @@ def _spelled_out(plan: dict[str, Any]) -> dict[str, Any]:
     return {**plan, "configs": configs, "version": None, "environment": None}
 
 
-def _stored_plan(root: RunFolder) -> dict[str, Any] | None:
+def stored_plan(root: RunFolder) -> dict[str, Any] | None:
     try:
         return dict(json.loads(root.sweep_plan.read_bytes())) if root.sweep_plan.exists() else None
     except (TypeError, ValueError) as error:
@@ -343,47 +361,56 @@ def _plain(value: Any) -> Any:
 
 
 def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str | None) -> Sweep:
-    evaluations = [result.summary["eval"] for result in results]
-    if by is None:
-        keys = [key for key in evaluations[0] if not key.startswith("info")]
-        each = (zip(*(scores[key] for key in keys), strict=True) for scores in evaluations)
-        by = usual_measure([dict(zip(keys, seed, strict=True)) for seeds in each for seed in seeds])
-    table: list[dict[str, Any]] = []
-    for settings, scores, result in zip(combinations, evaluations, results, strict=True):
-        mean, half_width = mean_and_half_width(scores[by])
-        table.append(
-            {
-                "settings": settings,
-                "mean": mean,
-                "half_width": half_width,
-                "scores": scores[by],
-                "failed_seeds": sum(map(bool, result.summary["failures"])),
-                "unmet_seeds": _seeds_with(result, "met", False),
-                "broken_seeds": _seeds_with(result, "verdict", "broken"),
-                "folder": result.run_dir and result.run_dir.name,
-            }
-        )
-
-    def badness(index: int) -> tuple[float, ...]:
-        # A mean over the seeds that survive, or that settle, would flatter settings that diverge.
-        row, scores = table[index], evaluations[index]["earned" if by == "return" else by]
-        known = [score for score in scores if score is not None]
-        loss = -sum(known) / len(known) if known else math.inf
-        return (
-            row["failed_seeds"],
-            len(scores) - len(known),
-            row["broken_seeds"],
-            row["unmet_seeds"],
-            loss,
-        )
-
-    order = sorted(range(len(table)), key=badness)
-    return Sweep(by, [table[i] for i in order], [results[i] for i in order])
+    by = by or measure_for([result.summary for result in results])
+    order = sorted(range(len(results)), key=lambda index: badness(results[index].summary, by))
+    table = [
+        {
+            "settings": combinations[index],
+            **over_seeds(results[index].summary, by),
+            "folder": (folder := results[index].run_dir) and folder.name,
+        }
+        for index in order
+    ]
+    return Sweep(by, table, [results[index] for index in order])
 
 
-def _seeds_with(result: Result, name: str, value: object) -> int:
+def measure_for(summaries: Sequence[Summary]) -> str:
+    evaluations = [summary["eval"] for summary in summaries]
+    keys = [key for key in evaluations[0] if not key.startswith("info")]
+    each = (zip(*(scores[key] for key in keys), strict=True) for scores in evaluations)
+    return usual_measure([dict(zip(keys, seed, strict=True)) for seeds in each for seed in seeds])
+
+
+def over_seeds(summary: Summary, by: str) -> dict[str, Any]:
+    """Return a run's part of a row of a ranking."""
+    mean, half_width = mean_and_half_width(scores := summary["eval"][by])
+    return {"mean": mean, "half_width": half_width, "scores": scores, **_faults(summary)}
+
+
+def badness(summary: Summary, by: str) -> tuple[float, ...]:
+    """A mean over the seeds that survive, or that settle, would flatter settings that diverge."""
+    faults, scores = _faults(summary), summary["eval"]["earned" if by == "return" else by]
+    known = [score for score in scores if score is not None]
+    return (
+        faults["failed_seeds"],
+        len(scores) - len(known),
+        faults["broken_seeds"],
+        faults["unmet_seeds"],
+        -sum(known) / len(known) if known else math.inf,
+    )
+
+
+def _faults(summary: Summary) -> dict[str, int]:
+    return {
+        "failed_seeds": sum(map(bool, summary["failures"])),
+        "unmet_seeds": _seeds_with(summary, "met", False),
+        "broken_seeds": _seeds_with(summary, "verdict", "broken"),
+    }
+
+
+def _seeds_with(summary: Summary, name: str, value: object) -> int:
     """Count the seeds for which some constraint's summary has that value."""
-    verdicts = [own[name] for own in result.summary.get("constraints", {}).values()]
+    verdicts = [own[name] for own in summary.get("constraints", {}).values()]
     return sum(value in seed for seed in zip(*verdicts, strict=True))
 
 

@@ -48,6 +48,13 @@ def wait_display(text: str, wanted: bool | None) -> Iterator[Callable[[float], N
             show(1)
 
 
+@contextlib.contextmanager
+def work_display(wanted: bool | None) -> Iterator[Callable[[float, str], None]]:
+    """Yield a function that shows what share of some long work is done, and a line about it."""
+    with _bar(0, _STEPS_OF_A_WAIT, wanted) as show:
+        yield lambda share, text: show(int(share * _STEPS_OF_A_WAIT), text)
+
+
 def show_devices(devices: Sequence[jax.Device]) -> None:
     """JAX falls back to the CPU if an accelerator's package is missing, so say what is used."""
     count = f"{len(devices)} devices" if len(devices) > 1 else "1 device"

@@ -76,16 +76,20 @@ def ranking(ranked_by: str, table: list[dict[str, Any]]) -> str:
     keys = list(dict.fromkeys(key for row in table for key in row["settings"]))
     lines = [["folder", *keys, ranked_by, ""]]
     for row in table:
-        faults = {
-            "failed": row["failed_seeds"],
-            "missed a constraint": row["broken_seeds"],
-            "left a constraint undecided": row["unmet_seeds"] - row["broken_seeds"],
-        }
-        note = ", ".join(f"{count} seed(s) {fault}" for fault, count in faults.items() if count)
         values = [str(row["settings"].get(key, "")) for key in keys]
-        lines.append([row["folder"], *values, interval(row["mean"], row["half_width"]), note])
+        score = interval(row["mean"], row["half_width"])
+        lines.append([row["folder"], *values, score, seed_faults(row)])
     lines = lines if table[0]["folder"] else [line[1:] for line in lines]
     return aligned(lines)
+
+
+def seed_faults(row: Mapping[str, Any]) -> str:
+    faults = {
+        "failed": row["failed_seeds"],
+        "missed a constraint": row["broken_seeds"],
+        "left a constraint undecided": row["unmet_seeds"] - row["broken_seeds"],
+    }
+    return ", ".join(f"{count} seed(s) {fault}" for fault, count in faults.items() if count)
 
 
 def comparison(
