@@ -17,7 +17,7 @@ PUBLIC = {
 
 
 def marked(name):
-    trains = any(call in PUBLIC[name].__doc__ for call in ("train(", "sweep(", ".init("))
+    trains = any(call in PUBLIC[name].__doc__ for call in ("train(", "sweep(", ".tune(", ".init("))
     return pytest.param(name, marks=[pytest.mark.slow] * trains)
 
 

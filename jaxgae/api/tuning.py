@@ -131,9 +131,9 @@ def tune(
     finished. The other arguments are as in `sweep`.
 
     >>> import jaxgae
-    >>> config = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
-    >>> jaxgae.tune(config, {"learner.learning_rate": [0, 1e-3]}).settings
-    {'learner.learning_rate': 0.001}
+    >>> config = jaxgae.Config.load("job_selection", "total_steps=16384", "eval.max_steps=100")
+    >>> jaxgae.tune(config, {"learner.learning_rate": [0, 3e-3]}).settings
+    {'learner.learning_rate': 0.003}
     """
     config = Config.load({} if config is None else config)
     parts = Parts(env, network, model, optimizer, loss, transform, learner, start_from)

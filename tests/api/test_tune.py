@@ -22,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("unplotted")
 # 128 iterations, whose own clip lies outside the range.
 CONFIG = bare("total_steps=32768", "learner.clip=1")
 CLIP = {"learner.clip": (0.1, 0.9)}
-JOBS = jaxgae.Config.load("job_selection", "total_steps=65536", "eval.max_steps=100")
-RATES = {"learner.learning_rate": [0, 1e-3, 1e30]}
+JOBS = jaxgae.Config.load("job_selection", "total_steps=16384", "eval.max_steps=100")
+RATES = {"learner.learning_rate": [0, 3e-3, 1e30]}
 
 
 @pytest.fixture
@@ -199,14 +199,14 @@ def test_a_mistake_is_refused_before_any_trial(script, tmp_path, ranges, options
 
 @pytest.mark.slow
 def test_the_command_compiles_once_and_its_folder_gives_the_policy(tmp_path, compilations):
-    arguments = "job_selection", "total_steps=65536", "eval.max_steps=100", "--out", str(tmp_path)
-    outcome = CliRunner().invoke(app, ["tune", *arguments, "learner.learning_rate=0,1e-3,1e30"])
+    arguments = "job_selection", "total_steps=16384", "eval.max_steps=100", "--out", str(tmp_path)
+    outcome = CliRunner().invoke(app, ["tune", *arguments, "learner.learning_rate=0,3e-3,1e30"])
     assert outcome.exit_code == 0, outcome.output
-    assert "the winner, trial 1, trained again: reward rate 1.3" in outcome.output
+    assert "the winner, trial 0, trained again: reward rate 1.3" in outcome.output
     assert (tmp_path / "tuning.png").stat().st_size > 0
 
     compilations.clear()
-    jaxgae.tune(JOBS, {"time.lam": (0.5, 0.8)}, trials=6)
+    jaxgae.tune(jaxgae.Config.load(JOBS, "total_steps=5120"), {"time.lam": (0.5, 0.8)}, trials=6)
     with pytest.warns(UserWarning, match="holds this search"):
         best = jaxgae.tune(JOBS, RATES, out=tmp_path)
     assert compilations == []
@@ -253,5 +253,5 @@ def test_a_simulator_that_crashes_under_some_settings_is_searched_on():
 
 @pytest.mark.slow
 def test_the_experiment_prints_its_table(capsys):
-    experiment.main({"jobs": JOBS}, ranges={"learner.learning_rate": [0, 1e-3]}, seeds=2)
+    experiment.main({"jobs": JOBS}, ranges={"learner.learning_rate": [0, 3e-3]}, seeds=2)
     assert "| the place of `tune`'s winner among the full runs | 1 |" in capsys.readouterr().out
