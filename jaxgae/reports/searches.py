@@ -106,7 +106,7 @@ def _scale(axes: "Axes", axis: Axis) -> None:
     elif axis.log:
         axes.set_xscale("log")
         low, high = axes.get_xlim()
-        if high < 30 * low:  # Matplotlib would label the minor ticks, over each other.
+        if high < 100 * low:  # Matplotlib would label the minor ticks, over each other.
             ticks = [float(f"{x:.2g}") for x in np.geomspace(low, high, 6)[1:-1]]
             axes.set_xticks(ticks, [*map(shown, ticks)])
             axes.minorticks_off()

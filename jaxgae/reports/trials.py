@@ -29,6 +29,8 @@ def describe_tuning(found: Mapping[str, Any]) -> str:
     parts = [aligned(lines)]
     if len(table) >= len(lines):
         parts.append(f"and {len(table) - len(lines) + 1:,} more")
+    if any(row["stopped"] for row in table):
+        parts.append("each stage has other episodes, so only trials of one length compare")
     if failed := [row for row in table if row["failure"]]:
         reason = failed[0]["failure"].partition("\n")[0]
         parts.append(aligned([[f"{len(failed):,} failed, as trial {failed[0]['trial']}:", reason]]))
