@@ -69,6 +69,7 @@ def shop(sim, agent, rng):
         agent.report(jobs=1, **({"accidents": 1} if rng.random() < 0.05 else {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{}, {"eval.warmup_steps": 25, "eval.max_steps": 130}])
 def test_a_task_that_never_ends_adds_up_without_its_warm_up(limits, monkeypatch):
     monkeypatch.setattr(tally, "_FIRST_STEPS", 800)
