@@ -50,6 +50,27 @@ class Coin:
         return (), jaxgae.TimeStep(observation=0, reward=luck, terminated=True)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Calls:
+    """A day has 5 calls, or one day in five 20, each of which is then four times as often late."""
+
+    chance: float
+    observation_space, action_space = Discrete(1), Discrete(2)
+
+    def reset(self, key):
+        return (0, jax.random.bernoulli(key, 0.2)), jaxgae.TimeStep(observation=0)
+
+    def step(self, key, state, action):
+        count, stormy = state[0] + 1, state[1]
+        late = jax.random.bernoulli(key, self.chance * jnp.where(stormy, 4, 1))
+        ended, info = count == jnp.where(stormy, 20, 5), {"late": late, "calls": 1}
+        return (count, stormy), jaxgae.TimeStep(observation=0, terminated=ended, info=info)
+
+    def share(self):
+        return self.chance * (0.8 * 5 + 0.2 * 20 * 4) / (0.8 * 5 + 0.2 * 20)
+
+
 def untrained(env):
     """Return a policy that takes the last allowed choice. Unlike a rule, it runs compiled."""
     algorithm = jaxgae.make_algorithm(TINY, env=env)
@@ -80,6 +101,13 @@ def queue(seeds, load):
         yield covers(jaxgae.compare(only, env=env, seed=seed).table[0], -load / (1 - load))
 
 
+def late_share(seeds, chance):
+    env, config = Calls(chance), {"env.report.share": "late / calls"}
+    for seed in seeds:
+        (row,) = jaxgae.compare({"any": lambda seen, mask: 0}, config, env=env, seed=seed).table
+        yield abs(row["info"]["share"] - env.share()) <= row["info_half_width"]["share"]
+
+
 def winner(seeds):
     """The best of eight equal runs, whose seeds include that of the comparison."""
     for seed in seeds:
@@ -94,11 +122,17 @@ CASES = {
     "a queue at a load of 0.5": functools.partial(queue, load=0.5),
     "a queue at a load of 0.95": functools.partial(queue, load=0.95),
     "the winner of a sweep among equals": winner,
+    "a share of 10%": functools.partial(late_share, chance=0.04),
+    "a share of 0.5%": functools.partial(late_share, chance=0.002),
+    "a share of 0.1%": functools.partial(late_share, chance=0.0004),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
-    seeds = range(parser.parse_args().seeds)
+    parser.add_argument("--only", default="", help="a word in the names of the cases to run")
+    options = parser.parse_args()
+    seeds = range(options.seeds)
     for name, case in CASES.items():
-        print(f"| {name} | {np.mean(list(case(seeds))):.1%} |", flush=True)
+        if options.only in name:
+            print(f"| {name} | {np.mean(list(case(seeds))):.1%} |", flush=True)

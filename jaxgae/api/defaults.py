@@ -71,12 +71,19 @@ def with_sizes_and_rates(
 
 
 def with_info_kinds(config: Config, spec: Spec) -> Config:
-    """Report a limited key as the environment says, so that a level is not limited as a rate."""
-    kinds = {key: kind for key, kind in spec.info_kinds if key in config.constraints}
+    """Report a key of a limit or a ratio as the environment says, lest a level be added up."""
+    report, terms = config.env.report, {key for own in config.env.ratios.values() for key in own}
+    kinds = {key: kind for key, kind in spec.info_kinds if key in {*config.constraints, *terms}}
     for key, kind in kinds.items():
-        if config.env.report.get(key) in ("sum", "rate"):
+        is_summed = report.get(key) in ("sum", "rate") or key in config.env.ratios
+        if is_summed and kind not in ("sum", "rate"):
             raise ConfigError(f'{key!r} has no total or rate: set env.report.{key} = "{kind}"')
-    return updated(config, {"env.report": kinds | config.env.report}) if kinds else config
+    if running := [key for key in sorted(terms) if (kinds | report).get(key) == "last"]:
+        raise ConfigError(
+            f'a ratio adds up what each step brings, but {running[0]!r} is a running total ("last")'
+            ": have the environment give each step's own amount"
+        )
+    return updated(config, {"env.report": kinds | report}) if kinds else config
 
 
 def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Measure) -> Config:

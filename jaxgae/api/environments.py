@@ -78,6 +78,11 @@ def call_factory(factory: Callable[..., EnvSource], kwargs: dict[str, Any]) -> E
         raise ConfigError(f"env.kwargs: {error}; the environment's parameters: {known}") from None
     try:
         return factory(**kwargs)
+    except TypeError as error:
+        # One that takes any keyword has passed this on.
+        if any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
+            raise ConfigError(f"env.kwargs: {error}") from error
+        raise
     except ValueError as error:
         # Where the fault may lie in a user's own code, they need its traceback.
         if factory in BUILT_IN.values():

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import gymnasium
 
@@ -16,6 +16,7 @@ from jaxgae.api.environments import is_factory, make_driver, make_rendering_driv
 from jaxgae.api.limits import check_actions, check_evaluation_memory
 from jaxgae.api.plan import constraints_of, watched_measures
 from jaxgae.api.run_config import stored_config
+from jaxgae.api.scenarios import Scenario, Scenarios, blaming, scenarios_of
 from jaxgae.api.trust import check_trusted
 from jaxgae.config import Config, ConfigSource
 from jaxgae.core import spaces
@@ -32,16 +33,18 @@ from jaxgae.evaluation.evaluator import (
     film,
     without_unheard,
 )
-from jaxgae.evaluation.scores import Evaluation
+from jaxgae.evaluation.scores import Evaluation, Share
 from jaxgae.evaluation.verdicts import (
     COLUMNS,
+    INFO_COLUMNS,
     MEASURES,
     doubts_about_returns,
+    doubts_about_scenarios,
     paired_table,
     usual_measure,
 )
 from jaxgae.learners.collector import Actor, PolicyActor, RuleActor
-from jaxgae.learners.metrics import Constraint
+from jaxgae.learners.metrics import Constraint, Measures
 from jaxgae.learners.rule_collector import TreeActor
 from jaxgae.models.agent import Agent, bare_agent
 from jaxgae.models.kinds import KindsAgent
@@ -106,17 +109,75 @@ def evaluate_all(
         with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
             actor, weights = _player(contestants[0], driver.spec, explore)
             film(driver, actor, weights, Episodes(seed), Path(gif))
+    (scores,), constraints = _in_all(contestants, [Scenario(config, env)], explore, seed, progress)
+    return scores, constraints
+
+
+class _Played(NamedTuple):
+    scores: list[Evaluation]
+    evaluators: list[Evaluator]
+    measures: Measures
+    constraints: list[Constraint]
+
+
+def _in_all(
+    contestants: Sequence[Contestant],
+    scenarios: Sequence[Scenario],
+    explore: Explore | None,
+    seed: int,
+    progress: bool | None,
+) -> tuple[list[list[Evaluation]], list[Constraint]]:
+    """Return the scores by scenario and contestant, and the limits to judge by."""
+    # A mistake in the last must not wait for the others to be played.
+    drivers = [None, *(_tried(each, contestants, explore) for each in scenarios[1:])]
+    played: list[_Played] = []
+    with wait_display("evaluating", progress) as show:
+
+        def show_all(share: float) -> None:
+            show((len(played) + share) / len(scenarios))
+
+        for scenario, driver in zip(scenarios, drivers, strict=True):
+            with blaming(scenario.name):
+                played.append(_play(contestants, scenario, driver, explore, seed, show_all))
+    evaluators = [each for own in played for each in own.evaluators]
+    heard = set().union(*(each.heard for each in evaluators))
+    for doubt in doubts_of(evaluators):
+        warnings.warn(doubt, stacklevel=4)
+    scores = [[without_unheard(x, own.measures, heard) for x in own.scores] for own in played]
+    return scores, played[0].constraints
+
+
+def _tried(
+    scenario: Scenario, contestants: Sequence[Contestant], explore: Explore | None
+) -> Driver | None:
+    """Make one environment, and see that all fit it. Return its driver if that is worth keeping."""
+    one = scenario.config.env.model_copy(update={"num_envs": 1, "workers": 0})
+    with blaming(scenario.name), contextlib.closing(make_driver(one, scenario.env)) as driver:
+        for each in contestants:
+            _player(each, driver.spec, explore)
+    return driver if driver.compiled else None
+
+
+def _play(
+    contestants: Sequence[Contestant],
+    scenario: Scenario,
+    ready: Driver | None,
+    explore: Explore | None,
+    seed: int,
+    show: Callable[[float], None],
+) -> _Played:
+    config, env, _ = scenario
     # A run that skipped its own evaluation can still be scored.
     section, rewind = config.eval, _rewinder(env if contestants[1:] else None)
     num_envs = min(section.episodes or LEAST_RUNS, LEAST_RUNS)
     evaluators: list[Evaluator] = []
-    with wait_display("evaluating", progress) as show, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
 
         def opened() -> Driver:
             stack.close()
             if evaluators:
                 rewind()
-            driver = make_driver(config.env, env, most_envs=num_envs)
+            driver = ready or make_driver(config.env, env, most_envs=num_envs)
             return stack.enter_context(contextlib.closing(driver))
 
         def score(index: int, episodes: int | None) -> Evaluation:
@@ -148,11 +209,7 @@ def evaluate_all(
             is_alike = each.ended.any() == most.ended.any() and not each.unscored
             if is_alike and len(each.returns) < len(most.returns):
                 scores[index] = score(index, len(most.returns))
-    heard = set().union(*(each.heard for each in evaluators))
-    scores = [without_unheard(each, measures, heard) for each in scores]
-    for doubt in doubts_of(evaluators):
-        warnings.warn(doubt, stacklevel=3)
-    return scores, constraints_of(config)
+    return _Played(scores, evaluators, measures, constraints_of(config))
 
 
 def _rewinder(env: EnvSource) -> Callable[[], None]:
@@ -237,30 +294,36 @@ class Comparison:
     `info_gain_half_width` hold the same by reported key. `verdicts` has "met", "broken" or
     "undecided" for each limited key, and `unmet` lists those that are not met.
     Where the mean is None, `unscored` says why.
+
+    With scenarios, each has such rows in turn, which name their `scenario`. A gain is then on the
+    first contestant in the same scenario, and `evaluations` are by (scenario, name).
     """
 
     measure: str
     table: list[dict[str, Any]]
-    evaluations: dict[str, Evaluation]
+    evaluations: dict[Any, Evaluation]
     _constraints: Sequence[Constraint] = ()
 
     def __repr__(self) -> str:
-        episodes = min(len(own.returns) for own in self.evaluations.values())
+        scores = list(self.evaluations.values())
+        episodes = min(len(own.returns) for own in scores)
         # A limit may be on another average of its key than the one that is reported.
         limited = {
-            str(limit): [own.figures[limit.name].value for own in self.evaluations.values()]
+            str(limit): [own.figures[limit.name].value for own in scores]
             for limit in self._constraints
         }
-        text = tables.comparison(self.table, self.measure, episodes, limited)
-        if not any(each.ended.any() for each in self.evaluations.values()):
+        shares = {key for own in scores for key, x in own.reported.items() if isinstance(x, Share)}
+        text = tables.comparison(self.table, self.measure, episodes, limited, shares)
+        if not any(each.ended.any() for each in scores):
             text += "\nNone of them ended, so the task is taken for one that never does"
         return text
 
     def to_pandas(self) -> Any:
-        """Return the table as a DataFrame, with a column `info.KEY` for each reported figure."""
+        """Return the table as a DataFrame, with columns `info.KEY`, `info_gain.KEY` and so on."""
+        plain = "scenario", "name", *COLUMNS, "within_noise", "unmet"
         rows = [
-            {name: row[name] for name in ("name", *COLUMNS, "within_noise", "unmet")}
-            | {f"info.{key}": value for key, value in row["info"].items()}
+            {name: row[name] for name in plain if name in row}
+            | {f"{name}.{key}": row[name][key] for name in INFO_COLUMNS for key in row["info"]}
             for row in self.table
         ]
         return require("pandas", "notebook").DataFrame(rows)
@@ -275,6 +338,7 @@ def compare(
     config: ConfigSource | None = None,
     *,
     env: EnvSource = None,
+    scenarios: Scenarios | None = None,
     seed: int = 0,
     measure: str | None = None,
     explore: Explore | None = None,
@@ -284,7 +348,8 @@ def compare(
 
     Over episodes i, gain = mean(x_i - first_i), with Student's interval on those differences.
     `measure` is "return" or "reward_rate"; by default the return, if episodes terminate or all
-    last equally long. The other arguments are as in `evaluate`.
+    last equally long. `scenarios`, such as {"usual": {}, "busy": {"demand": 1.2}}, repeats all that
+    with other arguments for the environment. The other arguments are as in `evaluate`.
 
     >>> import jaxgae
     >>> rules = {"all": lambda offer, mask: 1, "short": lambda offer, mask: int(offer == 0)}
@@ -297,12 +362,19 @@ def compare(
         raise ConfigError('compare needs a dict by name, such as {"fifo": rule, "ppo": policy}')
     if measure not in (None, *MEASURES):
         raise ConfigError(f'measure must be "return" or "reward_rate", not {measure!r}')
-    config = config_of(config, env)
-    scored, constraints = evaluate_all(
-        [*policies.values()], config, env, explore, seed, None, progress
-    )
-    scores = dict(zip(map(str, policies), scored, strict=True))
-    measure = measure or usual_measure([each.summary() for each in scored])
-    for doubt in doubts_about_returns(scores) if measure == "return" else ():
+    check_evaluation_memory(config := config_of(config, env))
+    cases = scenarios_of(scenarios, config, env)
+    scored, constraints = _in_all([*policies.values()], cases, explore, seed, progress)
+    usual = {usual_measure([each.summary() for each in own]) for own in scored}
+    measure = measure or ("return" if usual == {"return"} else "reward_rate")
+    table, evaluations = [], dict[Any, Evaluation]()
+    doubts = [*doubts_about_scenarios([case.name for case in cases], scored)]
+    for (*_, case), own in zip(cases, scored, strict=True):
+        scores = dict(zip(map(str, policies), own, strict=True))
+        label, where = ({}, "") if case is None else ({"scenario": case}, f"in {case!r}, ")
+        table += [label | row for row in paired_table(scores, measure, constraints)]
+        evaluations |= {(case, name) if label else name: x for name, x in scores.items()}
+        doubts += [where + x for x in doubts_about_returns(scores)] if measure == "return" else []
+    for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
-    return Comparison(measure, paired_table(scores, measure, constraints), scores, constraints)
+    return Comparison(measure, table, evaluations, constraints)

@@ -78,8 +78,10 @@ def check_limited_keys(config: Config, driver: Driver, survey: Survey) -> None:
     """A simulator's key may come seldom, so its absence is suspect only beside a near twin."""
     if driver.compiled or not config.constraints:
         return
-    given = driver.info_keys([*config.constraints], lambda: survey(driver.parameters))
-    for key, other in itertools.product(sorted(config.constraints.keys() - given), sorted(given)):
+    ratios = config.env.ratios
+    limited = {key for name in config.constraints for key in ratios.get(name, [name])}
+    given = driver.info_keys(sorted(limited), lambda: survey(driver.parameters)) | {*ratios}
+    for key, other in itertools.product(sorted(limited - given), sorted(given)):
         if is_slip(key, other) and not {key, other} <= config.env.report.keys():
             raise ConfigError(
                 f"constraints names {key!r}, but in random play the environment's info had only "

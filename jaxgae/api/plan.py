@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,7 +32,7 @@ from jaxgae.estimators.decay import rate_of
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.collector import Collector, PolicyActor
 from jaxgae.learners.learner import Learner, Setup, UserLearner
-from jaxgae.learners.metrics import Constraint, Measure, Measures
+from jaxgae.learners.metrics import Constraint, Measure, Measures, Quotient, sources_of
 from jaxgae.learners.optimizer import Optimizer, adam
 from jaxgae.learners.ppo.constrained import ConstrainedPPO
 from jaxgae.learners.ppo.learner import PPO
@@ -178,7 +179,7 @@ def env_arguments(config: Config) -> Hashable:
 
 def constraints_of(config: Config) -> list[Constraint]:
     return [
-        Constraint(Measure(key, _kind(limit.per, config.env.report.get(key))), side, bound)
+        Constraint(_measure(config, key, _kind(limit.per, config.env.report.get(key))), side, bound)
         for key, limit in config.constraints.items()
         for side, bound in (("at_most", limit.at_most), ("at_least", limit.at_least))
         if bound is not None
@@ -189,17 +190,28 @@ def watched_measures(config: Config, driver: Driver) -> Measures:
     """Return the figures by their names in a log, and have simulators pass their keys on."""
     limited = {own.name: own.measure for own in constraints_of(config)}
     reported = {own.key: own for own in limited.values()}
-    reported |= {key: Measure(key, kind) for key, kind in config.env.report.items()}
-    if reported:
-        used = *reported.values(), *limited.values()
-        driver.expose_info(list(reported), [own.key for own in used if own.kind in ("sum", "rate")])
+    reported |= {key: _measure(config, key, kind) for key, kind in config.env.report.items()}
+    if used := sources_of([*reported.values(), *limited.values()]):
+        summed = [own.key for own in used if own.kind in ("sum", "rate")]
+        driver.expose_info([own.key for own in used], summed)
         picked = [own for own in reported.values() if config.env.report.get(own.key) in _OF_REPORTS]
         if picked and driver.example().reward_parts is not None:  # Of simulators, SimPy's alone.
             driver.expose_info([own.repeated_key for own in picked])
     return {f"info.{key}": measure for key, measure in reported.items()} | limited
 
 
-def _kind(per: str | None, reported: MeasureKind | None) -> MeasureKind:
+def _measure(config: Config, key: str, kind: Any) -> Measure:
+    """`kind` is for a key that is no ratio."""
+    if key not in (ratios := config.env.ratios):
+        return Measure(key, kind)
+    terms = (
+        Measure(term, "time_mean" if config.env.report.get(term) == "time_mean" else "rate")
+        for term in ratios[key]
+    )
+    return Quotient(key, "ratio", *terms)
+
+
+def _kind(per: str | None, reported: str | None) -> str:
     """A limit is per unit of time, unless its figure is reported as one that has no rate."""
     if per is None:
         return reported if reported in ("time_mean", "mean", "last") else "rate"

@@ -121,6 +121,10 @@ def compare(
     step: StepName = None,
     measure: Annotated[str | None, typer.Option(help="return or reward_rate.")] = None,
     out: Annotated[Path | None, typer.Option(help="An image of the gains to write.")] = None,
+    scenario: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME:KEY=VALUE,... with arguments of the environment. Give several."),
+    ] = None,
 ) -> None:
     """Score policies and rules on the same episodes, each against the first."""
     from jaxgae.cli import contestants
@@ -131,7 +135,13 @@ def compare(
         if out:
             plots.check_kind(out)
         comparison = jaxgae.compare(
-            players, settings, seed=seed, measure=measure, explore=WAYS[explore], progress=True
+            players,
+            settings,
+            scenarios=contestants.scenarios_named(scenario or ()),
+            seed=seed,
+            measure=measure,
+            explore=WAYS[explore],
+            progress=True,
         )
         typer.echo(comparison)
         if out:

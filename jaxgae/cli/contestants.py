@@ -3,14 +3,17 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxgae.api.environments import call_factory, find_factory, import_named
 from jaxgae.api.evaluation import Contestant, config_of
 from jaxgae.api.parts import named_modules
 from jaxgae.api.policies import load_policy
 from jaxgae.api.run_config import stored_config
+from jaxgae.api.scenarios import Scenarios
 from jaxgae.api.trust import check_trusted
 from jaxgae.config import Config
+from jaxgae.config.sources import at_commas, parse_override
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.files import as_json
 from jaxgae.models.modules import Module
@@ -101,6 +104,23 @@ def contest(
         else:
             contestants[name] = load_policy(name)
     return contestants, config
+
+
+def scenarios_named(texts: Sequence[str]) -> Scenarios | None:
+    """Read each NAME:KEY=VALUE,KEY=VALUE. Either side may stand alone."""
+    found: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        name, _, listed = text.partition(":")
+        name, listed = (text, text) if "=" in name else (name, listed)
+        if name in found:
+            raise ConfigError(f"two scenarios are named {name!r}: give one as NAME:KEY=A,OTHER=B")
+        parts = [part.removeprefix("env.kwargs.") for part in at_commas(listed) if part]
+        if bad := [part for part in parts if "=" not in part]:
+            raise ConfigError(f"a scenario has the form NAME:KEY=A,OTHER=B: cannot read {bad[0]}")
+        found[name] = dict(parse_override(f"env.kwargs.{part}") for part in parts)
+        if len(found[name]) < len(parts):
+            raise ConfigError(f"the scenario {name!r} gives one argument twice")
+    return found or None
 
 
 def _common_config(runs: list[str], source: str | None, overrides: list[str]) -> Config:

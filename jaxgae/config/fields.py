@@ -1,5 +1,6 @@
 """The kinds of value that config keys take, and saying what is wrong with one."""
 
+import re
 import typing
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -16,6 +17,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from jaxgae.core.errors import nearest
+from jaxgae.core.types import MeasureKind
 
 DISCOUNT_KEYS = ("gamma", "discount_rate", "half_life", "horizon_decisions")
 # What other libraries call our keys.
@@ -37,6 +39,20 @@ def _import_path(text: str) -> str:
     raise ValueError("should have the form python:MODULE:NAME")
 
 
+def terms_of(ratio: str) -> list[str]:
+    """Spaces around the slash tell it from one within a key, as in "cost/fuel / trips"."""
+    return [term.strip() for term in ratio.split(" / " if " / " in ratio else "/")]
+
+
+def _figure(text: str) -> str:
+    terms = terms_of(text)
+    is_ratio = len(terms) == 2 and all(terms) and not re.search(r"[+*]| - ", text)
+    if not (text in typing.get_args(MeasureKind) or is_ratio):
+        kinds = ", ".join(map(repr, typing.get_args(MeasureKind)))
+        raise ValueError(f"should be {kinds}, or one key of info over another, as 'late / calls'")
+    return text
+
+
 def _number(value: object) -> object:
     if isinstance(value, bool | str):
         comma = isinstance(value, str) and "," in value
@@ -54,6 +70,7 @@ Positive = Annotated[Real, Field(gt=0)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 ImportPath = Annotated[str, AfterValidator(_import_path)]
+Figure = Annotated[str, AfterValidator(_figure)]
 # An entry that is None is left out, so that an override can remove one.
 WithoutNone = BeforeValidator(
     lambda table: (

@@ -13,6 +13,7 @@ from pydantic import Field, JsonValue, StrictBool, ValidationError, field_valida
 from jaxgae.config.fields import (
     DISCOUNT_KEYS,
     Count,
+    Figure,
     Fraction,
     ImportPath,
     NonNegative,
@@ -23,10 +24,11 @@ from jaxgae.config.fields import (
     Whole,
     WithoutNone,
     explain,
+    terms_of,
 )
 from jaxgae.config.sources import ConfigSource, Override, read_settings
 from jaxgae.core.errors import ConfigError
-from jaxgae.core.types import MeasureKind, Tree
+from jaxgae.core.types import Tree
 
 Layout = Literal["channels_last", "channels_first", "flat"]
 
@@ -60,7 +62,12 @@ class EnvSection(Section):
     # These two are checked against the spaces, where an error can say more.
     observation_names: Any = None
     action_names: Any = None
-    report: Annotated[dict[str, MeasureKind], WithoutNone] = Field(default={})
+    report: Annotated[dict[str, Figure], WithoutNone] = Field(default={})
+
+    @property
+    def ratios(self) -> dict[str, list[str]]:
+        """The numerator's key and the denominator's, for each figure of `report` that has them."""
+        return {name: terms_of(text) for name, text in self.report.items() if "/" in text}
 
     @field_validator("hold", mode="before")
     @classmethod
@@ -269,6 +276,9 @@ class Config(Section):
             raise ValueError(
                 "a2c takes one step a rollout: learner.epochs and minibatches must be 1"
             )
+        for key in self.env.ratios.keys() & self.constraints.keys():
+            if self.constraints[key].per:
+                raise ValueError(f"constraints.{key} limits a ratio, which takes no per")
         if self.iterations >= 2**31:
             raise ValueError("total_steps needs 2**31 iterations or more: raise env.num_envs")
         return self

@@ -110,8 +110,13 @@ def parse_override(override: str) -> tuple[str, Any]:
 
 
 def parse_axis(axis: str) -> tuple[str, list[Any]]:
-    """Read KEY=A,B,C. A comma inside brackets or quotes belongs to its value."""
+    """Read KEY=A,B,C."""
     key, text = _split(axis)
+    return key, [_parse_value(key, part) for part in at_commas(text)]
+
+
+def at_commas(text: str) -> list[str]:
+    """Split a list. A comma inside brackets or quotes belongs to its value."""
     parts, depth = [""], 0
     for token in re.findall(r"'[^']*'|\"[^\"]*\"|.", text):
         depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
@@ -119,7 +124,7 @@ def parse_axis(axis: str) -> tuple[str, list[Any]]:
             parts.append("")
         else:
             parts[-1] += token
-    return key, [_parse_value(key, part.strip()) for part in parts]
+    return [part.strip() for part in parts]
 
 
 def _plain(data: Mapping[str, Any] | Section) -> dict[str, Any]:

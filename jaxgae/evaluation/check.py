@@ -16,7 +16,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.collector import Collector, PolicyActor
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
-from jaxgae.learners.metrics import describe_unreported
+from jaxgae.learners.metrics import describe_unreported, sources_of
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Agent
@@ -57,7 +57,7 @@ def _examine(algorithm: Algorithm, findings: Findings) -> None:
         findings.facts.append(f"team: {spec.members} members, {clocks}")
     rows, again = _random_rows(algorithm)
     _describe(rows, findings)
-    for measure in {own.key: own for own in algorithm.measures.values()}.values():
+    for measure in {own.key: own for own in sources_of(algorithm.measures.values())}.values():
         if np.isnan(values := np.asarray(measure.reported(rows))).all():
             findings.warnings.append(describe_unreported(measure, "in these steps"))
         else:

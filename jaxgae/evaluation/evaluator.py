@@ -19,11 +19,17 @@ from jaxgae.core.keys import KeyBits
 from jaxgae.core.programs import Program
 from jaxgae.core.types import EnvParameters, PyTree
 from jaxgae.envs.driver import Driver
-from jaxgae.evaluation.scores import Evaluation, Ratio
+from jaxgae.evaluation.scores import Evaluation, Ratio, Share
 from jaxgae.evaluation.tally import REWARD, Tally, has_ending, unsettled
 from jaxgae.learners.collector import Actor, Position
 from jaxgae.learners.faults import describe_stray, first_fault, first_stray, raise_fault
-from jaxgae.learners.metrics import Measure, Measures, describe_unreported
+from jaxgae.learners.metrics import (
+    Measure,
+    Measures,
+    Quotient,
+    describe_undivided,
+    describe_unreported,
+)
 from jaxgae.learners.rule_collector import collector_for
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Weights
@@ -259,6 +265,10 @@ class Evaluator:
             self.doubts.pop(_unreported(measure), None)
         elif measure not in self.heard:
             self.doubts[_unreported(measure)] = None
+        if isinstance(measure, Quotient):
+            self.doubts.pop(doubt := describe_undivided(measure, "in evaluation"), None)
+            self.doubts |= {} if weights.sum() > 0 else {doubt: None}
+            return Share(amounts, weights)
         if not measure.per_episode:
             return Ratio(amounts, weights)
         if not any_ended:

@@ -10,13 +10,19 @@ import numpy as np
 from jaxgae.core.numbers import interval
 
 _ROUNDING = 1e-6
+# Where no event was seen, the half-width is then Poisson's exact bound of 3.69 events.
+_UNSEEN = 3.69 / 1.96
 
 
 def half_width(standard_error: float | None, samples: int) -> float | None:
     """Return Student's half-width, or None where there is no standard error."""
+    return None if standard_error is None else float(_student(samples) * standard_error)
+
+
+def _student(samples: int) -> float:
     from scipy.special import stdtrit  # Slow to import.
 
-    return None if standard_error is None else float(stdtrit(samples - 1, 0.975) * standard_error)
+    return float(stdtrit(samples - 1, 0.975))
 
 
 def standard_error(samples: np.ndarray) -> float | None:
@@ -38,7 +44,7 @@ class Ratio(NamedTuple):
 
     @property
     def value(self) -> float | None:
-        return float(self.amounts.sum() / self.weights.sum()) if self.weights.any() else None
+        return float(self.amounts.sum() / total) if (total := self.weights.sum()) > 0 else None
 
     @property
     def influence(self) -> np.ndarray:
@@ -53,15 +59,39 @@ class Ratio(NamedTuple):
 
     def voided(self) -> "Ratio":
         """Return this without a value."""
-        return Ratio(self.amounts, 0 * self.weights)
+        return self._replace(weights=0 * self.weights)
 
     @property
     def error(self) -> float | None:
-        return None if self.value is None else standard_error(self.influence)
+        return None if self.value is None else self.error_of(self.influence)
 
     @property
     def half_width(self) -> float | None:
         return half_width(self.error, len(self.amounts))
+
+    def error_of(self, influence: np.ndarray) -> float | None:
+        """Return the standard error of this value, or of its difference from another's."""
+        return standard_error(influence)
+
+
+class Share(Ratio):
+    """A user's ratio, either of whose totals may count something rare.
+
+    A sample that has met too few events also looks too certain. So its error is widened by about
+    two events' worth, which is nothing beside that of many.
+    """
+
+    def error_of(self, influence: np.ndarray) -> float | None:
+        count, informed = len(influence), np.count_nonzero(self.weights)
+        if informed < 2 or (plain := standard_error(influence)) is None:
+            return None
+        if plain > _ROUNDING * abs(self.value or 0):
+            # For a Poisson number of events, this is the size of one, or of a burst of them.
+            event = (influence**3).sum() / (influence**2).sum()
+        else:
+            event = (self.value in (0, 1)) / self.weights.mean()
+        # Episodes with a denominator of 0 add no degrees of freedom.
+        return math.hypot(plain, _UNSEEN * event / count) * _student(informed) / _student(count)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -7,11 +7,12 @@ from typing import Any, get_args
 import numpy as np
 
 from jaxgae.core.numbers import number
-from jaxgae.evaluation.scores import Evaluation, Ratio, half_width, standard_error
+from jaxgae.evaluation.scores import Evaluation, Ratio, half_width
 from jaxgae.learners.metrics import Constraint, Verdict
 from jaxgae.storage.folder import Row
 
 COLUMNS = "mean", "half_width", "gain", "gain_half_width"
+INFO_COLUMNS = "info", "info_half_width", "info_gain", "info_gain_half_width"
 MEASURES = "return", "reward_rate"
 # Only a return shows what a termination forgoes, so there it gives way only to this much more time.
 _MUCH_LONGER = 1.1
@@ -115,8 +116,7 @@ def paired_table(
         no_end = "has episodes that do not end" if measure == "return" else "takes no time"
         row["unscored"] = (score.unscored or no_end) if row["mean"] is None else None
         figures = {key: _paired(own, first.reported[key]) for key, own in score.reported.items()}
-        for column in COLUMNS:
-            label = "info" if column == "mean" else f"info_{column}"
+        for column, label in zip(COLUMNS, INFO_COLUMNS, strict=True):
             row[label] = {key: own[column] for key, own in figures.items()}
         row["verdicts"] = verdicts_on(constraints, score)
         row["unmet"] = [key for key, verdict in row["verdicts"].items() if verdict != "met"]
@@ -145,6 +145,20 @@ def doubts_about_returns(scores: Mapping[str, Evaluation]) -> Iterator[str]:
             )
 
 
+def doubts_about_scenarios(
+    names: Sequence[str | None], scores: Sequence[Sequence[Evaluation]]
+) -> Iterator[str]:
+    """A factory that takes any keyword may have ignored a misspelt one."""
+    first: dict[bytes, str | None] = {}
+    for name, own in zip(names, scores, strict=True):
+        totals = [x for each in own for x in (each.returns, each.times, *each.figures.values())]
+        if (twin := first.setdefault(np.concatenate(totals, None).tobytes(), name)) != name:
+            yield (
+                f"the scenario {name!r} played exactly as {twin!r} did: check that the environment "
+                "uses its arguments"
+            )
+
+
 def _within_noise(row: Mapping[str, float | None]) -> bool:
     gain, margin = row["gain"], row["gain_half_width"]
     return gain is None or margin is None or abs(gain) <= margin
@@ -155,8 +169,13 @@ def _paired(own: Ratio, first: Ratio) -> dict[str, float | None]:
     row = {"mean": own.value, "half_width": own.half_width, "gain": None, "gain_half_width": None}
     # A policy under which no episode ends has played fewer of them.
     count = min(len(own.amounts), len(first.amounts))
-    own, first = (Ratio(each.amounts[:count], each.weights[:count]) for each in (own, first))
+    own, first = (each._make(x[:count] for x in each) for each in (own, first))
     if own.value is None or first.value is None:
         return row
-    margin = half_width(standard_error(own.influence - first.influence), count)
+    # A ratio that rests on one episode has no interval, and so a gain on it has none.
+    margin = (
+        None
+        if first.error is None
+        else half_width(own.error_of(own.influence - first.influence), count)
+    )
     return {**row, "gain": own.value - first.value, "gain_half_width": margin}

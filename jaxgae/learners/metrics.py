@@ -1,7 +1,7 @@
 """What an iteration reports: its episodes, and the figures of `info` with their limits."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, Self, TypeAlias
 
 import jax
@@ -24,11 +24,11 @@ _TAKEN = {
     *("learning_rate", "parameter_norm", "step", "seed", "time", "wall_time", "steps_per_second"),
 }
 _TAKEN_STARTS = "info.", "eval.", "constraint.", "multiplier.", "_"
-# Beside a figure's metric: its share when iterations are averaged, and the steps that reported it.
-WEIGHT, COUNT = "_weight.", "_count."
+# Beside a figure's metric: the two totals that it is the ratio of, and the steps that reported it.
+AMOUNT, WEIGHT, COUNT = "_amount.", "_weight.", "_count."
 # A policy sits on its limit, and so is always a little to one side of it.
 _TOLERANCE = 0.05
-_UNITS = {"sum": "episode", "last": "episode", "mean": "decision"}
+_UNITS = {"sum": "episode", "last": "episode", "mean": "decision", "ratio": None}
 
 Verdict: TypeAlias = Literal["met", "undecided", "broken"]
 
@@ -114,7 +114,7 @@ class Measure:
     """A figure is sum(amount) / sum(weight). A step that gives NaN has not reported it."""
 
     key: str
-    kind: MeasureKind
+    kind: MeasureKind | Literal["ratio"]
 
     @property
     def per_episode(self) -> bool:
@@ -211,7 +211,31 @@ class Measure:
         return jnp.nansum(values * durations, -1) / durations.sum(-1, where=given)
 
 
+@dataclasses.dataclass(frozen=True)
+class Quotient(Measure):
+    """A user's ratio of two totals, which need not grow on the same steps. `key` is its name.
+
+    A level's total is its integral over time.
+    """
+
+    numerator: Measure
+    denominator: Measure
+
+    def reported(self, rollout: Rollout) -> PerStep:
+        """Only the numerator must be listened for: without a denominator there is no value."""
+        return self.numerator.reported(rollout)
+
+    def shares(self, rollout: Rollout) -> tuple[PerStep, PerStep]:
+        return self.numerator.shares(rollout)[0], self.denominator.shares(rollout)[0]
+
+
 Measures: TypeAlias = Mapping[str, Measure]
+
+
+def sources_of(measures: Iterable[Measure]) -> list[Measure]:
+    """Return those that read a key of `info`, with each ratio's two in its place."""
+    each = ((x.numerator, x.denominator) if isinstance(x, Quotient) else (x,) for x in measures)
+    return [source for own in each for source in own]
 
 
 def initial_figures(measures: Measures, num_envs: int) -> Metrics:
@@ -232,12 +256,21 @@ def figure_metrics(
         carry, (amount, weight) = measure.totals(carried.get(name), rollout)
         carries |= {} if carry is None else {name: carry}
         count = collectives.total((~jnp.isnan(measure.reported(rollout))).sum(dtype=jnp.int32))
-        metrics |= {name: amount / weight, WEIGHT + name: weight, COUNT + name: count}
+        metrics[name] = jnp.where(weight > 0, amount / weight, jnp.nan)
+        metrics |= {AMOUNT + name: amount, WEIGHT + name: weight, COUNT + name: count}
     return carries, metrics
 
 
 def describe_unreported(measure: Measure, when: str) -> str:
-    return f"the environment's info had no {measure.key!r} {when}: check its spelling"
+    key = sources_of([measure])[0].key
+    return f"the environment's info had no {key!r} {when}: check its spelling"
+
+
+def describe_undivided(measure: Quotient, when: str) -> str:
+    return (
+        f"{measure.key} has no value, as {measure.denominator.key!r} did not come to more than 0 "
+        f"{when}: if it should have, check its spelling"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -258,8 +291,13 @@ class Constraint:
         return 1 if self.side == "at_most" else -1
 
     @property
-    def per(self) -> str:
+    def per(self) -> str | None:
         return _UNITS.get(self.measure.kind, "time")
+
+    @property
+    def origin(self) -> Numbers:
+        """What the limit's size is measured from: 95% in time is as strict as 5% late."""
+        return 1.0 * (self.limit > 0.5) * (self.limit <= 1) * (self.measure.kind == "ratio")
 
     def excess(self, value: Numbers) -> Numbers:
         """Return how far a value is on the wrong side of the limit."""
@@ -269,8 +307,8 @@ class Constraint:
         """Return 0 if a value keeps the limit, and otherwise how badly it misses."""
         if value is None:
             return float("inf")
-        kept = self.excess(value) <= _TOLERANCE * abs(self.limit)
-        return 0.0 if kept else self.excess(value) / (abs(self.limit) or 1)
+        excess, size = self.excess(value), abs(self.limit - self.origin)
+        return 0.0 if excess <= _TOLERANCE * size else excess / (size or 1)
 
     def verdict(self, value: float | None, half_width: float | None) -> Verdict:
         """A limit is met if all of an interval keeps it, and broken if none of it does."""
@@ -282,4 +320,5 @@ class Constraint:
     def __str__(self) -> str:
         unit = "unit of time" if self.per == "time" else self.per
         per = "on average over time" if self.measure.kind == "time_mean" else f"per {unit}"
-        return f"{self.measure.key} {self.side.replace('_', ' ')} {number(self.limit, 6)} {per}"
+        limit = f"{self.measure.key} {self.side.replace('_', ' ')} {number(self.limit, 6)}"
+        return f"{limit} {per}" if self.per else limit

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgae.core.errors import require
 from jaxgae.core.numbers import number
-from jaxgae.learners.metrics import COUNT, EPISODE_METRICS, WEIGHT
+from jaxgae.learners.metrics import AMOUNT, COUNT, EPISODE_METRICS, WEIGHT
 from jaxgae.storage.folder import Row
 
 # What each tracker needs installed.
@@ -25,14 +25,15 @@ def summarize(metrics: dict[str, np.ndarray]) -> Row:
     """Average one seed's metrics [iterations]: totals by episode, and the rate by time."""
     row = {}
     for name, values in metrics.items():
-        if name in ("fault", "stray_part") or name.startswith((WEIGHT, COUNT)):
+        if name in ("fault", "stray_part") or name.startswith((AMOUNT, WEIGHT, COUNT)):
             continue
         weights = np.isfinite(values).astype(float)
         if name in EPISODE_METRICS:
             weights *= metrics["episodes"]
-        weights *= metrics.get(WEIGHT + name, 1)
-        total = weights.sum()
-        row[name] = float(np.where(weights > 0, values, 0) @ weights / total) if total else math.nan
+        amount, total = np.where(weights > 0, values, 0) @ weights, weights.sum()
+        if AMOUNT + name in metrics:  # An iteration may add to one of its totals alone.
+            amount, total = (metrics[own + name].sum(dtype=float) for own in (AMOUNT, WEIGHT))
+        row[name] = float(amount / total) if total > 0 else math.nan
     row |= {name: int(metrics[name].sum()) for name in ("episodes", "terminations")}
     row["elapsed"] = float(metrics["elapsed"].sum(dtype=float))
     row["reward_rate"] = row["reward"] / row["duration"] if row["duration"] else math.nan

@@ -107,20 +107,31 @@ def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
 
 
 def gains(table: list[dict[str, Any]], measure: str) -> "Figure":
-    """Draw each row's paired gain on the first, and then each reported figure, with 95% bars."""
+    """Draw each row's paired gain on the first, and then each reported figure, with 95% bars.
+
+    Scenarios are bands, in which each contestant keeps its colour. They differ in the measure
+    itself, so that is drawn too.
+    """
     gained = [(row["gain"], row["gain_half_width"]) for row in table]
     panels = [(f"{_label(measure)}: gain on {table[0]['name']}", gained)]
+    labels = [row["name"] for row in table]
+    size, has_scenarios = len({*labels}), "scenario" in table[0]
+    if has_scenarios:
+        panels.append((_label(measure), [(row["mean"], row["half_width"]) for row in table]))
+        labels = [f"{row['scenario']}: {row['name']}" for row in table]
     for key in list(table[0]["info"])[:_MOST_FURTHER_PANELS]:
         panels.append((key, [(row["info"][key], row["info_half_width"][key]) for row in table]))
     lines, columns = -(-len(panels) // 4), min(len(panels), 4)
-    size = 2 + 3 * columns, lines * (1 + 0.35 * len(table))
-    figure, places = _new_figure(*size, "constrained"), range(len(table))
+    height, places = lines * (1 + 0.35 * len(table)), np.arange(len(table))
+    figure = _new_figure(2 + 3 * columns, height, "constrained")
     for index, (title, points) in enumerate(panels):
         axes = figure.add_subplot(lines, columns, index + 1)
         means, half_widths = np.array(points, float).T
-        axes.errorbar(means, places, xerr=half_widths, fmt="o", capsize=3)
-        names = [row["name"] * (index % columns == 0) for row in table]
-        axes.set_yticks(places, names, **_AS_TEXT)
+        for own in places.reshape(-1, size).T if has_scenarios else [places]:
+            axes.errorbar(means[own], own, xerr=half_widths[own], fmt="o", capsize=3)
+        for start in places[size :: 2 * size]:
+            axes.axhspan(start - 0.5, start + size - 0.5, color="0.93", zorder=0)
+        axes.set_yticks(places, [label * (index % columns == 0) for label in labels], **_AS_TEXT)
         axes.set_ylim(len(table) - 0.5, -0.5)
         axes.set_title(title, fontsize="medium", **_AS_TEXT)
         readable(axes.xaxis, most_steps=4)

@@ -1,6 +1,6 @@
 """Scores, rankings and comparisons as plain text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxgae.core.numbers import interval, number
@@ -62,9 +62,8 @@ def seed_scores(
             ]
             found = interval(limit["value"][index], limit["half_width"][index])
             verdict = _VERDICTS[limit["verdict"][index]]
-            lines.append(
-                f"  {key} {' and '.join(bounds)} per {limit['per']}: {verdict}, at {found}"
-            )
+            per = f" per {limit['per']}" if limit["per"] else ""
+            lines.append(f"  {key} {' and '.join(bounds)}{per}: {verdict}, at {found}")
     if (count := sum(ended is not None for ended in scores["episodes"])) > 1:
         parts = _described({name: mean_and_half_width(x) for name, (x, _) in figures.items()})
         lines.append(f"mean: {', '.join(parts)} (95% intervals over {count} seeds)")
@@ -97,29 +96,40 @@ def comparison(
     measure: str,
     episodes: int,
     limited: Mapping[str, Sequence[float | None]],
+    shares: Collection[str] = (),
 ) -> str:
-    """`limited` has each row's value under the wording of each constraint."""
-    keys = list(table[0]["info"])
-    lines = [
-        ["", measure.replace("_", " "), f"gain on {table[0]['name']}", "", *keys, *limited, ""]
-    ]
+    """`limited` has each row's value under the wording of each constraint.
+
+    The figures that are `shares` are shown with their paired change.
+    """
+    keys, first = list(table[0]["info"]), table[0]["name"]
+    titles = [title for key in keys for title in [key, "change"][: 1 + (key in shares)]]
+    lines = [["", "", measure.replace("_", " "), f"gain on {first}", "", *titles, *limited, ""]]
     for index, row in enumerate(table):
+        is_first = row["name"] == first
         verdict = (
             "within noise" if row["within_noise"] else "better" if row["gain"] > 0 else "worse"
         )
-        is_paired = index and row["gain"] is not None
+        is_paired = not is_first and row["gain"] is not None
         gain = (
             [interval(row["gain"], row["gain_half_width"], "+"), verdict]
             if is_paired
             else ["", row["unscored"] or ""]
         )
-        figures = [interval(row["info"][key], row["info_half_width"][key]) for key in keys]
+        figures = []
+        for key in keys:
+            figures.append(interval(row["info"][key], row["info_half_width"][key]))
+            change = interval(row["info_gain"][key], row["info_gain_half_width"][key], "+")
+            figures += ["" if is_first else change] * (key in shares)
         figures += [number(values[index]) for values in limited.values()]
         unmet = ", ".join(f"{_MISSES[row['verdicts'][key]]} {key}" for key in row["unmet"])
-        lines.append(
-            [row["name"], interval(row["mean"], row["half_width"]), *gain, *figures, unmet]
-        )
-    return f"{aligned(lines)}\n95% intervals over {episodes:,} episodes, the same ones for all"
+        names = row.get("scenario", "") * is_first, row["name"]
+        lines.append([*names, interval(row["mean"], row["half_width"]), *gain, *figures, unmet])
+    played = f"at least {episodes:,} episodes, the same ones for all in a scenario"
+    if "scenario" not in table[0]:
+        lines = [line[1:] for line in lines]
+        played = f"{episodes:,} episodes, the same ones for all"
+    return f"{aligned(lines)}\n95% intervals over {played}"
 
 
 def _described(intervals: dict[str, tuple[float | None, float | None]]) -> list[str]:

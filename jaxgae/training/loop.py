@@ -13,7 +13,7 @@ from jaxgae.core.errors import TrainingError
 from jaxgae.evaluation.evaluator import doubts_of
 from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.faults import describe_stray, raise_fault
-from jaxgae.learners.metrics import COUNT, describe_unreported
+from jaxgae.learners.metrics import COUNT, WEIGHT, Quotient, describe_undivided, describe_unreported
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.timing import settings_warnings
 from jaxgae.models.agent import Weights
@@ -334,6 +334,11 @@ class Adviser:
             describe_unreported(measure, "in the first steps")
             for name, measure in algorithm.measures.items()
             if not log[COUNT + name].any()
+        )
+        self.tell(
+            describe_undivided(measure, "in the first steps")
+            for name, measure in algorithm.measures.items()
+            if isinstance(measure, Quotient) and log[WEIGHT + name].sum() <= 0
         )
 
     def tell(self, advice: Iterable[str]) -> None:

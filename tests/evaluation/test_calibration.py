@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
         (calibration.long_tail, {"median": 0.5}, 10),
         (calibration.queue, {"load": 0.5}, 5),
         (calibration.winner, {}, 5),
+        (calibration.late_share, {"chance": 0.002}, 10),
     ],
 )
 def test_intervals_cover_the_exact_value(case, options, count):

@@ -15,7 +15,9 @@ KINDS = "sum", "last", "mean", "rate", "time_mean"
 # An episode's steps last 1, 2, 3 and 4. They report 2, 6 and 4, and the last reports nothing.
 VALUES = 2.0, 6.0, 4.0, np.nan
 ANSWERS = {"sum": 12, "last": 4, "mean": 4, "rate": 12 / 10, "time_mean": (2 + 12 + 12) / 6}
-REPORT = [f"env.report.{kind}={kind}" for kind in KINDS]
+# A total, over the integral of a level.
+ANSWERS["ratio"] = 12 / (2 + 12 + 12)
+REPORT = [*(f"env.report.{kind}={kind}" for kind in KINDS), "env.report.ratio=sum/time_mean"]
 
 
 class Reporting:
@@ -84,7 +86,7 @@ def test_every_kind_reaches_the_log_the_plot_and_the_summary(env, tmp_path):
 
 def test_members_amounts_add_up_and_their_levels_are_averaged():
     found = jaxgae.evaluate(idle, settings(*REPORT), env=ReportingTeam()).info
-    assert found == pytest.approx({**ANSWERS, "sum": 24, "rate": 2.4})
+    assert found == pytest.approx({**ANSWERS, "sum": 24, "rate": 2.4, "ratio": 24 / 26})
 
 
 def test_held_steps_all_count():
@@ -92,14 +94,15 @@ def test_held_steps_all_count():
         idle, settings(*REPORT, "env.hold.ticks=[2]", "env.hold.chosen_by=chance"), env=Reporting()
     ).info
     # Per decision: (2 + 6) / 2 and then 4. The second's level of 4 stands for all of its time.
-    assert found == pytest.approx({**ANSWERS, "mean": 4, "time_mean": (14 + 4 * 7) / 10})
+    level = 14 + 4 * 7
+    assert found == pytest.approx({**ANSWERS, "time_mean": level / 10, "ratio": 12 / level})
 
 
 def test_a_cut_episode_counts_up_to_the_cut():
     with pytest.warns(UserWarning, match="per episode, but no episode ended"):
         found = jaxgae.evaluate(idle, settings(*REPORT, "eval.max_steps=2"), env=Reporting()).info
     assert found == pytest.approx(
-        {"sum": None, "last": None, "mean": 4, "rate": 8 / 3, "time_mean": 14 / 3}
+        {"sum": None, "last": None, "mean": 4, "rate": 8 / 3, "time_mean": 14 / 3, "ratio": 8 / 14}
     )
 
 

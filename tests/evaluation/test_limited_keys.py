@@ -40,6 +40,11 @@ def test_a_rare_event_is_not(key):
     assert algorithm.driver.spec.info == (key,)
 
 
-def test_nor_is_a_near_twin_once_both_are_reported():
+def test_a_slip_in_a_limited_ratio_is_refused():
+    with pytest.raises(jaxgae.ConfigError, match=r"names 'spils'.* had only 'spills'"):
+        jaxgae.train(config("share", "env.report.share=spils/cost"), env=reporting)
+
+
+def test_a_near_twin_is_taken_once_both_are_reported():
     both = config("spill", "env.report.spill=sum", "env.report.spills=sum")
     assert {*jaxgae.make_algorithm(both, env=reporting).driver.spec.info} == {"spill", "spills"}

@@ -23,11 +23,16 @@ from jaxgae.learners.transition import Rollout
 _INTEGRAL_GAIN, _PROPORTIONAL_GAIN = 0.1, 1.0
 _LARGEST_MULTIPLIER = 100.0
 _MEMORY = 0.8
+# A rollout that meets a few rare events must count them all.
+_MOST_EVENTS = 4.0
 _CRITIC = "params", "optimizer", "units", "shared"
 
 
 class Price(TypedDict):
-    """Checkpoints store these by name. `recent` is [2]: the figure's amount and its weight."""
+    """Checkpoints store these by name. `recent` is [2]: the figure's amount and its weight.
+
+    A ratio has a third entry there, the largest cost of one step so far.
+    """
 
     integral: Scalar
     recent: jax.Array
@@ -84,10 +89,12 @@ class ConstrainedPPO(PPO):
         return _joined(own, square, critics, prices), {**metrics, **logged}
 
     def init(self, state: State) -> State:
-        zero, count = jnp.float32(0), len(self.constraints)
-        price = Price(integral=zero, recent=jnp.zeros(2, jnp.float32), mean_square=zero)
-        critic = self._costs.init(state)
-        return _joined(super().init(state), zero, [critic] * count, [price] * count)
+        zero, sizes = jnp.float32(0), [2 + (x.measure.kind == "ratio") for x in self.constraints]
+        prices = [
+            Price(integral=zero, recent=jnp.zeros(size, jnp.float32), mean_square=zero)
+            for size in sizes
+        ]
+        return _joined(super().init(state), zero, [self._costs.init(state)] * len(sizes), prices)
 
     def _criticised(
         self, state: State, rollout: Rollout, index: int, constraint: Constraint
@@ -125,17 +132,41 @@ def _repriced(
 ) -> tuple[Price, Scalar]:
     """Return the new price and the multiplier, from the excess as a share of the figure's size."""
     _, totals = constraint.measure.totals(state.episode_totals.get(constraint.name), rollout)
-    is_news = totals[1] > 0
-    recent = jnp.where(is_news, _MEMORY * price["recent"] + totals, price["recent"])
-    size = jnp.maximum(jnp.abs(recent[0] / recent[1]), abs(constraint.limit))
-    latest = jnp.where(is_news, totals, recent)
-    excess = jnp.nan_to_num(constraint.excess(latest[0] / latest[1]) / size).clip(-1, 1)
+    if constraint.measure.kind == "ratio":
+        recent, news = _excess_of_ratio(price["recent"], totals, constraint, rollout)
+        excess = news.clip(-1, 1)
+    else:
+        is_news = totals[1] > 0
+        recent = jnp.where(is_news, _MEMORY * price["recent"] + totals, price["recent"])
+        size = jnp.maximum(jnp.abs(recent[0] / recent[1]), abs(constraint.limit))
+        latest = jnp.where(is_news, totals, recent)
+        excess = jnp.nan_to_num(constraint.excess(latest[0] / latest[1]) / size).clip(-1, 1)
+        news = excess * is_news
     # Steps grow with the multiplier, so that one that must be large gets there soon.
     stride = 1 + price["integral"]
-    integral = price["integral"] + _INTEGRAL_GAIN * stride * excess * is_news
+    integral = price["integral"] + _INTEGRAL_GAIN * stride * news
     integral = integral.clip(0, _LARGEST_MULTIPLIER)
     multiplier = (integral + _PROPORTIONAL_GAIN * stride * excess).clip(0, _LARGEST_MULTIPLIER)
     return {**price, "integral": integral, "recent": recent}, multiplier
+
+
+def _excess_of_ratio(
+    recent: jax.Array, totals: jax.Array, constraint: Constraint, rollout: Rollout
+) -> tuple[jax.Array, Scalar]:
+    """Return the new `recent`, and numerator - limit * denominator in units of earlier rollouts.
+
+    The rollouts' own ratios would not do: their mean is not the ratio of the totals, and one
+    may have no denominator. The unit is at least one event, so that a rare one is not clipped.
+    """
+    amounts, weights = constraint.measure.shares(rollout)
+    event = -collectives.least(-jnp.abs(amounts - constraint.limit * weights).max())
+    event = jnp.maximum(event, recent[2])
+    amount, weight = usual = jnp.where(recent[2] > 0, recent[:2], totals)
+    sizes = jnp.abs(jnp.stack([amount, constraint.limit * weight]) - constraint.origin * weight)
+    excess = constraint.sign * (totals[0] - constraint.limit * totals[1])
+    excess = jnp.nan_to_num(excess / jnp.maximum(sizes.max(), event))
+    recent = jnp.append(_MEMORY * usual + (1 - _MEMORY) * totals, event)
+    return recent, excess.clip(-_MOST_EVENTS, _MOST_EVENTS)
 
 
 def _paid(rollout: Rollout, cost: PerStep) -> Rollout:
