@@ -85,11 +85,12 @@ class Share(Ratio):
         count, informed = len(influence), np.count_nonzero(self.weights)
         if informed < 2 or (plain := standard_error(influence)) is None:
             return None
-        if plain > _ROUNDING * abs(self.value or 0):
-            # For a Poisson number of events, this is the size of one, or of a burst of them.
-            event = (influence**3).sum() / (influence**2).sum()
-        else:
-            event = (self.value in (0, 1)) / self.weights.mean()
+        event = (self.value in (0, 1)) / self.weights.mean()
+        # Two policies that never differed still might, by an event of the size that this one met.
+        for own in (self.influence, influence):
+            if own.std() > _ROUNDING * abs(self.value or 0):
+                # For a Poisson number of events, this is the size of one, or of a burst of them.
+                event = (own**3).sum() / (own**2).sum()
         # Episodes with a denominator of 0 add no degrees of freedom.
         return math.hypot(plain, _UNSEEN * event / count) * _student(informed) / _student(count)
 

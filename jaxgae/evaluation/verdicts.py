@@ -168,7 +168,7 @@ def _paired(own: Ratio, first: Ratio) -> dict[str, float | None]:
     """What both met in an episode cancels in the gain, so its interval is much the narrower."""
     row = {"mean": own.value, "half_width": own.half_width, "gain": None, "gain_half_width": None}
     # A policy under which no episode ends has played fewer of them.
-    count = min(len(own.amounts), len(first.amounts))
+    count, is_first = min(len(own.amounts), len(first.amounts)), own is first
     own, first = (each._make(x[:count] for x in each) for each in (own, first))
     if own.value is None or first.value is None:
         return row
@@ -178,4 +178,5 @@ def _paired(own: Ratio, first: Ratio) -> dict[str, float | None]:
         if first.error is None
         else half_width(own.error_of(own.influence - first.influence), count)
     )
+    margin = 0.0 if is_first and margin else margin
     return {**row, "gain": own.value - first.value, "gain_half_width": margin}

@@ -10,6 +10,7 @@ import scipy
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from jaxgae.core.numbers import number
 from jaxgae.exact.policy_iteration import best_policy, head_for, worth_of
 from jaxgae.exact.tables import Steps
 
@@ -89,8 +90,8 @@ def constrained_policy(steps: Steps, allowed: np.ndarray, limits: list[Limit]) -
         if not more.any():
             raise ValueError(
                 "the result depends on the starting state: no stationary policy earns the best "
-                f"rate within the constraints, {best.value:.6g}, from state {cut_off.argmax()}. "
-                "The problem is multichain: connect its closed classes"
+                f"rate within the constraints, {number(best.value, 6)}, from state "
+                f"{cut_off.argmax()}. The problem is multichain: connect its closed classes"
             )
         frequencies += more
     priced = steps.rewards - best.prices @ [limit.amounts for limit in limits]
@@ -206,8 +207,9 @@ def _needs_a_mixture(best: Optimum, steps: Steps) -> str:
         for part in _classes(best.frequencies, steps)
     )
     return (
-        f"no stationary policy attains the best rate within the constraints, {best.value:.6g}. "
-        f"That optimum is multichain: it spends {shares}, and never moves between them"
+        f"no stationary policy attains the best rate within the constraints, "
+        f"{number(best.value, 6)}. That optimum is multichain: it spends {shares}, and never moves "
+        "between them"
     )
 
 
@@ -240,9 +242,9 @@ def _why_infeasible(steps: Steps, rows: np.ndarray, limits: list[Limit]) -> str:
             others = ", ".join(dict.fromkeys(repr(other.key) for other in kept))
             return (
                 f"no policy keeps {limit.key!r} {limit.side.replace('_', ' ')} "
-                f"{sign * limit.most:.6g} per unit of time"
+                f"{number(sign * limit.most, 6)} per unit of time"
                 + (f" within the limits on {others}" if kept else "")
-                + f": the nearest attainable is {sign * nearest + 0:.6g}"
+                + f": the nearest attainable is {number(sign * nearest, 6)}"
             )
     return "no policy meets all of the constraints"
 

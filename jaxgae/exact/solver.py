@@ -6,6 +6,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxgae.core.numbers import number
 from jaxgae.exact.linear_program import Constraints, constrained_policy, read_limits
 from jaxgae.exact.policy_iteration import SAME_RATE, Worth, best_policy, worth_of
 from jaxgae.exact.tables import (
@@ -165,15 +166,15 @@ def _solution(
     earned = np.abs(chain.rewards) + np.abs(rates) * chain.durations
     if not np.abs(values).max() <= _LONGEST_WAIT * earned.max():
         raise ValueError(
-            f"the policy needs over {_LONGEST_WAIT:.0e} steps to leave the states around "
+            f"the policy needs over {number(_LONGEST_WAIT)} steps to leave the states around "
             f"{np.abs(values).argmax()}, so rounding error may decide the result: use the "
             "discounted objective"
         )
     if not _is_one_rate(rates, chain):
         raise ValueError(
-            f"the reward rate depends on the starting state: {rates.min():.6g} from state "
-            f"{rates.argmin()}, {rates.max():.6g} from state {rates.argmax()}. The policy is "
-            "multichain: connect its closed classes, or use the discounted objective"
+            f"the reward rate depends on the starting state: {number(rates.min(), 6)} from state "
+            f"{rates.argmin()}, {number(rates.max(), 6)} from state {rates.argmax()}. The policy "
+            "is multichain: connect its closed classes, or use the discounted objective"
         )
     return Solution(
         policy=policy, values=values - values[0], reward_rate=float(rates[0]), info=info
