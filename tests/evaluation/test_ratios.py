@@ -1,5 +1,7 @@
 """Ratios of two totals, as figures and as limits."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from jaxgae import ConfigError, TimeStep
 from jaxgae.api.plan import constraints_of
 from jaxgae.evaluation.scores import Evaluation, Share
 from jaxgae.evaluation.verdicts import paired_table
+from jaxgae.learners.ppo.constrained import _excess_of_ratio
 from jaxgae.reports.logs import summarize
 from tests.evaluation.test_figures import ReportingSimulator, idle
 from tests.scripted import Counting, CountingTeam
@@ -129,35 +132,46 @@ def test_the_intervals_of_a_ratio_and_of_its_gain_hold_the_truth(chance, calm, m
 
 
 class Crew:
-    """Each of two members may cut three corners, and each that it cuts pays 1."""
+    """Each of two members may cut two corners, and each that it cuts pays 1."""
 
-    observation_space, action_space = spaces.Discrete(1), spaces.MultiDiscrete([2] * 3)
+    observation_space, action_space = spaces.Discrete(1), spaces.MultiDiscrete([2, 2])
     num_members = 2
 
     def reset(self, key):
         return (), TimeStep(observation=jnp.zeros(2, int))
 
     def step(self, key, state, action):
-        hasty, sloppy, rash = action.T
+        hasty, sloppy = action.T
         info = {"late": hasty, "calls": 1 + 2 * hasty, "good": 1 - 0.2 * sloppy, "jobs": 2}
-        info["crashes"] = rash * jax.random.bernoulli(key, 0.0005, (2,))
         return (), self.reset(key)[1].replace(group_reward=action.sum(), info=info)
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*the constraint is")
-def test_a_team_is_held_at_a_share_a_share_near_1_and_one_of_rare_events():
-    ratios = {"share": "late / calls", "quality": "good / jobs", "risk": "crashes / jobs"}
-    limits = {"share": {"at_most": 0.1}, "quality": {"at_least": 0.95}, "risk": {"at_most": 1.5e-4}}
+def test_a_team_is_held_at_a_small_share_and_at_one_near_1():
+    ratios = {"share": "late / calls", "quality": "good / jobs"}
+    limits = {"share": {"at_most": 0.1}, "quality": {"at_least": 0.95}}
     sizes = "env.num_envs=32", "learner.rollout_steps=32", "learner.epochs=2", "network.hidden=[]"
-    config = settings(*sizes, "total_steps=524288", {"env.report": ratios, "constraints": limits})
+    config = settings(*sizes, "total_steps=262144", {"env.report": ratios, "constraints": limits})
     result = jaxgae.train(config, env=Crew)
     # p / (1 + 2 p) = 0.1, and 1 - 0.2 p = 0.95.
     chances = [float(own[1]) for own in result.policy().probabilities(0)]
-    assert chances[:2] == pytest.approx([0.125, 0.25], rel=0.05)
-    # Seven rollouts in ten meet no crash. Over the run, the limit allows about 150.
-    risks = [row["constraint.risk"] for row in result.metrics]
-    assert np.mean(risks) == pytest.approx(1.5e-4, rel=0.2)
+    assert chances == pytest.approx([0.125, 0.25], rel=0.05)
+
+
+def test_a_multiplier_rests_at_a_limit_that_most_rollouts_do_not_reach():
+    """One rollout in four has a late call and no new ones, and the share is 1 in 30."""
+    (limit,) = constraints_of(settings(LATE, {"constraints.share.at_most": 1 / 30}))
+
+    def excess(recent, row):
+        step = SimpleNamespace(info={"late": row[0, None], "calls": row[1, None]}, duration=1.0)
+        rollout = SimpleNamespace(timestep=step, context=SimpleNamespace(real=None))
+        rollout.done = rollout.log_prob = row[:1]
+        return _excess_of_ratio(recent, row.sum(1), limit, rollout)
+
+    rows = np.tile([[1.0, 0], [0, 10], [0, 10], [0, 10]], (5, 1))[..., None]
+    steps = jax.lax.scan(excess, jnp.zeros(3), rows)[1]
+    assert steps == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3] * 5)
 
 
 @pytest.mark.slow

@@ -21,7 +21,8 @@ from jaxgae.learners.transition import Rollout
 # The policy adds up its advantages, so a multiplier that only added up the excess would swing it
 # to and fro for ever. The part in proportion to the excess damps that.
 _INTEGRAL_GAIN, _PROPORTIONAL_GAIN = 0.1, 1.0
-_LARGEST_MULTIPLIER = 100.0
+# The advantages of a rare event are mostly luck, so in units of their size they tell far less.
+_LARGEST_MULTIPLIER, _LARGEST_FOR_RATIO = 100.0, 10_000.0
 _MEMORY = 0.8
 # A rollout that meets a few rare events must count them all.
 _MOST_EVENTS = 4.0
@@ -70,6 +71,7 @@ class ConstrainedPPO(PPO):
         own, targets = self.estimate(own, rollout)
         square = _mean_square(state.shared["mean_square"], targets.advantage, state, rollout)
         advantage, weight = _in_units(targets.advantage, square), jnp.float32(1)
+        quiet, hyper = jnp.float32(1), own.hyperparameters
         critics, prices, logged = [], [], dict[str, jax.Array]()
         for index, constraint in enumerate(self.constraints):
             constraint = dataclasses.replace(constraint, limit=state.hyperparameters.limits[index])
@@ -80,11 +82,16 @@ class ConstrainedPPO(PPO):
             )
             advantage -= multiplier * _in_units(cost_advantage, price["mean_square"])
             weight += multiplier
+            # Beside a cost that tells so little, the bonus would keep the policy from heeding it.
+            quiet = jnp.minimum(quiet, _LARGEST_MULTIPLIER / multiplier)
             critics.append(critic)
             prices.append(price)
             name = f"multiplier.{constraint.measure.key}"
             logged[name] = logged.get(name, 0) + multiplier
         advantage *= jnp.sqrt(square) / weight
+        own = own.replace(
+            hyperparameters=hyper.replace(entropy_weight=quiet * hyper.entropy_weight)
+        )
         own, metrics = self.update(own, rollout, targets.replace(advantage=advantage))
         return _joined(own, square, critics, prices), {**metrics, **logged}
 
@@ -134,19 +141,18 @@ def _repriced(
     _, totals = constraint.measure.totals(state.episode_totals.get(constraint.name), rollout)
     if constraint.measure.kind == "ratio":
         recent, news = _excess_of_ratio(price["recent"], totals, constraint, rollout)
-        excess = news.clip(-1, 1)
+        excess, largest = news.clip(-1, 1), _LARGEST_FOR_RATIO
     else:
         is_news = totals[1] > 0
         recent = jnp.where(is_news, _MEMORY * price["recent"] + totals, price["recent"])
         size = jnp.maximum(jnp.abs(recent[0] / recent[1]), abs(constraint.limit))
         latest = jnp.where(is_news, totals, recent)
         excess = jnp.nan_to_num(constraint.excess(latest[0] / latest[1]) / size).clip(-1, 1)
-        news = excess * is_news
+        news, largest = excess * is_news, _LARGEST_MULTIPLIER
     # Steps grow with the multiplier, so that one that must be large gets there soon.
     stride = 1 + price["integral"]
-    integral = price["integral"] + _INTEGRAL_GAIN * stride * news
-    integral = integral.clip(0, _LARGEST_MULTIPLIER)
-    multiplier = (integral + _PROPORTIONAL_GAIN * stride * excess).clip(0, _LARGEST_MULTIPLIER)
+    integral = (price["integral"] + _INTEGRAL_GAIN * stride * news).clip(0, largest)
+    multiplier = (integral + _PROPORTIONAL_GAIN * stride * excess).clip(0, largest)
     return {**price, "integral": integral, "recent": recent}, multiplier
 
 
