@@ -95,7 +95,8 @@ class Recorder(Evaluator):
         super().__init__(driver, actor, episodes, max_steps, measures, warmup_steps, lanes)
         self._driver, self._count, self._memory = driver, count, memory
         self._kinds: dict[str, str] = dict(driver.spec.info_kinds)
-        self._kinds |= {own.key: own.kind for own in reversed([*measures.values()])}
+        plain = [own for own in measures.values() if own.kind != "ratio"]
+        self._kinds |= {own.key: own.kind for own in reversed(plain)}
         self._tallies: list[Tally] = []
         self._pieces: list[tuple[Steps, Decisions, Table]] = []
         self._overheard: list[list[Info]] = [[] for _ in range(min(lanes, driver.num_envs))]
