@@ -49,7 +49,7 @@ def plot_curves(rows: list[Row], path: Path) -> None:
     lines = max(-(-len(panels) // 3), 2)
     # Fixed margins: an automatic layout would draw the figure twice at the end of every run.
     figure = _new_figure(11, 3 * lines, None)
-    figure.subplots_adjust(0.07, 0.16 / lines, 0.98, 1 - 0.1 / lines, wspace=0.3, hspace=0.4)
+    figure.subplots_adjust(0.1, 0.16 / lines, 0.97, 1 - 0.1 / lines, wspace=0.45, hspace=0.4)
     for index, name in enumerate(panels, 1):
         axes = figure.add_subplot(lines, 3, index)
         for seed_rows in by_seed.values():
