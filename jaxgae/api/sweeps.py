@@ -309,8 +309,12 @@ def _spelled_out(plan: dict[str, Any]) -> dict[str, Any]:
 
 
 def stored_plan(root: RunFolder) -> dict[str, Any] | None:
+    if not root.sweep_plan.exists():
+        return None
     try:
-        return dict(json.loads(root.sweep_plan.read_bytes())) if root.sweep_plan.exists() else None
+        plan = dict(json.loads(root.sweep_plan.read_bytes()))
+        signs = dict(plan.get("environment", {}))
+        return plan | {"environment": {name: [*map(float, x)] for name, x in signs.items()}}
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{root.sweep_plan} is damaged: {error}") from None
 
@@ -375,10 +379,13 @@ def _ranked(combinations: list[dict[str, Any]], results: list[Result], by: str |
 
 
 def measure_for(summaries: Sequence[Summary]) -> str:
-    evaluations = [summary["eval"] for summary in summaries]
-    keys = [key for key in evaluations[0] if not key.startswith("info")]
-    each = (zip(*(scores[key] for key in keys), strict=True) for scores in evaluations)
-    return usual_measure([dict(zip(keys, seed, strict=True)) for seeds in each for seed in seeds])
+    return usual_measure(
+        [
+            {key: x[index] for key, x in summary["eval"].items() if not key.startswith("info")}
+            for summary in summaries
+            for index in range(len(summary["failures"]))
+        ]
+    )
 
 
 def over_seeds(summary: Summary, by: str) -> dict[str, Any]:
