@@ -281,6 +281,7 @@ def claimed(
 ) -> Iterator[None]:
     """Hold a new folder, or that of this very sweep, or of this very `search` from one config."""
     # The plans of format 1 know these three, by their kind alone.
+    given: dict[str, Any]
     given = {name: _kind(getattr(parts, name)) for name in ("env", "network", "transform")}
     given |= {name: _details(getattr(parts, name)) for name in parts.objects if name not in given}
     given |= {name: _kind(x) for name, x in vars(parts).items() if name not in given and x}

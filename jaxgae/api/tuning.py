@@ -145,8 +145,13 @@ def tune(
     with contextlib.ExitStack() as stack:
         with _example(config, parts, search) as plan:
             if root:
-                asked = {"version": _VERSION, "trials": search.trials, "rank_by": rank_by}
-                asked["ranges"] = {key: _stored(each) for key, each in read.items()}
+                stored = {key: _stored(each) for key, each in read.items()}
+                asked = {
+                    "version": _VERSION,
+                    "trials": search.trials,
+                    "rank_by": rank_by,
+                    "ranges": stored,
+                }
                 signs = signs_for(root, plan, "search")
                 stack.enter_context(claimed(root, [config], parts, signs, asked))
         runs = Trials(config, read, plan, root, call)
