@@ -39,11 +39,11 @@ SHOP = {
 }
 
 
-def trained(folder: Path, config: jaxgae.Config, env: Any = None) -> list[Any]:
-    """Return each seed's policy. A finished run is read back."""
+def trained(folder: Path, config: jaxgae.Config, env: Any = None) -> Any:
+    """A finished run is read back."""
     if not (folder / "summary.json").exists():
         jaxgae.train(jaxgae.Config.load(config, "eval.episodes=0"), env=env, out=folder)
-    return [jaxgae.load_policy(folder, seed_index=index) for index in range(config.num_seeds)]
+    return jaxgae.load_policy(folder)
 
 
 def exact_share(env: Any, rule: Any) -> float:
@@ -61,11 +61,11 @@ def exact(folder: Path, *overrides: str, names: Sequence[str] = tuple(EXACT)) ->
     rows = []
     for name in names:
         env, section = EXACT[name][0](), EXACT[name][1]
-        config = jaxgae.Config.load({"env": section, "num_seeds": 3}, *overrides)
+        config = jaxgae.Config.load({"env": section}, *overrides)
         best = jaxgae.exact.solve(env.tables(), objective="average").policy
         table = dict(zip(map(tuple, env.table_observations().tolist()), best, strict=True))
-        teachers = {f"seed {i}": x for i, x in enumerate(trained(folder / name, config, env))}
-        teachers["the optimum"] = lambda seen, mask, table=table: table[tuple(seen.tolist())]
+        teachers = {"trained": trained(folder / name, config, env)}
+        teachers["optimal"] = lambda seen, mask, table=table: table[tuple(seen.tolist())]
         for label, teacher in teachers.items():
             story = jaxgae.explain(teacher, config, env=env, leaves=12)
             own = (exact_share if callable(teacher) else share_of_optimum)(env, teacher)
@@ -75,13 +75,12 @@ def exact(folder: Path, *overrides: str, names: Sequence[str] = tuple(EXACT)) ->
     print_table(("problem", "policy", "leaves", "agreement", "policy, %", "tree, %"), rows)
 
 
-def shop(folder: Path, *overrides: str) -> Any:
+def shop(folder: Path, *overrides: str) -> None:
     """The clock is in seconds, as in `experiments.defaults`."""
     config = jaxgae.Config.load(JOB_SHOP, {"env": SHOP}, "eval.episodes=128", *overrides)
-    (policy,) = trained(folder / "job shop", config)
+    policy = trained(folder / "job shop", config)
     rule = job_shop.in_unit(job_shop.patient_atcs, HOUR)
-    print(story := jaxgae.explain(policy, config, against=rule, leaves=24))
-    return story
+    print(jaxgae.explain(policy, config, against=rule, leaves=24))
 
 
 if __name__ == "__main__":

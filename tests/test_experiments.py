@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from experiments import common, defaults, job_shop, job_shop_against_rules
+from experiments import common, defaults, job_shop, job_shop_against_rules, trees
 from experiments.scheduling import queues, shops
 from experiments.scheduling.simulating import best_priority, costs
 from jaxgae.api import warm_starts
 from jaxgae.cli import app
-from jaxgae.envs import QueueingNetwork
+from jaxgae.envs import Admission, QueueingNetwork
+from tests.policies.making import random_policy
 from tests.toys import UNTUNED
 
 ROOT = Path(__file__).parents[1]
@@ -82,6 +83,17 @@ def test_the_job_shop_experiment_prints_its_tables(monkeypatch, capsys):
     assert "| PPO from scratch, seed 0 | never |" in printed
     assert "  1,024 steps: " in printed
     assert all(f"\n{name} " in printed for name in [*job_shop.RULES, "PPO from the rule, seed 0"])
+
+
+def test_the_trees_are_scored_by_the_solver_and_against_the_shops_rule(table, monkeypatch):
+    monkeypatch.setattr("jaxgae.api.explanation._LEAST_DECISIONS", 1)
+    monkeypatch.setattr("jaxgae.api.explanation._ROUNDS", 1)
+    trees.shop(Path(), *SIMULATED)
+    env = Admission()
+    untrained = random_policy(env.observation_space, env.action_space)
+    monkeypatch.setattr(trees, "trained", lambda *_: untrained)
+    trees.exact(Path(), "eval.max_steps=100", names=["Admission"])
+    assert table()[-1] == ["Admission", "optimal", "4", "100.0%", "100.00", "100.00"]
 
 
 def test_the_queueing_table_has_no_policy_below_the_optimum(table, monkeypatch):

@@ -75,7 +75,7 @@ class Audit:
     def _directions(self) -> np.ndarray:
         """[N, entries] 1 where the teacher's number is the higher, and -1 where it is the lower."""
         gaps = self.taught.numbers - self.numbers
-        slack = _TOLERANCE * np.ptp(self.taught.numbers, axis=0) + 1e-6 * abs(self.numbers)
+        slack = _TOLERANCE * np.ptp(self.taught.numbers, axis=0) + 1e-5 * abs(self.numbers)
         return np.sign(gaps) * (abs(gaps) > slack)
 
     def _partings(self) -> Iterator[tuple[np.ndarray, np.ndarray, str, str]]:

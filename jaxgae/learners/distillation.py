@@ -20,7 +20,7 @@ _THRESHOLDS = 127
 _MOST_SPARE_LEAVES = 48
 # A leaf must save this share of what a tree without any split would lose.
 _NEGLIGIBLE = 1e-4
-_MOST_CONDITIONS = 3
+_MOST_CONDITIONS, _PRICE_OF_A_CONDITION = 3, 0.04
 _UNFITTED = Leaf((), ())
 
 
@@ -48,7 +48,9 @@ def fit(examples: Examples, parts: Parts, leaves: int, rarity: float = 0) -> Nod
         stakes += costs[:, span].sum(1) / others.clip(1)
     unit = stakes.mean() or 1.0
     numbers = examples.numbers.astype(float)
-    spreads = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(0), 1)
+    # A leaf's numbers are rounded to a hundredth of these, so a constant keeps its digits.
+    spreads = np.maximum(numbers.std(0), 1e-4 * abs(numbers[0]))
+    spreads[spreads == 0] = 1
     targets = np.hstack([taken[:, taken.any(0)], (numbers - numbers.mean(0)) / spreads])
     weights = stakes / unit + bool(numbers.size)
     most = leaves + min(2 * leaves, _MOST_SPARE_LEAVES)
@@ -64,9 +66,10 @@ def region_of(inputs: np.ndarray, flags: np.ndarray) -> tuple[Path, np.ndarray]:
     regions = {path: meeting(inputs, path) for path in paths}
 
     def merit(path: Path) -> float:
-        """The F1 score, less a little for each condition."""
+        """The correlation with the flags, less a little for each condition."""
         inside = regions[path]
-        return 2 * (inside & flags).sum() / (inside.sum() + flags.sum()) - 0.02 * len(path)
+        joint = (inside & flags).mean() - inside.mean() * flags.mean()
+        return joint / (inside.std() * flags.std() or 1) - _PRICE_OF_A_CONDITION * len(path)
 
     best = max(regions, key=merit)
     return best, regions[best]

@@ -65,7 +65,7 @@ def differences(rows: Sequence[Mapping[str, Any]]) -> str:
     lines = [["decisions", "the rule", "the policy", "where"]]
     for row in rows:
         where = f"{row['where']} (in {percent(row['covered'])} of these)"
-        where = where if row["where"] else "throughout"
+        where = where if row["where"] else "anywhere"
         lines.append([percent(row["share"]), row["rule"], row["policy"], where])
     return tables.aligned(lines)
 

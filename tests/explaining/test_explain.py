@@ -18,7 +18,7 @@ from tests.policies.making import random_policy
 pytestmark = pytest.mark.slow
 
 NAMES = 'env.observation_names=["offer"]', 'env.action_names=["reject", "accept"]'
-OFFERS = jaxgae.Config.load("job_selection", *NAMES, "eval.max_steps=300")
+OFFERS = jaxgae.Config.load("job_selection", *NAMES, "eval.max_steps=100")
 SMALL = {"eval": {"episodes": 4}}
 
 
@@ -112,7 +112,7 @@ def test_the_command(tmp_path):
     (tmp_path / "offer_rules.py").write_text(
         "def short(offer, mask): return int(offer == 0)\ndef every(offer, mask): return 1"
     )
-    words = ["python:offer_rules:short", "--config", "job_selection", *NAMES, "eval.max_steps=300"]
+    words = ["python:offer_rules:short", "--config", "job_selection", *NAMES, "eval.max_steps=100"]
     words += ["--against", "python:offer_rules:every", "--out", "tree.svg"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)

@@ -100,6 +100,8 @@ def test_numbers_are_rounded_means_inside_their_box():
     assert (low["count"], high["count"]) == ([7], [3])
     assert high["force"] == pytest.approx(Y[X > 0.5].mean(), abs=0.005)
     assert parts.space.contains(low)
+    constant = Examples(POINTS, none > 0, none * 1.0, none, 0 * numbers + [0, 0.001234])
+    assert str(tree_of(fit(constant, parts, 2), parts)) == "count = 0; force = 0.001234"
 
 
 def test_one_decision_and_a_batch_agree_in_every_kind_of_space():
@@ -181,3 +183,14 @@ def test_names_stay_text():
     figure = trees.picture(tree, shares, "a title of $\\oops$")
     figure.savefig(io.BytesIO(), format="png")
     assert "$\\no$" in [text.get_text() for text in figure.axes[0].texts]
+
+
+def test_the_verdict_names_a_missing_score_and_a_limit_that_the_tree_misses():
+    rule, tree, policy = (
+        {"name": x, "unscored": None, "unmet": []} for x in ("rule", "tree", "policy")
+    )
+    said = trees.verdict([rule, tree | {"unmet": ["late"]}, policy], 1.2, (1.1, 1.3))
+    assert "keeps 120%" in said
+    assert said.endswith("the tree is not shown to keep the limit on 'late'.")
+    said = trees.verdict([rule, tree | {"unscored": "does not settle"}, policy], None, None)
+    assert said.startswith("The tree does not settle, so there is no share")
