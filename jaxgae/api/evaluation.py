@@ -171,6 +171,7 @@ def _play(
     section, rewind = config.eval, _rewinder(env if contestants[1:] else None)
     num_envs = min(section.episodes or LEAST_RUNS, LEAST_RUNS)
     evaluators: list[Evaluator] = []
+    driver: Driver
     with contextlib.ExitStack() as stack:
 
         def opened() -> Driver:

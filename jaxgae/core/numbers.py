@@ -9,13 +9,14 @@ _SMALLEST, _LARGEST = 1e-6, 1e15
 _ROUNDING = 1e-6
 
 
-def number(value: SupportsFloat | None, digits: int = 4, sign: str = "") -> str:
+def number(given: SupportsFloat | None, digits: int = 4, sign: str = "") -> str:
     """Keep `digits` significant digits, and all before the point. `sign` may be "+".
 
     >>> [number(x) for x in (-126723.4, 0.5, 0.00034567, 2e-9, None)]
     ['-126,723', '0.5', '0.0003457', '2e-09', 'none']
     """
-    if value is None or math.isnan(value := float(value)):
+    value = math.nan if given is None else float(given)
+    if math.isnan(value):
         return "none"
     if value and not _SMALLEST <= abs(value) < _LARGEST:
         return f"{value:{sign}.{digits}g}"

@@ -82,7 +82,7 @@ class Share(Ratio):
     """
 
     def error_of(self, influence: np.ndarray) -> float | None:
-        count, informed = len(influence), np.count_nonzero(self.weights)
+        count, informed = len(influence), int(np.count_nonzero(self.weights))
         if informed < 2 or (plain := standard_error(influence)) is None:
             return None
         event = (self.value in (0, 1)) / self.weights.mean()

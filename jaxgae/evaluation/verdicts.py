@@ -151,7 +151,9 @@ def doubts_about_scenarios(
     """A factory that takes any keyword may have ignored a misspelt one."""
     first: dict[bytes, str | None] = {}
     for name, own in zip(names, scores, strict=True):
-        totals = [x for each in own for x in (each.returns, each.times, *each.figures.values())]
+        totals: list[Any] = [
+            x for each in own for x in (each.returns, each.times, *each.figures.values())
+        ]
         if (twin := first.setdefault(np.concatenate(totals, None).tobytes(), name)) != name:
             yield (
                 f"the scenario {name!r} played exactly as {twin!r} did: check that the environment "
@@ -169,7 +171,7 @@ def _paired(own: Ratio, first: Ratio) -> dict[str, float | None]:
     row = {"mean": own.value, "half_width": own.half_width, "gain": None, "gain_half_width": None}
     # A policy under which no episode ends has played fewer of them.
     count, is_first = min(len(own.amounts), len(first.amounts)), own is first
-    own, first = (each._make(x[:count] for x in each) for each in (own, first))
+    own, first = (type(each)(each.amounts[:count], each.weights[:count]) for each in (own, first))
     if own.value is None or first.value is None:
         return row
     # A ratio that rests on one episode has no interval, and so a gain on it has none.

@@ -23,6 +23,7 @@ from jaxgae.adapters.simulators.steps import (
 )
 from jaxgae.core import masks
 from jaxgae.core.info_keys import DEFAULT_DURATION_KEY, REPEATED
+from jaxgae.core.numbers import number
 from jaxgae.core.types import Action, Mask, Numbers, Observation
 
 MOST_EVENTS = 1_000_000
@@ -238,8 +239,9 @@ class Episode:
         self._events += 1
         if self._events > MOST_EVENTS:
             raise Misreport(
-                f"ran {MOST_EVENTS:,} events, to time {self.sim.now:g}, without asking for a "
-                "decision: a process must yield agent.decide(...), or `until` must end the episode"
+                f"ran {MOST_EVENTS:,} events, to time {number(self.sim.now, 6)}, without asking "
+                "for a decision: a process must yield agent.decide(...), or `until` must end the "
+                "episode"
             )
         known = len(self._requests)
         try:
@@ -275,7 +277,7 @@ class Episode:
 
 
 def _finite(value: Numbers, name: str) -> float:
-    number = float(value) if type(value) in _PLAIN else one_number(value)
-    if number is None or not math.isfinite(number):
+    found = float(value) if type(value) in _PLAIN else one_number(value)
+    if found is None or not math.isfinite(found):
         raise Misreport(f"gave {name} a value that is not one finite number: {value!r}")
-    return number
+    return found
