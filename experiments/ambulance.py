@@ -184,3 +184,7 @@ def rule(
         costs = etas if urgent else etas - cover * fullness
         return int(np.where(action_mask[:NUM_STATIONS], costs, np.inf).argmin())
     return NUM_STATIONS + int((fullness + distance * etas / HOUR).argmin())
+
+
+# The winner of experiments/rules.py.
+BEST_RULE = partial(rule, importance=0.2144, distance=0.8156, cover=251.2)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from experiments import common, defaults, job_shop, job_shop_against_rules, trees
+from experiments import common, defaults, job_shop, job_shop_against_rules, rules, trees
 from experiments.scheduling import queues, shops
 from experiments.scheduling.simulating import best_priority, costs
 from jaxgae.api import warm_starts
@@ -132,3 +132,14 @@ def test_the_search_finds_a_priority_well_below_the_c_mu_rule():
         for rule in (line.priority(found), line.rules()["c_mu"])
     )
     assert ours < 0.9 * fastest_first
+
+
+def test_tuning_finds_the_solvers_best_age(table):
+    rules.against_the_solver("replacement", [0], {"eval": {"max_steps": 300}})
+    assert table()[2][2:5] == ["(500,)", "(500,)", "0.00"]
+
+
+@pytest.mark.parametrize("name", rules.MODELS)
+def test_a_models_rule_is_tuned(name, capsys):
+    rules.model(name, {"env": {"max_episode_steps": 10}, "eval": {"episodes": 1}}, trials=2)
+    assert "The best of 2 trials" in capsys.readouterr().out

@@ -53,6 +53,7 @@ _NOISE, _NEGLIGIBLE = 2.0, 0.01
 # The first trial is watched for this many batches, to learn whether episodes end.
 _WATCHED = 5
 _LEAST_RACE = 24
+_OVERSHOOT = 1.01
 # No search plays so many batches, so two seeds share none.
 _STRIDE = 100_003
 _FORMS = "rule(observation, action_mask, **settings), or as make_rule(**settings)"
@@ -67,8 +68,8 @@ class TunedRule:
 
     `table` has a dict for each trial, the winner first: its `trial` number, its `settings`, the
     `mean` with the `half_width` of its 95% interval over the `episodes` that it played in the
-    search, its reported figures as `info`, the keys of `unmet` constraints, and why it is
-    `unscored`, if it is.
+    search, its paired `gain` on the winner with the `gain_half_width`, its reported figures as
+    `info`, the keys of `unmet` constraints, and why it is `unscored`, if it is.
     """
 
     settings: Settings
@@ -79,7 +80,7 @@ class TunedRule:
     _ranges: dict[str, Range]
 
     def __repr__(self) -> str:
-        return searches.tuned_rule(self.table, self.measure, str(self.comparison))
+        return searches.tuned_rule(self.table, str(self.comparison))
 
     @property
     def mean(self) -> float | None:
@@ -95,7 +96,10 @@ class TunedRule:
 
     def plot(self) -> "Figure":
         """Draw each trial's score against its number, and against each parameter."""
-        return plot_search(self.table, self._ranges, self.measure)
+        # They played unequal numbers of episodes, so only their paired gains are comparable.
+        best = self.table[0]["mean"]
+        table = [x | {"mean": None if x["gain"] is None else best + x["gain"]} for x in self.table]
+        return plot_search(table, self._ranges, self.measure)
 
 
 def tune_rule(
@@ -145,7 +149,8 @@ def tune_rule(
                 race, check = track.race(search, measure, steps)
             except _EpisodesEnd:
                 race, check = track.race(new_search(), measure, None)
-        table = [_row(trial, race) for trial in race.ranked()]
+        ranked = race.ranked()
+        table = [_row(trial, ranked[0], race) for trial in ranked]
         if table[0]["mean"] is None:
             raise ConfigError(
                 f"no trial has a score: with {searches.listed(table[0]['settings'])}, for one, "
@@ -164,7 +169,7 @@ def tune_rule(
         steps = None if score.ended.any() else _LENGTHS[_LENGTHS.index(steps) + 1]
     for key in fresh.table[-1]["unmet"]:
         advice = "raise eval.episodes or trials"
-        if race.shortfall(race.ranked()[0]):
+        if race.shortfall(ranked[0]):
             advice = "no trial kept the constraints, so widen the ranges"
         verdict = fresh.table[-1]["verdicts"][key]
         warnings.warn(f"the tuned rule's limit on {key} is {verdict}: {advice}", stacklevel=2)
@@ -276,8 +281,12 @@ class _Track:
         return race, self._score(winner.settings, winner.batches, steps) if steps else None
 
     def _among(self, trials: list[Trial], measure: str | None) -> Race:
-        measure = measure or usual_measure([trial.scores[0].summary() for trial in trials])
-        return Race(trials, measure, self._constraints)
+        summaries = [trial.scores[0].summary() for trial in trials]
+        times = [each["time"] or 0 for each in summaries]
+        # Among so many, the least overshoot of a limit on time would swap some pair.
+        if len({x["decisions"] for x in summaries}) > 1 and max(times) < _OVERSHOOT * min(times):
+            summaries = [each | {"time": times[0]} for each in summaries]
+        return Race(trials, measure or usual_measure(summaries), self._constraints)
 
     def _play(self, trial: Trial, batches: int, steps: int | None) -> None:
         """Longer runs serve better than more of them, since their start counts for less."""
@@ -340,8 +349,8 @@ def _misleads(short: Evaluation, long: Evaluation) -> bool:
     return bool(long.ended.any()) or any(map(differs, [REWARD, *limited]))
 
 
-def _row(trial: Trial, race: Race) -> dict[str, Any]:
-    ratio = trial.ratio(race.measure)
+def _row(trial: Trial, winner: Trial, race: Race) -> dict[str, Any]:
+    ratio, (gain, margin) = trial.ratio(race.measure), race.gain(trial, winner)
     reasons = [score.unscored for score in trial.scores if score.unscored]
     reasons.append("has episodes that do not end" if race.measure == "return" else "takes no time")
     return {
@@ -349,6 +358,8 @@ def _row(trial: Trial, race: Race) -> dict[str, Any]:
         "settings": trial.settings,
         "mean": ratio.value,
         "half_width": ratio.half_width,
+        "gain": gain,
+        "gain_half_width": margin,
         "episodes": len(ratio.amounts),
         "info": {key: trial.ratio(f"info.{key}").value for key in trial.scores[0].reported},
         "unmet": race.unmet(trial),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgae.evaluation.scores import Evaluation, Ratio, half_width, standard_error
-from jaxgae.evaluation.verdicts import MEASURES
+from jaxgae.evaluation.scores import Evaluation, Ratio
+from jaxgae.evaluation.verdicts import MEASURES, _paired
 from jaxgae.learners.metrics import Constraint
 
 # A trial drops out this many half-widths behind. It is over 1, as a race looks many times.
@@ -31,7 +31,7 @@ class Trial:
     def ratio(self, name: str) -> Ratio:
         """Pool a measure or a figure. It has no value if any of its parts was denied one."""
         parts = [ratio_of(score, name) for score in self.scores]
-        pooled = Ratio(*(np.hstack([part[side] for part in parts]) for side in (0, 1)))
+        pooled = parts[0]._make(map(np.hstack, zip(*parts, strict=True)))
         return pooled.voided() if any(name in score._void for score in self.scores) else pooled
 
 
@@ -69,6 +69,11 @@ class Race:
 
     def mean(self, trial: Trial) -> float | None:
         return trial.ratio(self.measure).value
+
+    def gain(self, trial: Trial, other: Trial) -> tuple[float | None, float | None]:
+        """Return the paired gain on another, and its half-width, in the episodes that both met."""
+        found = _paired(trial.ratio(self.measure), other.ratio(self.measure))
+        return found["gain"], found["gain_half_width"]
 
     def shortfall(self, trial: Trial, half_widths: float = 0.0) -> float:
         """Return how far a trial is past the limits, less that many half-widths of its figures.
@@ -112,6 +117,5 @@ class Race:
         return [*kept[:-1], safe[0]] if safe and safe[0] not in kept else kept
 
     def _is_behind(self, trial: Trial, leader: Trial) -> bool:
-        own, best = trial.ratio(self.measure), leader.ratio(self.measure)
-        margin = half_width(standard_error(own.influence - best.influence), len(own.amounts))
-        return margin is not None and (best.value or 0) - (own.value or 0) > _NOISE * margin
+        gain, margin = self.gain(trial, leader)
+        return gain is not None and margin is not None and -gain > _NOISE * margin

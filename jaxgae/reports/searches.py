@@ -46,16 +46,17 @@ def listed(settings: Mapping[str, Any]) -> str:
     return aligned([[", ".join(f"{name}={shown(x)}" for name, x in settings.items())]])
 
 
-def tuned_rule(table: Sequence[Mapping[str, Any]], measure: str, fresh: str) -> str:
+def tuned_rule(table: Sequence[Mapping[str, Any]], fresh: str) -> str:
     """`fresh` is the winner's comparison on fresh episodes."""
-    lines = [["trial", *table[0]["settings"], measure.replace("_", " "), "episodes", ""]]
+    lines = [["trial", *table[0]["settings"], "gain on the winner", "episodes", ""]]
     for row in table[:_MOST_ROWS]:
         note = row["unscored"] or ", ".join(f"may break the limit on {x}" for x in row["unmet"])
-        score = interval(row["mean"], row["half_width"]), number(row["episodes"])
+        gain = interval(row["gain"], row["gain_half_width"], "+") * (row is not table[0])
+        score = gain, number(row["episodes"])
         lines.append([str(row["trial"]), *map(shown, row["settings"].values()), *score, note])
     return (
         f"The best of {len(table):,} trials has {listed(table[0]['settings'])}. On fresh episodes:"
-        f"\n{fresh}\n\nThe leaders in the search, where luck flatters them:\n{aligned(lines)}"
+        f"\n{fresh}\n\nThe leaders of the search:\n{aligned(lines)}"
     )
 
 

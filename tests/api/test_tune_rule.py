@@ -63,7 +63,7 @@ def test_common_noise_cancels_and_the_winners_score_is_fresh():
 
     best = jaxgae.tune_rule(always, {"action": (0, 7)}, BRIEF, env=make, seed=5)
     assert (best.settings, best.measure, best.rule(0, None)) == ({"action": 3}, "return", 3)
-    losses = {row["settings"]["action"]: best.table[0]["mean"] - row["mean"] for row in best.table}
+    losses = {row["settings"]["action"]: -row["gain"] for row in best.table}
     assert losses == pytest.approx({a: 3 * (a - 3) ** 2 for a in range(8)}, abs=0.01)
     assert len(best.table) == 8
     assert best.comparison.table[1]["gain"] == pytest.approx(12, abs=0.01)
@@ -86,6 +86,19 @@ def test_a_constraint_is_kept_or_else_said_to_be_broken():
     assert [row["unmet"] for row in best.table] == [[], [], [], ["size"], ["size"]]
     with pytest.warns(UserWarning, match="size is broken: no trial kept"):
         assert tuned(3).settings == {"action": 3}
+
+
+class Shift(Target):
+    """Is cut once 1,000 have passed. Action 0 gets there in 5 steps, and others a little late."""
+
+    def step(self, action):
+        self.left += (duration := 100 + 0.3 * action if action else 200)
+        return 0, 100 + 0.1 * action, False, self.left >= 1000, {"dt": duration}
+
+
+def test_a_slight_overshoot_of_a_limit_on_time_leaves_the_return_as_the_measure():
+    config = BRIEF | {"env": {"duration_key": "dt"}}
+    assert jaxgae.tune_rule(always, {"action": (0, 2)}, config, env=Shift).measure == "return"
 
 
 class Climber:
