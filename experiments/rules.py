@@ -4,6 +4,7 @@ import itertools
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -35,21 +36,9 @@ def maintain_after(observation: np.ndarray, action_mask: np.ndarray, parts: int)
     return int(observation[1] >= parts)
 
 
-def maintain_by_stock(
-    observation: np.ndarray, action_mask: np.ndarray, low: int, middle: int, full: int
-) -> int:
-    stock, parts = observation.tolist()
-    return int(parts >= (low, low, middle, full)[int(stock)])
-
-
 EXACT = {
     "replacement": (envs.Replacement, replace_at, {"age": range(100, 1501, 100)}),
     "production": (Production, maintain_after, {"parts": range(1, 21)}),
-    "by_stock": (
-        Production,
-        maintain_by_stock,
-        dict.fromkeys(["low", "middle", "full"], range(1, 13)),
-    ),
 }
 
 
@@ -75,6 +64,13 @@ def against_the_solver(
     print_table(("problem", "seed", "best", "found", "% lost", "trials", "CPU seconds"), rows)
 
 
+def timed(trials: int = 100) -> None:
+    """Most of these ages give the same action, but each is a trial of its own."""
+    started = time.process_time()
+    best = jaxgae.tune_rule(replace_at, {"age": (100, 1500)}, "replacement", trials=trials)
+    print(f"{best}\n{time.process_time() - started:.0f} CPU seconds")
+
+
 def model(name: str, config: dict | None = None, trials: int | None = None) -> None:
     module, rule, ranges, usual = MODELS[name]
     env = module.make_env
@@ -82,5 +78,7 @@ def model(name: str, config: dict | None = None, trials: int | None = None) -> N
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*EXACT, *MODELS]:
-        against_the_solver(name) if name in EXACT else model(name)
+    jobs = {name: partial(against_the_solver, name) for name in EXACT} | {"timed": timed}
+    jobs |= {name: partial(model, name) for name in MODELS}
+    for name in sys.argv[1:] or jobs:
+        jobs[name]()

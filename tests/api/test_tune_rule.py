@@ -98,7 +98,8 @@ class Shift(Target):
 
 def test_a_slight_overshoot_of_a_limit_on_time_leaves_the_return_as_the_measure():
     config = BRIEF | {"env": {"duration_key": "dt"}}
-    assert jaxgae.tune_rule(always, {"action": (0, 2)}, config, env=Shift).measure == "return"
+    with pytest.warns(UserWarning, match="the opposite for each unit of time"):
+        assert jaxgae.tune_rule(always, {"action": (0, 2)}, config, env=Shift).measure == "return"
 
 
 class Climber:
