@@ -51,7 +51,7 @@ def verdict(
         gain = interval(tree["gain"], tree["gain_half_width"], "+")
         found = "better than" if tree["gain"] > 0 else "worse than"
         found = "within noise of" if tree["within_noise"] else found
-        text = f"The tree is {found} the policy ({gain}). For a share of the gain, name a rule."
+        text = f"The tree is {found} the policy ({gain}). Without `against`, no gain is known."
     elif policy["within_noise"]:
         text = "The policy's gain on the rule is within noise, so there is no share of it to give."
     else:
