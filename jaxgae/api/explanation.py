@@ -160,10 +160,10 @@ def explain(
     comparison = compare(players, config, env=env, seed=seed, progress=progress)
     ratios = [score.ratio(comparison.measure) for score in comparison.evaluations.values()]
     share = None if against is None else share_of_gain(*ratios)
-    kept = (share[0], share[1:]) if share else (None, None)
+    kept, ends = (share[0], share[1:]) if share else (None, None)
     seen = audit.taught.inputs
     shares = {path: float(meeting(seen, path).mean()) for path, _ in leaves_of(tree.root)}
-    return Explanation(tree, audit.agreement, comparison, *kept, differences, shares)
+    return Explanation(tree, audit.agreement, comparison, kept, ends, differences, shares)
 
 
 def _teacher(policy: Contestant, spec: Spec) -> Teacher:

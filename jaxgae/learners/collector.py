@@ -61,7 +61,7 @@ class RuleActor:
     def __init__(self, agent: Agent, rule: Rule) -> None:
         self.agent, self.rule, remembers = agent, rule, agent.has_memory
 
-        def as_choice(weights: Weights, context: Context, action: Action) -> Choice:
+        def as_choice(weights: PyTree, context: Context, action: Action) -> Choice:
             sample, memory = agent.actions.to_sample(action, context.first.shape), context.memory
             if remembers:
                 memory = agent.outputs(weights, context, with_critic=False).memory

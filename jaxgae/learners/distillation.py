@@ -114,7 +114,9 @@ def _round_thresholds(column: np.ndarray) -> np.ndarray:
         by_rank = np.linspace(0, len(column) - 1, _THRESHOLDS).astype(int)
         by_size = np.searchsorted(ordered, even).clip(max=len(column) - 1)
         points = np.unique(ordered[[*by_rank, *by_size]])
-    low, high = points[:-1], points[1:]
+    # Values that differ only by rounding are not told apart.
+    is_real = np.diff(points.astype(float)) > 2 * np.spacing(abs(points[1:]))
+    low, high = points[:-1][is_real], points[1:][is_real]
     middle = (low.astype(float) + high) / 2
     found, largest = low, np.ceil(np.log10(np.maximum(abs(low), abs(high)), dtype=float))
     for digits in range(7, -2, -1):

@@ -55,6 +55,11 @@ def test_a_rule_is_found_again_in_any_unit(unit, first, second):
         assert value == float(f"{value:.4g}")
 
 
+def test_no_split_rests_on_rounding():
+    twins = np.float32(3 / 7) + np.spacing(np.float32(3 / 7)) * (POINTS > 0.5)
+    assert fitted(examples_of((X > 0.5).astype(int), twins), 2).leaves == 1
+
+
 def test_the_printed_tree_is_the_rule():
     chosen = np.digitize(X + Y**2, [0.5, 1])
     tree = fitted(examples_of(chosen), 12)
