@@ -48,7 +48,7 @@ HOUR, DAY = 3600.0, 86_400.0
 MODELS = {
     "job shop": (job_shop, {"unit": HOUR}, job_shop.in_unit(job_shop.patient_atcs, HOUR)),
     "inventory": (inventory, {"unit": DAY}, inventory.BEST_RULE),
-    "ambulances": (ambulance, {}, ambulance.rule),
+    "ambulances": (ambulance, {}, ambulance.BEST_RULE),
 }
 GAMES = {"Sacrifice": ("return", 1), "JobCrew": ("reward_rate", 16 / 3)}
 # The solver does the scoring, so a token simulation is enough.

@@ -73,8 +73,10 @@ def timed(trials: int = 100) -> None:
 
 def model(name: str, config: dict | None = None, trials: int | None = None) -> None:
     module, rule, ranges, usual = MODELS[name]
-    env = module.make_env
-    print(jaxgae.tune_rule(rule, ranges, config, env=env, trials=trials or usual, seed=SEARCH_SEED))
+    # The counted time of the shop's episodes differs a little between rules.
+    measure = "reward_rate" if module is job_shop else None
+    options = {"trials": trials or usual, "seed": SEARCH_SEED, "measure": measure}
+    print(jaxgae.tune_rule(rule, ranges, config, env=module.make_env, **options))
 
 
 if __name__ == "__main__":

@@ -106,6 +106,7 @@ def _scale(axes: "Axes", axis: Axis) -> None:
         axes.set_xlim(-0.5, len(axis.choices) - 0.5)
     elif axis.log:
         axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(lambda value, _: number(value))
         low, high = axes.get_xlim()
         if high < 100 * low:  # Matplotlib would label the minor ticks, over each other.
             ticks = [float(f"{x:.2g}") for x in np.geomspace(low, high, 6)[1:-1]]
