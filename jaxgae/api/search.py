@@ -126,7 +126,7 @@ class Search:
         self._distributions = {name: self._distribution(each) for name, each in ranges.items()}
         axes = ([x.low + i for i in range(int(x.size))] for x in ranges.values())
         grid = itertools.product(*axes) if size <= trials else ()
-        self._planned = itertools.chain(filter(None, [first and self._point(first)]), grid)
+        self._planned = itertools.chain(filter(None, [self._point(first) if first else None]), grid)
         with self._quiet():
             seed, samplers = int(seed) % 2**32, optuna.samplers
             self._random = samplers.RandomSampler(seed=(seed + 1) % 2**32)
@@ -187,7 +187,7 @@ class Search:
 
     def _proposed(self) -> _Point | None:
         """Optuna steers away from a repeat for as long as that seems to be running."""
-        repeats, found = [], None
+        repeats, found = list[Any](), None
         while found is None and len(repeats) < _ASKS:
             trial = self._study.ask(self._distributions)
             if (point := tuple(trial.params[name] for name in self._ranges)) in self._met:

@@ -31,7 +31,7 @@ class Trial:
     def ratio(self, name: str) -> Ratio:
         """Pool a measure or a figure. It has no value if any of its parts was denied one."""
         parts = [ratio_of(score, name) for score in self.scores]
-        pooled = parts[0]._make(map(np.hstack, zip(*parts, strict=True)))
+        pooled = type(parts[0])(*map(np.hstack, zip(*parts, strict=True)))
         return pooled.voided() if any(name in score._void for score in self.scores) else pooled
 
 
