@@ -60,6 +60,12 @@ def mean(rows: jax.Array, where: Flags = None, axis: int | None = None) -> jax.A
     return average(local_mean(rows, where, axis))
 
 
+def precise_mean(rows: jax.Array, where: Flags = None) -> jax.Array:
+    """A second pass takes out the rounding of the first, which adds up where rows are alike."""
+    rough = mean(rows, where)
+    return rough + mean(rows - rough, where)
+
+
 def moments(rows: jax.Array, where: Flags = None) -> tuple[jax.Array, jax.Array]:
     """Return the mean and variance along axis 0, of the rows chosen by `where` [N]."""
     # Measured from a typical row, a constant column has exactly no variance.

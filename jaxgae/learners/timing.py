@@ -98,8 +98,8 @@ class Timing(Record):
         if not self.centres:
             return self
         errors = self._errors(self.present_value(steps), steps, values, next_values)
-        means = [collectives.local_mean(x, where) for x in (errors, self._charged(steps))]
-        earned, elapsed = collectives.average(jax.lax.stop_gradient(means))
+        amounts = jax.lax.stop_gradient([errors, self._charged(steps)])
+        earned, elapsed = (collectives.precise_mean(x, where) for x in amounts)
         return self.replace(earned=self.earned + earned, elapsed=self.elapsed + elapsed)
 
     def rewards(self, steps: Steps) -> Values:
