@@ -50,6 +50,11 @@ class Batch(NamedTuple):
 
 TIMES = "set_up", "processing", "slack", "due", "waited"
 IS_TIME = np.array([name in TIMES for name in Batch._fields] * FAMILIES + [False] * 4)
+OBSERVATION_NAMES = [
+    *(f"{family}.{name}" for family in ("own", "first", "second") for name in Batch._fields),
+    *("jobs_elsewhere", "pressure_elsewhere", "set_ups_elsewhere", "overdue"),
+]
+ACTION_NAMES = ["stay", "change to first", "change to second"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,7 +82,12 @@ class Shop:
     """The model: `Shop(sim, agent, rng)` starts its processes."""
 
     def __init__(
-        self, sim: simpy.Environment, agent: Any, rng: np.random.Generator, unit: float = 1.0
+        self,
+        sim: simpy.Environment,
+        agent: Any,
+        rng: np.random.Generator,
+        unit: float = 1.0,
+        demand: float = 1.0,
     ) -> None:
         self.sim, self.agent, self.unit, self.overdue = sim, agent, unit, 0
         self.queues: list[list[Job]] = [[] for _ in range(MACHINES)]
@@ -85,7 +95,7 @@ class Shop:
         self.families = [0] * MACHINES
         self.expected = [[0] * FAMILIES for _ in range(MACHINES)]
         self.wakers = [sim.event() for _ in range(MACHINES)]
-        sim.process(self.arrivals(rng))
+        sim.process(self.arrivals(rng, HOURS_BETWEEN_JOBS / demand))
         for machine in range(MACHINES):
             sim.process(self.machine(machine))
 
@@ -96,10 +106,10 @@ class Shop:
     def wait(self, hours: float) -> simpy.Event:
         return self.sim.timeout(hours * self.unit)
 
-    def arrivals(self, rng: np.random.Generator) -> Iterator:
+    def arrivals(self, rng: np.random.Generator, mean_gap: float) -> Iterator:
         """No decision touches `rng`, so one seed gives every policy the same jobs."""
         while True:
-            yield self.wait(rng.exponential(HOURS_BETWEEN_JOBS))
+            yield self.wait(rng.exponential(mean_gap))
             route = rng.permutation(MACHINES)[: rng.integers(2, MACHINES + 1)].tolist()
             operations = [(machine, rng.uniform(*PROCESSING)) for machine in route]
             allowed = sum(hours for _, hours in operations) * rng.uniform(*ALLOWANCE)
