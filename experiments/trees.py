@@ -31,11 +31,8 @@ JOB_SHOP = Path(__file__).parent / "configs/simpy_job_shop.toml"
 HOUR = 3600.0
 SHOP = {
     "kwargs": {"unit": HOUR},
-    "observation_names": [
-        *(f"{x}.{name}" for x in ("own", "first", "second") for name in job_shop.Batch._fields),
-        *("jobs_elsewhere", "pressure_elsewhere", "set_ups_elsewhere", "overdue"),
-    ],
-    "action_names": ["stay", "change to first", "change to second"],
+    "observation_names": job_shop.OBSERVATION_NAMES,
+    "action_names": job_shop.ACTION_NAMES,
 }
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import jaxgae
-from jaxgae.api import defaults, environments, limits
+from jaxgae.api import defaults, environments, limits, warm_starts
 from jaxgae.config.fields import all_keys
+from tests.toys import BRIEF_IMITATION, BRIEF_TUTORIAL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,11 +43,14 @@ def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     if page.name == "README.md":  # It leaves its sizes to the defaults, and gets simpy.md's.
         monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 32_768)
         monkeypatch.setattr(environments, "_MOST_SIMULATORS", 4)
+    if page.name == "tutorial.md":
+        for name, least in BRIEF_IMITATION.items():
+            monkeypatch.setattr(warm_starts, name, least)
     run_examples(page)
 
 
 def run_examples(page):
-    code = "\n".join(examples(page))
+    code = "\n".join(examples(page)).replace(*BRIEF_TUTORIAL)
 
     def checked_print(*values):
         line = code.splitlines()[inspect.currentframe().f_back.f_lineno - 1]

@@ -9,6 +9,7 @@ import pytest
 import rlax
 
 from experiments import discounts_only_agent, stand_alone_agent
+from tests.toys import BRIEF_IMITATION, BRIEF_TUTORIAL
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "experiments/notebooks"
@@ -17,17 +18,16 @@ SHORTER = {
     "total_steps=131072": "total_steps=65536",
     "total_steps=196_608": "total_steps=73_728",
     "num_seeds=3": "num_seeds=1",
-    "STEPS, EPISODES = 262_144, 64": "STEPS, EPISODES = 512, 2",
-    "load(settings,": 'load(settings, "learner.imitation_steps=512",',
+    BRIEF_TUTORIAL[0]: BRIEF_TUTORIAL[1],
 }
-BRIEF_IMITATION = "from jaxgae.api import warm_starts; warm_starts._LEAST_GRADIENT_STEPS = 64"
+BRIEFLY = f"from jaxgae.api import warm_starts; vars(warm_starts).update({BRIEF_IMITATION})"
 
 
 @pytest.fixture(scope="module")
 def shown_by(preamble, tmp_path_factory):
     """Run a notebook and return the data of its outputs. They take turns in one kernel."""
     client, code = nbclient.NotebookClient(None, timeout=600), nbformat.v4.new_code_cell
-    first = f"{preamble}import sys; sys.path.append({str(ROOT)!r}); {BRIEF_IMITATION}"
+    first = f"{preamble}import sys; sys.path.append({str(ROOT)!r}); {BRIEFLY}"
 
     def execute(cells):
         client.nb = nbformat.v4.new_notebook(cells=cells)

@@ -154,3 +154,8 @@ class Everything:
                 "force": None,
             },
         )
+
+
+# The tutorial's page and notebook at their smallest.
+BRIEF_TUTORIAL = "TRIALS = 262_144, 64, 30", "TRIALS = 512, 2, 2"
+BRIEF_IMITATION = {"_STEPS": 512, "_LEAST_ROLLOUTS": 1, "_LEAST_GRADIENT_STEPS": 64}

@@ -107,7 +107,7 @@ def evaluate_all(
     check_evaluation_memory(config)
     if gif is not None:
         with contextlib.closing(make_rendering_driver(config.env, env)) as driver:
-            actor, weights = _player(contestants[0], driver.spec, explore)
+            actor, weights = player_of(contestants[0], driver.spec, explore)
             film(driver, actor, weights, Episodes(seed), Path(gif))
     (scores,), constraints = _in_all(contestants, [Scenario(config, env)], explore, seed, progress)
     return scores, constraints
@@ -154,7 +154,7 @@ def _tried(
     one = scenario.config.env.model_copy(update={"num_envs": 1, "workers": 0})
     with blaming(scenario.name), contextlib.closing(make_driver(one, scenario.env)) as driver:
         for each in contestants:
-            _player(each, driver.spec, explore)
+            player_of(each, driver.spec, explore)
     return driver if driver.compiled else None
 
 
@@ -202,7 +202,7 @@ def _play(
         config = with_info_kinds(config, driver.spec)
         measures = watched_measures(config, driver)
         # All are checked before the first is scored.
-        players = [_player(each, driver.spec, explore) for each in contestants]
+        players = [player_of(each, driver.spec, explore) for each in contestants]
         scores = [score(index, section.episodes or None) for index in range(len(players))]
         # Where one needed more episodes, so do the gains.
         most = max(scores, key=lambda each: len(each.returns))
@@ -236,7 +236,7 @@ def _rewinder(env: EnvSource) -> Callable[[], None]:
     return rewind
 
 
-def _player(contestant: Contestant, spec: Spec, explore: Explore | None) -> tuple[Actor, PyTree]:
+def player_of(contestant: Contestant, spec: Spec, explore: Explore | None) -> tuple[Actor, PyTree]:
     if isinstance(contestant, Policy):
         agent = _agent_for(contestant, spec)
         way = exploration_of(contestant._explore(explore))

@@ -12,7 +12,7 @@ from gymnasium.spaces import Dict
 
 from jaxgae.api.defaults import with_info_kinds
 from jaxgae.api.environments import make_driver
-from jaxgae.api.evaluation import Comparison, Contestant, _player, compare, config_of
+from jaxgae.api.evaluation import Comparison, Contestant, compare, config_of, player_of
 from jaxgae.api.limits import check_evaluation_memory
 from jaxgae.api.plan import constraints_of, watched_measures
 from jaxgae.config import Config, ConfigSource
@@ -147,7 +147,7 @@ def explain(
     ):
         teacher = _teacher(policy, driver.spec)
         if against is not None:
-            _player(against, driver.spec, None)
+            player_of(against, driver.spec, None)
         school = _School(teacher, config, driver, show)
         tree = school.best_tree(policy, int(leaves), Episodes(seed, "periodic"))
         _, audit = school.play(tree, Episodes(seed))
@@ -169,7 +169,7 @@ def explain(
 def _teacher(policy: Contestant, spec: Spec) -> Teacher:
     """Refuse at once what no tree could do."""
     # A tree is asked as any other rule is.
-    actor, weights = _player(policy.__call__ if isinstance(policy, Tree) else policy, spec, False)
+    actor, weights = player_of(policy.__call__ if isinstance(policy, Tree) else policy, spec, False)
     agent, seen = actor.agent, spec.observation_space
     if isinstance(agent, KindsAgent) or (spec.roster and not spec.roster.alike):
         raise ConfigError(
@@ -239,7 +239,7 @@ class _School:
         return self._winner([*tried.values()])
 
     def play(self, player: Contestant, episodes: Episodes) -> tuple[Evaluation, Audit]:
-        actor, given = _player(player, self._driver.spec, False)
+        actor, given = player_of(player, self._driver.spec, False)
         kept = Reservoir(self._most)
         steps = self._steps or _WATCHED_STEPS
         limits = self._episodes, steps, self._measures, self._warmup

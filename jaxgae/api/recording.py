@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgae.api.defaults import with_info_kinds, with_measured_settings
 from jaxgae.api.environments import make_driver
-from jaxgae.api.evaluation import Contestant, _player, config_of
+from jaxgae.api.evaluation import Contestant, config_of, player_of
 from jaxgae.api.limits import check_evaluation_memory
 from jaxgae.api.parts import Parts
 from jaxgae.api.plan import watched_measures
@@ -64,7 +64,7 @@ def record(
             played = count if count and count > usual_episodes(driver) else None
         config = with_info_kinds(config, driver.spec)
         limits = config.eval.max_steps, watched_measures(config, driver), config.eval.warmup_steps
-        actor, weights = _player(policy, driver.spec, explore)
+        actor, weights = player_of(policy, driver.spec, explore)
         names = driver.spec.names.otherwise(actor.agent.names)
         spec = dataclasses.replace(driver.spec, names=names)
         headers_of(spec)  # Names that clash are refused before anything is played.

@@ -118,7 +118,9 @@ class Search:
             if not (_is_number(value) and isinstance(value, numbers.Integral) and value >= least):
                 raise ConfigError(f"{name} must be a whole number from {least} up, not {value!r}")
         check_limit(trials, MOST_COMBINATIONS, "trials", "search with fewer")
-        self._optuna = optuna = require("optuna", "tune")
+        with warnings.catch_warnings():  # In a notebook it asks for widgets, for a bar that is off.
+            warnings.filterwarnings("ignore", module="tqdm")
+            self._optuna = optuna = require("optuna", "tune")
         self._ranges, size = ranges, math.prod(each.size for each in ranges.values())
         self.trials = int(min(trials, size))
         self._waiting: dict[_Point, Any] = {}

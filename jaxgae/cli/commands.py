@@ -47,7 +47,7 @@ def main(
 @app.command()
 def train(config: ConfigName, overrides: Overrides = None, out: NewFolder = None) -> None:
     """Train a policy, evaluate it and write a run folder."""
-    out = out or _new_folder(config)
+    out = out or new_folder(config)
     with plain_messages(out):
         result = jaxgae.train(jaxgae.Config.load(config, *overrides or ()), out=out, progress=True)
     _finish(result.summary, out)
@@ -202,7 +202,7 @@ def sweep(
     """Train every combination of some settings, and rank them."""
     from jaxgae.config.sources import parse_axis, read_settings
 
-    out = out or _new_folder(config)
+    out = out or new_folder(config)
     with plain_messages(out):
         axes = list(map(parse_axis, grid))
         fixed = [text for text, (_, values) in zip(grid, axes, strict=True) if len(values) == 1]
@@ -255,7 +255,7 @@ def check(
     typer.echo(f"it runs, with {count} warning(s)" if count else "no problems found")
 
 
-def _new_folder(config: str) -> Path:
+def new_folder(config: str) -> Path:
     return Path("runs", f"{Path(config).stem}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
 
 

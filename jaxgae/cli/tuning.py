@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import jaxgae
-from jaxgae.cli.commands import ConfigName, NewFolder, _new_folder
+from jaxgae.cli.commands import ConfigName, NewFolder, new_folder
 from jaxgae.cli.process import plain_messages
 
 
@@ -26,7 +26,7 @@ def tune(
     from jaxgae.api.search import parse_ranges
     from jaxgae.config.sources import read_settings
 
-    out = out or _new_folder(config)
+    out = out or new_folder(config)
     with plain_messages(out):
         searched, fixed = parse_ranges(ranges)
         if not searched:

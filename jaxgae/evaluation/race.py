@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgae.evaluation.scores import Evaluation, Ratio
-from jaxgae.evaluation.verdicts import MEASURES, _paired
+from jaxgae.evaluation.verdicts import MEASURES, paired
 from jaxgae.learners.metrics import Constraint
 
 # A trial drops out this many half-widths behind. It is over 1, as a race looks many times.
@@ -72,7 +72,7 @@ class Race:
 
     def gain(self, trial: Trial, other: Trial) -> tuple[float | None, float | None]:
         """Return the paired gain on another, and its half-width, in the episodes that both met."""
-        found = _paired(trial.ratio(self.measure), other.ratio(self.measure))
+        found = paired(trial.ratio(self.measure), other.ratio(self.measure))
         return found["gain"], found["gain_half_width"]
 
     def shortfall(self, trial: Trial, half_widths: float = 0.0) -> float:

@@ -111,11 +111,11 @@ def paired_table(
 ) -> list[dict[str, Any]]:
     first, table = next(iter(scores.values())), []
     for name, score in scores.items():
-        row: dict[str, Any] = {"name": name, **_paired(score.ratio(measure), first.ratio(measure))}
+        row: dict[str, Any] = {"name": name, **paired(score.ratio(measure), first.ratio(measure))}
         row["within_noise"] = _within_noise(row)
         no_end = "has episodes that do not end" if measure == "return" else "takes no time"
         row["unscored"] = (score.unscored or no_end) if row["mean"] is None else None
-        figures = {key: _paired(own, first.reported[key]) for key, own in score.reported.items()}
+        figures = {key: paired(own, first.reported[key]) for key, own in score.reported.items()}
         for column, label in zip(COLUMNS, INFO_COLUMNS, strict=True):
             row[label] = {key: own[column] for key, own in figures.items()}
         row["verdicts"] = verdicts_on(constraints, score)
@@ -136,7 +136,7 @@ def doubts_about_returns(scores: Mapping[str, Evaluation]) -> Iterator[str]:
         return
     first = next(iter(scores.values()))
     for name, score in scores.items():
-        total, rate = (_paired(score.ratio(by), first.ratio(by)) for by in MEASURES)
+        total, rate = (paired(score.ratio(by), first.ratio(by)) for by in MEASURES)
         if not _within_noise(total) and (total["gain"] or 0) * (rate["gain"] or 0) < 0:
             yield (
                 f"the verdict on {name!r} is the opposite for each unit of time, because its "
@@ -166,7 +166,7 @@ def _within_noise(row: Mapping[str, float | None]) -> bool:
     return gain is None or margin is None or abs(gain) <= margin
 
 
-def _paired(own: Ratio, first: Ratio) -> dict[str, float | None]:
+def paired(own: Ratio, first: Ratio) -> dict[str, float | None]:
     """What both met in an episode cancels in the gain, so its interval is much the narrower."""
     row = {"mean": own.value, "half_width": own.half_width, "gain": None, "gain_half_width": None}
     # A policy under which no episode ends has played fewer of them.

@@ -32,7 +32,7 @@ _PANELS = (
 _FURTHER_PANELS = "info.", "multiplier.", "eval.return", "eval.reward_rate"
 _MOST_FURTHER_PANELS = 24
 # A user's name may hold $ signs.
-_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def plot_curves(rows: list[Row], path: Path) -> None:
@@ -48,7 +48,7 @@ def plot_curves(rows: list[Row], path: Path) -> None:
     panels += [name for name in having if name.startswith(_FURTHER_PANELS)][:_MOST_FURTHER_PANELS]
     lines = max(-(-len(panels) // 3), 2)
     # Fixed margins: an automatic layout would draw the figure twice at the end of every run.
-    figure = _new_figure(11, 3 * lines, None)
+    figure = new_figure(11, 3 * lines, None)
     figure.subplots_adjust(0.1, 0.16 / lines, 0.97, 1 - 0.1 / lines, wspace=0.45, hspace=0.4)
     for index, name in enumerate(panels, 1):
         axes = figure.add_subplot(lines, 3, index)
@@ -57,7 +57,7 @@ def plot_curves(rows: list[Row], path: Path) -> None:
             steps, values = np.array(points, float).T
             known = np.isfinite(values)
             axes.plot(steps[known], values[known], marker="." if known.sum() < 10 else None)
-        axes.set_title(_label(name), **_AS_TEXT)
+        axes.set_title(_label(name), **AS_TEXT)
         axes.set_xlabel("steps")
         readable(axes.xaxis, most_steps=3)
         readable(axes.yaxis)
@@ -67,7 +67,7 @@ def plot_curves(rows: list[Row], path: Path) -> None:
 
 def prove() -> None:
     """Draw something, so that a broken Matplotlib is found before a run and not after it."""
-    figure = _new_figure(0.2, 0.2, None)
+    figure = new_figure(0.2, 0.2, None)
     figure.text(0, 0, "0")
     figure.savefig(io.BytesIO(), format="png")
 
@@ -87,7 +87,7 @@ def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
             raise ConfigError(
                 f"{label} has no {metric!r} to plot, but has {', '.join(sorted(keys))}"
             )
-    figure = _new_figure(8, 4.5, "constrained")
+    figure = new_figure(8, 4.5, "constrained")
     axes, lines = figure.subplots(), []
     for rows in logs.values():
         places, means, half_widths = _over_seeds(rows, metric, x)
@@ -97,13 +97,13 @@ def compare(logs: dict[str, list[Row]], metric: str | None, x: str) -> "Figure":
     # Set afterwards, a label may start with _.
     legend = axes.legend(lines, ["run"] * len(lines))
     for text, label in zip(legend.get_texts(), logs, strict=True):
-        text.set(text=label, **_AS_TEXT)
+        text.set(text=label, **AS_TEXT)
     axes.set_xlabel(_AXES[x])
-    axes.set_ylabel(_label(metric), **_AS_TEXT)
+    axes.set_ylabel(_label(metric), **AS_TEXT)
     readable(axes.xaxis, most_steps=6)
     readable(axes.yaxis)
     axes.grid(alpha=0.3)
-    return _shown_in_notebooks(figure)
+    return shown_in_notebooks(figure)
 
 
 def gains(table: list[dict[str, Any]], measure: str) -> "Figure":
@@ -123,7 +123,7 @@ def gains(table: list[dict[str, Any]], measure: str) -> "Figure":
         panels.append((key, [(row["info"][key], row["info_half_width"][key]) for row in table]))
     lines, columns = -(-len(panels) // 4), min(len(panels), 4)
     height, places = lines * (1 + 0.35 * len(table)), np.arange(len(table))
-    figure = _new_figure(2 + 3 * columns, height, "constrained")
+    figure = new_figure(2 + 3 * columns, height, "constrained")
     for index, (title, points) in enumerate(panels):
         axes = figure.add_subplot(lines, columns, index + 1)
         means, half_widths = np.array(points, float).T
@@ -131,13 +131,13 @@ def gains(table: list[dict[str, Any]], measure: str) -> "Figure":
             axes.errorbar(means[own], own, xerr=half_widths[own], fmt="o", capsize=3)
         for start in places[size :: 2 * size]:
             axes.axhspan(start - 0.5, start + size - 0.5, color="0.93", zorder=0)
-        axes.set_yticks(places, [label * (index % columns == 0) for label in labels], **_AS_TEXT)
+        axes.set_yticks(places, [label * (index % columns == 0) for label in labels], **AS_TEXT)
         axes.set_ylim(len(table) - 0.5, -0.5)
-        axes.set_title(title, fontsize="medium", **_AS_TEXT)
+        axes.set_title(title, fontsize="medium", **AS_TEXT)
         readable(axes.xaxis, most_steps=4)
         axes.grid(alpha=0.3)
     figure.axes[0].axvline(0, color="black", linewidth=1)
-    return _shown_in_notebooks(figure)
+    return shown_in_notebooks(figure)
 
 
 def readable(axis: "Axis", most_steps: int | None = None) -> None:
@@ -148,7 +148,7 @@ def readable(axis: "Axis", most_steps: int | None = None) -> None:
 
 def check_kind(path: Path) -> str:
     kind = path.suffix.removeprefix(".").lower() or "png"
-    if kind not in _new_figure(1, 1, None).canvas.get_supported_filetypes():
+    if kind not in new_figure(1, 1, None).canvas.get_supported_filetypes():
         raise ConfigError(f"cannot draw a .{kind} file: use .png, .svg or .pdf")
     return kind
 
@@ -176,13 +176,13 @@ def _over_seeds(rows: list[Row], metric: str, x: str) -> np.ndarray:
     return np.array(points, float).T
 
 
-def _new_figure(width: float, height: float, layout: Literal["constrained"] | None) -> "Figure":
+def new_figure(width: float, height: float, layout: Literal["constrained"] | None) -> "Figure":
     from matplotlib.figure import Figure  # Slow to import, and only needed at the end.
 
     return Figure(figsize=(width, height), layout=layout)
 
 
-def _shown_in_notebooks(figure: "Figure") -> "Figure":
+def shown_in_notebooks(figure: "Figure") -> "Figure":
     """A figure made without pyplot would otherwise appear as a line of text."""
 
     def png() -> bytes:

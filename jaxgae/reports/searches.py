@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxgae.core.numbers import interval, number
-from jaxgae.reports.plots import _AS_TEXT, _new_figure, _shown_in_notebooks, readable
+from jaxgae.reports.plots import AS_TEXT, new_figure, readable, shown_in_notebooks
 from jaxgae.reports.tables import aligned
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def plot(
     kinds = np.array(["winner", *(_kind(row, floor) for row in table[1:])])
     panels = [("trial", Axis([row["trial"] for row in table])), *settings.items()][:_MOST_PANELS]
     lines, columns = -(-len(panels) // _COLUMNS), min(len(panels), _COLUMNS)
-    figure = _new_figure(max(1 + 3.3 * columns, 6), 0.5 + 3 * lines, "constrained")
+    figure = new_figure(max(1 + 3.3 * columns, 6), 0.5 + 3 * lines, "constrained")
     for index, (name, axis) in enumerate(panels):
         axes = figure.add_subplot(lines, columns, index + 1)
         for kind, style in _STYLES.items():
@@ -79,13 +79,13 @@ def plot(
                 points = np.array(axis.places, float)[own], np.fmax(means[own], floor)
                 axes.plot(*points, linestyle="none", label=kind, **style)
         _scale(axes, axis)
-        axes.set_xlabel(name, **_AS_TEXT)
-        axes.set_ylabel(measure.replace("_", " ") * (index % columns == 0), **_AS_TEXT)
+        axes.set_xlabel(name, **AS_TEXT)
+        axes.set_ylabel(measure.replace("_", " ") * (index % columns == 0), **AS_TEXT)
         readable(axes.yaxis)
         axes.grid(alpha=0.3)
     legend = figure.axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside upper center", ncols=len(_STYLES), frameon=False)
-    return _shown_in_notebooks(figure)
+    return shown_in_notebooks(figure)
 
 
 def _kind(row: Mapping[str, Any], floor: float) -> str:
@@ -102,7 +102,7 @@ def _scale(axes: "Axes", axis: Axis) -> None:
         labels = [shown(axis.choices[place])[:_LONGEST_TICK] for place in places]
         is_crowded = len(labels) * max(map(len, labels)) > 30
         slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
-        axes.set_xticks(places, labels, **slant, **_AS_TEXT)
+        axes.set_xticks(places, labels, **slant, **AS_TEXT)
         axes.set_xlim(-0.5, len(axis.choices) - 0.5)
     elif axis.log:
         axes.set_xscale("log")

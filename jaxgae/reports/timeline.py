@@ -11,7 +11,7 @@ from jaxgae.core.numbers import number
 from jaxgae.core.spec import Spec
 from jaxgae.evaluation.decisions import headers_of
 from jaxgae.evaluation.recorder import Table
-from jaxgae.reports.plots import _AS_TEXT, _new_figure, _shown_in_notebooks, readable
+from jaxgae.reports.plots import AS_TEXT, new_figure, readable, shown_in_notebooks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,11 +55,11 @@ def draw(
     view = _View({name: x[whole[shown]] for name, x in table.items()}, spec, earlier)
     panels = view.action_panels() + (view.usual() if columns is None else view.chosen(columns))
     heights = [height for _, height, _ in panels]
-    figure = _new_figure(11, 0.8 + sum(heights) + 0.25 * len(panels), "constrained")
+    figure = new_figure(11, 0.8 + sum(heights) + 0.25 * len(panels), "constrained")
     every = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, _, fill) in zip(every, panels, strict=True):
         fill(axes)
-        axes.set_title(title, loc="left", fontsize="medium", pad=3, **_AS_TEXT)
+        axes.set_title(title, loc="left", fontsize="medium", pad=3, **AS_TEXT)
         axes.spines[["top", "right"]].set_visible(False)
     is_cut = view.is_timed and shown[-1] + 1 < len(whole) and times[shown[-1]] > times[shown[0]]
     every[-1].set_xlim(view.starts[0], times[shown[-1] + 1] if is_cut else view.ends.max())
@@ -67,7 +67,7 @@ def draw(
     readable(every[-1].xaxis)
     part = f"decisions {shown[0] + 1:,} to {shown[-1] + 1:,} of {len(whole):,}"
     figure.suptitle(f"episode {episode}: {part}")
-    return _shown_in_notebooks(figure)
+    return shown_in_notebooks(figure)
 
 
 class _View:
@@ -209,7 +209,7 @@ def _picture(frame: np.ndarray) -> np.ndarray:
 
 def _label_rows(axes: "Axes", names: Sequence[str]) -> None:
     step = max(-(-len(names) // _MOST_LABELS), 1)
-    axes.set_yticks(range(0, len(names), step), names[::step], fontsize="small", **_AS_TEXT)
+    axes.set_yticks(range(0, len(names), step), names[::step], fontsize="small", **AS_TEXT)
     axes.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
 
@@ -229,4 +229,4 @@ def _legend(axes: "Axes", handles: list[Any], names: Sequence[str]) -> None:
     # Set afterwards, a label may start with _.
     legend = axes.legend(handles, ["name"] * len(names), frameon=False, fontsize="small", **place)
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, **_AS_TEXT)
+        text.set(text=name, **AS_TEXT)

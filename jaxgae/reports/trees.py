@@ -92,7 +92,7 @@ def picture(tree: Tree, shares: Mapping[Path, float], title: str) -> "Figure":
     heading = [line for part in title.splitlines() for line in textwrap.wrap(part, width)]
     top = len(heading) + 1.5
     height = top + row * len(leaves) + 0.5
-    figure = plots._new_figure((width + 2) * _LETTER_INCHES, height * _LINE_INCHES, None)
+    figure = plots.new_figure((width + 2) * _LETTER_INCHES, height * _LINE_INCHES, None)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-1, width + 1), ylim=(height, 0))
     axes.axis("off")
     axes.text(0, 0.6, "\n".join(heading), va="top", **_FONT)
@@ -124,4 +124,4 @@ def picture(tree: Tree, shares: Mapping[Path, float], title: str) -> "Figure":
         return middle, sum(share for _, share in sides.values())
 
     draw(tree.root, ())
-    return plots._shown_in_notebooks(figure)
+    return plots.shown_in_notebooks(figure)

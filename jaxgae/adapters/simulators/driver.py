@@ -117,8 +117,8 @@ class SimulatorDriver(Driver):
         self._kept = Kept()
         self._heard: set[str] | None = None
         self._overheard: Sequence[list[Info]] = ()
-        # By leaf and first environment, the least and greatest exact readings that float32 rounds.
-        self._readings: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
+        # By leaf and range of rows, the least and greatest exact readings that float32 rounds.
+        self._readings: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray]] = {}
         try:
             _check_seeding(self._trial_start)
             masked = self._starts[0].next_mask is not None
@@ -198,7 +198,7 @@ class SimulatorDriver(Driver):
     def check_readings(self, suspects: Sequence[str] = ()) -> None:
         leaves = spaces.named_leaves(self.spec.observation_space)
         by_leaf: dict[str, list[np.ndarray]] = defaultdict(list)
-        for (index, _), ends in self._readings.items():
+        for (index, *_), ends in self._readings.items():
             by_leaf[leaves[index][0]] += ends
         super().check_readings([name for name, ends in by_leaf.items() if _are_lost(ends)])
 
@@ -366,8 +366,8 @@ class SimulatorDriver(Driver):
             raise
         for index, rows in enumerate(exact):
             if rows is not None:
-                low, high = self._readings.get((index, first), (rows, rows))
-                self._readings[index, first] = np.fmin(low, rows), np.fmax(high, rows)
+                low, high = self._readings.get(where := (index, first, len(rows)), (rows, rows))
+                self._readings[where] = np.fmin(low, rows), np.fmax(high, rows)
         return stacked
 
     def _bad_observation(self, first: int, place: Numbers, fault: str) -> TrainingError:
