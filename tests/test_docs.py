@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import jaxgae
-from jaxgae.api import defaults, environments, limits, warm_starts
+from jaxgae.api import defaults, environments, limits
 from jaxgae.config.fields import all_keys
-from tests.toys import BRIEF_IMITATION, BRIEF_TUTORIAL
+from tests.toys import BRIEF_LIMITS, BRIEF_TUTORIAL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,8 +44,9 @@ def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
         monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 32_768)
         monkeypatch.setattr(environments, "_MOST_SIMULATORS", 4)
     if page.name == "tutorial.md":
-        for name, least in BRIEF_IMITATION.items():
-            monkeypatch.setattr(warm_starts, name, least)
+        for module, constants in BRIEF_LIMITS.items():
+            for name, least in constants.items():
+                monkeypatch.setattr(f"jaxgae.api.{module}.{name}", least)
     run_examples(page)
 
 

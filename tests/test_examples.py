@@ -9,7 +9,7 @@ import pytest
 import rlax
 
 from experiments import discounts_only_agent, stand_alone_agent
-from tests.toys import BRIEF_IMITATION, BRIEF_TUTORIAL
+from tests.toys import BRIEF_LIMITS, BRIEF_TUTORIAL
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = ROOT / "experiments/notebooks"
@@ -20,7 +20,10 @@ SHORTER = {
     "num_seeds=3": "num_seeds=1",
     BRIEF_TUTORIAL[0]: BRIEF_TUTORIAL[1],
 }
-BRIEFLY = f"from jaxgae.api import warm_starts; vars(warm_starts).update({BRIEF_IMITATION})"
+BRIEFLY = "; ".join(
+    f"from jaxgae.api import {module}; vars({module}).update({constants})"
+    for module, constants in BRIEF_LIMITS.items()
+)
 
 
 @pytest.fixture(scope="module")

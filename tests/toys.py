@@ -158,4 +158,8 @@ class Everything:
 
 # The tutorial's page and notebook at their smallest.
 BRIEF_TUTORIAL = "TRIALS = 262_144, 64, 30", "TRIALS = 512, 2, 2"
-BRIEF_IMITATION = {"_STEPS": 512, "_LEAST_ROLLOUTS": 1, "_LEAST_GRADIENT_STEPS": 64}
+BRIEF_LIMITS = {
+    "warm_starts": {"_STEPS": 512, "_LEAST_ROLLOUTS": 1, "_LEAST_GRADIENT_STEPS": 64},
+    "explanation": {"_ROUNDS": 1, "_LEAST_DECISIONS": 1},
+    "rule_tuning": {"_LEAST_RACE": 0},
+}

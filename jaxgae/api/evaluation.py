@@ -243,6 +243,7 @@ def player_of(contestant: Contestant, spec: Spec, explore: Explore | None) -> tu
         return PolicyActor(agent, way), contestant._weights
     if not callable(contestant):
         hint = ": use its policy()" * hasattr(contestant, "policy")
+        hint += ": use its rule" * hasattr(contestant, "rule")
         hint += ": use load_policy" * isinstance(contestant, str | os.PathLike)
         raise ConfigError(
             f"expected a policy or a rule(observation, action_mask), not a "
@@ -263,6 +264,7 @@ def _agent_for(policy: Policy, spec: Spec) -> Agent:
     for name, own in trained.items():
         if not spaces.interchangeable(own, given := getattr(spec, name)):
             raise ConfigError(f"the policy's {name} is {own}, but the environment's is {given}")
+    agent.names.check_order(spec.names)
     if (team is None) != (agent.architecture.members is None):
         kinds = ("one agent", "a team") if team else ("a team", "one agent")
         raise ConfigError(f"the policy is for {kinds[0]}, but the environment is for {kinds[1]}")

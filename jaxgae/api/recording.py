@@ -21,12 +21,15 @@ from jaxgae.envs.parameters import is_count
 from jaxgae.estimators.decay import rate_of
 from jaxgae.evaluation.decisions import decision_table, headers_of
 from jaxgae.evaluation.evaluator import LEAST_RUNS, Episodes, usual_episodes
-from jaxgae.evaluation.recorder import Recorder, Steps, advantages
+from jaxgae.evaluation.recorder import Recorded, Recorder, advantages
 from jaxgae.learners.timing import Timing
 from jaxgae.policies.policy import Explore
 from jaxgae.reports.progress import wait_display
 from jaxgae.reports.recording import Recording
 from jaxgae.training import resources
+
+# The rate of the whole evaluation counts this many times as much as that of the recorded rows.
+_OUTWEIGHS = 1e6
 
 
 def record(
@@ -73,23 +76,23 @@ def record(
         if weights is None:
             driver.check_readings()
     steps = recorded.steps
-    gains = weights and advantages(steps, actor.agent, _timing(config, spec, steps))
+    gains = weights and advantages(steps, actor.agent, _timing(config, spec, recorded))
     time = steps.outcome.timestep.duration.sum(dtype=float)
     return Recording(decision_table(recorded, spec, gains), spec, float(time))
 
 
-def _timing(config: Config, spec: Spec, steps: Steps) -> Timing:
+def _timing(config: Config, spec: Spec, recorded: Recorded) -> Timing:
     """A policy does not know how it was trained, so what the config leaves out is chosen anew.
 
     That horizon is only near the one in training. Taking out the reward rate makes up for it.
     """
-    timestep, given = steps.outcome.timestep, config.time
+    timestep, given = recorded.steps.outcome.timestep, config.time
     terminates = bool(timestep.terminated.any())
     found = Findings(float(timestep.duration.mean()), 1.0, 1.0, terminates, terminates)
     time = with_measured_settings(config, Parts(), spec, lambda: found).time
     is_average = time.objective == "average"
     is_known = given.has_discount and given.horizon_decisions is None
-    return Timing(
+    timing = Timing(
         discount_rate=np.float32(time.beta),
         trace_rate=np.float32(rate_of(time.lam)),
         reward_at=spec.reward_at if time.use_durations else "start",
@@ -98,3 +101,9 @@ def _timing(config: Config, spec: Spec, steps: Steps) -> Timing:
         average=is_average,
         centres=is_average or not (is_known or terminates),
     )
+    if spec.members or not (timing.centres and time.use_durations and recorded.reward_rate):
+        return timing
+    # Centred on the recorded rows alone, a good episode would look ordinary.
+    rate = recorded.reward_rate - time.beta * recorded.steps.value.mean(dtype=float)
+    elapsed = _OUTWEIGHS * found.duration
+    return timing.replace(earned=np.float32(rate * elapsed), elapsed=np.float32(elapsed))

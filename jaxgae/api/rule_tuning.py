@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -167,11 +167,14 @@ def tune_rule(
         if check is None or not _misleads(check, score):
             break
         steps = None if score.ended.any() else _LENGTHS[_LENGTHS.index(steps) + 1]
-    for key in fresh.table[-1]["unmet"]:
+    first, tuned = fresh.table[0], fresh.table[-1]
+    if (tuned["gain"] or 0) < 0 and not (tuned["within_noise"] or first["unmet"]):
+        warnings.warn("the rule's defaults beat the best trial: widen the ranges", stacklevel=2)
+    for key in tuned["unmet"]:
         advice = "raise eval.episodes or trials"
         if race.shortfall(ranked[0]):
             advice = "no trial kept the constraints, so widen the ranges"
-        verdict = fresh.table[-1]["verdicts"][key]
+        verdict = tuned["verdicts"][key]
         warnings.warn(f"the tuned rule's limit on {key} is {verdict}: {advice}", stacklevel=2)
     return TunedRule(settings, players["tuned"], race.measure, table, fresh, known)
 
@@ -179,7 +182,7 @@ def tune_rule(
 class _Family:
     """Gives the rule for some settings. `defaults` are its own, if it has one for each name."""
 
-    def __init__(self, function: Callable[..., Any], names: Collection[str]) -> None:
+    def __init__(self, function: Callable[..., Any], names: Mapping[str, Range]) -> None:
         if not callable(function):
             raise ConfigError(f"tune_rule needs a {_FORMS}, not a {type(function).__name__}")
         self.function = function
@@ -208,6 +211,18 @@ class _Family:
             ) from None
         own = {x: given[x].default for x in names if x in given}
         own = {name: x for name, x in own.items() if x is not inspect.Parameter.empty}
+        for name, default in own.items():
+            span = names[name]
+            if (
+                isinstance(default, float)
+                and default % 1 > 0
+                and span.is_whole
+                and not span.choices
+            ):
+                raise ConfigError(
+                    f"{name} is {default} by default, but its range has only whole numbers: write "
+                    f"its ends as {span.low:.1f} and {span.high:.1f}, or list the choices"
+                )
         self.defaults = own if len(own) == len(names) else None
         self.is_jitted = isinstance(function, jax.stages.Wrapped) and not self._makes_rules
 

@@ -50,6 +50,7 @@ _FIXED = {
     "eval": "all trials must be scored alike",
     "constraints": "all trials must keep the same limits",
     "env.id": "scores on different environments do not compare",
+    "env.max_episode_steps": "scores of longer and shorter episodes do not compare",
 }
 
 

@@ -52,6 +52,17 @@ class Names:
     def otherwise(self, others: "Names") -> "Names":
         return Names(self.observation or others.observation, self.action or others.action)
 
+    def check_order(self, given: "Names") -> None:
+        """Refuse an environment that has a policy's names in other places. Renaming is harmless."""
+        for whole, named in vars(self).items():
+            for path, own in named.items():
+                other = getattr(given, whole).get(path, own)
+                if list(other) != list(own) and sorted(other) == sorted(own):
+                    raise ConfigError(
+                        f"the policy was trained with the {whole} in the order {list(own)}, but "
+                        f"the environment has {list(other)}"
+                    )
+
     def under(self, key: str) -> "Names":
         """Return those of one part of both spaces, such as the entry of a kind of member."""
 

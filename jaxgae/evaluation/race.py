@@ -86,7 +86,7 @@ class Race:
             if (value := figure.value) is None:
                 return np.inf
             excess = limit.excess(value) - half_widths * (figure.half_width or 0)
-            total += max(excess / (abs(limit.limit) or 1) - _ROUNDING, 0)
+            total += max(excess / (limit.size or 1) - _ROUNDING, 0)
         return total
 
     def unmet(self, trial: Trial, half_widths: float = 1.0) -> list[str]:

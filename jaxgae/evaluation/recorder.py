@@ -65,12 +65,16 @@ class Decisions(Record):
 
 
 class Recorded(NamedTuple):
-    """The steps are by episode and then by time. The `levels` of `info` do not add up."""
+    """The steps are by episode and then by time. The `levels` of `info` do not add up.
+
+    The `reward_rate` is that of all episodes that were played, and not just of those kept.
+    """
 
     steps: Steps
     decisions: Decisions
     info: Table
     levels: set[str]
+    reward_rate: float | None
 
 
 class Recorder(Evaluator):
@@ -116,7 +120,7 @@ class Recorder(Evaluator):
     ) -> Recorded:
         self._weights = weights
         self._driver.overhear(self._overheard)
-        self(weights, self._driver.parameters, episodes, show)
+        score = self(weights, self._driver.parameters, episodes, show)
         steps, decisions, figures = zip(*self._pieces, strict=True)
         self._pieces = []
         info = stacked_tables(figures, [len(own.row) for own in steps])
@@ -127,7 +131,8 @@ class Recorder(Evaluator):
         numbers = steps.decided.cumsum().reshape(steps.decided.shape) - 1
         chosen = numbers[kept][steps.decided[kept]]
         levels = {key for key, kind in self._kinds.items() if kind not in ("sum", "rate")}
-        return Recorded(_at(steps, kept), _at(decisions, chosen), _at(info, kept), levels)
+        rows = _at(steps, kept), _at(decisions, chosen), _at(info, kept)
+        return Recorded(*rows, levels, score.reward_rate)
 
     def _wanted(self, tallies: list[Tally], played: int) -> int:
         if self._count and played >= self._count:

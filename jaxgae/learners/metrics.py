@@ -299,6 +299,10 @@ class Constraint:
         """What the limit's size is measured from: 95% in time is as strict as 5% late."""
         return 1.0 * (self.limit > 0.5) * (self.limit <= 1) * (self.measure.kind == "ratio")
 
+    @property
+    def size(self) -> Numbers:
+        return abs(self.limit - self.origin)
+
     def excess(self, value: Numbers) -> Numbers:
         """Return how far a value is on the wrong side of the limit."""
         return self.sign * (value - self.limit)
@@ -307,7 +311,7 @@ class Constraint:
         """Return 0 if a value keeps the limit, and otherwise how badly it misses."""
         if value is None:
             return float("inf")
-        excess, size = self.excess(value), abs(self.limit - self.origin)
+        excess, size = self.excess(value), self.size
         return 0.0 if excess <= _TOLERANCE * size else excess / (size or 1)
 
     def verdict(self, value: float | None, half_width: float | None) -> Verdict:

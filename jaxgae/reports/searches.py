@@ -109,7 +109,7 @@ def _scale(axes: "Axes", axis: Axis) -> None:
         axes.xaxis.set_major_formatter(lambda value, _: number(value))
         low, high = axes.get_xlim()
         if high < 100 * low:  # Matplotlib would label the minor ticks, over each other.
-            ticks = [float(f"{x:.2g}") for x in np.geomspace(low, high, 6)[1:-1]]
+            ticks = [float(f"{x:.2g}") for x in np.geomspace(low, high, 7)[1::2]]
             axes.set_xticks(ticks, [*map(shown, ticks)])
             axes.minorticks_off()
     else:

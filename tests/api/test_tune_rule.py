@@ -216,3 +216,19 @@ def test_the_command(tmp_path, monkeypatch):
     assert outcome.exit_code == 0, outcome.output
     assert "The best of 5 trials has a=1, b=2" in outcome.output
     assert (tmp_path / "search.svg").stat().st_size
+
+
+def up_to(offer, action_mask, longest=0.5):
+    return int(offer <= longest)
+
+
+def test_whole_numbers_are_refused_for_a_fraction():
+    with pytest.raises(jaxgae.ConfigError, match=r"write its ends as 0\.0 and 1\.0"):
+        jaxgae.tune_rule(up_to, {"longest": (0, 1)}, "job_selection")
+
+
+@pytest.mark.slow
+def test_a_winner_that_is_worse_than_the_defaults_is_said_to_be():
+    config = jaxgae.Config.load("job_selection", "eval.max_steps=300")
+    with pytest.warns(UserWarning, match="defaults beat the best trial"):
+        jaxgae.tune_rule(up_to, {"longest": [2.0, 3.0]}, config, trials=2)

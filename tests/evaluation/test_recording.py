@@ -194,3 +194,25 @@ def test_the_command_writes_names_as_text(tmp_path):
         ("'@[b]go", "1"),
     ]
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture(scope="module")
+def admitting():
+    config = Config.load("admission", "eval.max_steps=300")
+    algorithm = jaxgae.make_algorithm(Config.load(config, "network.hidden=[]", "time.gamma=0.9"))
+    policy = random_policy(algorithm.agent.observation_space, algorithm.agent.actions.space)
+    policy._agent.names = algorithm.agent.names
+    return policy, config
+
+
+@pytest.mark.slow
+def test_advantages_do_not_depend_on_how_many_episodes_are_kept(admitting):
+    one, many = (jaxgae.record(*admitting, episodes=n).to_pandas()["advantage"] for n in (1, 3))
+    assert_allclose(one, many[: len(one)], atol=0.01 * one.std())
+
+
+@pytest.mark.slow
+def test_a_policy_is_refused_where_its_names_have_changed_places(admitting):
+    policy, config = admitting
+    with pytest.raises(jaxgae.ConfigError, match="trained with the action in the order"):
+        jaxgae.evaluate(policy, Config.load(config, {"env.action_names": ["admit", "reject"]}))
