@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import gc
 import os
+import signal
 import subprocess
 import sys
 
@@ -28,6 +29,8 @@ LONGEST = ("test_processes.py", "test_docs.py", "test_experiments.py", "test_exa
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and some tests send that signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # For the workers and the tests' own processes, whose idle threads would spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # The workers then share compiled programs, with each other and with the next run.
