@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from experiments import common, defaults, job_shop, job_shop_against_rules, rules, trees
+import jaxgae
+from experiments import common, defaults, job_shop, rules, trees
 from experiments.scheduling import queues, shops
 from experiments.scheduling.simulating import best_priority, costs
-from jaxgae.api import warm_starts
 from jaxgae.cli import app
 from jaxgae.envs import Admission, QueueingNetwork
 from tests.policies.making import random_policy
@@ -73,16 +73,10 @@ def test_a_simpy_config_trains_through_the_command(name, tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text())["eval"]["decisions"][0] > 0
 
 
-@pytest.mark.filterwarnings("ignore:after imitation the policy agrees")
-def test_the_job_shop_experiment_prints_its_tables(monkeypatch, capsys):
-    monkeypatch.chdir(ROOT)
-    # One rollout then has as many epochs as each of the tutorial's, and so the same program.
-    monkeypatch.setattr(warm_starts, "_LEAST_GRADIENT_STEPS", 64)
-    job_shop_against_rules.main(*SIMULATED, "learner.imitation_steps=512", seeds=[0])
-    printed = capsys.readouterr().out
-    assert "| PPO from scratch, seed 0 | never |" in printed
-    assert "  1,024 steps: " in printed
-    assert all(f"\n{name} " in printed for name in [*job_shop.RULES, "PPO from the rule, seed 0"])
+def test_every_rule_of_the_job_shop_keeps_to_its_masks():
+    config = jaxgae.Config.load(ROOT / "experiments/configs/simpy_job_shop.toml", *SIMULATED)
+    table = jaxgae.compare(job_shop.RULES, config).table
+    assert [row["name"] for row in table if row["mean"] < 0] == list(job_shop.RULES)
 
 
 def test_the_trees_are_scored_by_the_solver_and_against_the_shops_rule(table, monkeypatch):

@@ -6,7 +6,6 @@ from jumanji import wrappers
 from jumanji.environments.routing.connector import generator, reward
 
 import jaxgae
-from experiments.suites import puzzles
 from jaxgae.adapters.suites.registry import adapted
 from tests.suites import using
 
@@ -83,11 +82,6 @@ def test_the_commands_work_and_the_policy_takes_jumanjis_own_observation(tmp_pat
     rates = {"learner.learning_rate": [0.0, 0.01]}
     first, second = jaxgae.sweep(jaxgae.Config.load(config, *using.SMALL), rates).results
     assert first.metrics[0]["parameter_norm"] != second.metrics[0]["parameter_norm"]
-
-
-def test_the_greedy_rule_takes_the_densest_item_that_fits():
-    seen = {"values": np.array([0.9, 0.3, 0.2]), "weights": np.array([0.9, 0.2, 0.1])}
-    assert puzzles.densest_first(seen, np.array([True, True, False])) == 1
 
 
 def test_mistakes_are_named():

@@ -5,14 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import jaxgae
 from experiments.suites.cologne import parallel_env
-from experiments.suites.traffic import CONFIG, one_hour
 
 ROOT = Path(__file__).parents[2]
+CONFIG = "experiments/configs/cologne.toml"
 
 
 def test_the_shipped_config_trains_on_sumos_clock_and_reports_its_waiting_times(tmp_path):
@@ -34,22 +33,6 @@ def test_the_shipped_config_trains_on_sumos_clock_and_reports_its_waiting_times(
     assert mask.tolist() == [True, True, False, False]
     assert sorted(map(len, observations.values())) == [14, 17, 21]
     assert all(env.action_space(name).contains(actions[name]) for name in env.possible_agents)
-
-
-def test_the_record_of_trips_counts_vehicles_that_could_not_enter():
-    class NeverSwitches:
-        def act(self, observations, action_mask):
-            return dict.fromkeys(observations, 0), None
-
-    # Without sumo-rl's figures and with few decisions, even a jammed hour is quick.
-    quick = "env.kwargs.add_system_info=false", "env.kwargs.delta_time=600"
-    config = jaxgae.Config.load(ROOT / CONFIG, *quick)
-    planned, blocked = (np.array(one_hour(own, config, 0)) for own in (None, NeverSwitches()))
-    assert planned[-1] == blocked[-1]
-    # A car is due about every second, and one of the hour's last may still be about to enter.
-    assert planned[-2] <= 2
-    assert blocked[-2] > 100
-    assert blocked[1] > 10 * planned[1]
 
 
 def test_two_simulations_in_one_process_are_refused():

@@ -1,16 +1,12 @@
 """JSSEnv with its own observation, mask and reward, on Taillard's first instance."""
 
 import importlib.resources
-import sys
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-import jaxgae
-from experiments.common import print_table, run_all
-
-SEEDS = range(3)
+CONFIG = "tests/suites/jssenv.toml"
 
 
 class Seeded(gymnasium.Wrapper):
@@ -37,15 +33,3 @@ def make(instance: str = "ta01") -> gymnasium.Env:
 def longest_waiting(observation: dict, mask: np.ndarray) -> int:
     """First come, first served. Column 5 is the time since a job's last operation."""
     return int(np.append(np.where(mask[:-1], observation["real_obs"][:, 5], -1), -0.5).argmax())
-
-
-def main(overrides: list[str]) -> None:
-    config = jaxgae.Config.load("experiments/configs/jssenv.toml", *overrides)
-    runs = run_all({seed: jaxgae.Config.load(config, f"seed={seed}") for seed in SEEDS})
-    players = {f"PPO, seed {seed}": run.policies()[0] for seed, run in runs.items()}
-    table = jaxgae.compare({"fcfs": longest_waiting} | players, config).table
-    print_table(("policy", "makespan"), [(row["name"], row["info"]["clock"]) for row in table])
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
