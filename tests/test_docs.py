@@ -40,7 +40,7 @@ def assert_says(printed, answer):
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page.name == "README.md":  # It leaves its sizes to the defaults, and gets simpy.md's.
+    if page.name == "README.md":  # It leaves its sizes to the defaults, and gets simulators.md's.
         monkeypatch.setattr(defaults, "_SIMULATOR_STEPS", 32_768)
         monkeypatch.setattr(environments, "_MOST_SIMULATORS", 4)
     if page.name == "tutorial.md":
@@ -61,9 +61,9 @@ def run_examples(page):
     exec(compile(code, page.name, "exec"), {"__name__": __name__, "print": checked_print})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
@@ -71,8 +71,21 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text("utf-8").partition("## Manual")[2]
+    assert sorted(re.findall(r"docs/(\w+\.md)", table)) == [page.name for page in PAGES[1:]]
+
+
+def test_the_pages_that_the_source_names_exist():
+    source = "".join(file.read_text("utf-8") for file in ROOT.glob("jaxgae/**/*.py"))
+    named = set(re.findall(r"docs/(\w+\.md)", source))
+    assert named
+    assert named <= {page.name for page in PAGES}
+
+
 def test_the_config_reference_lists_every_key():
-    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/config.md").read_text("utf-8"), re.M)
+    reference = (ROOT / "docs/config.md").read_text("utf-8").partition("## Limits")[0]
+    listed = re.findall(r"^\| `([\w.]+)` \|", reference, re.M)
     assert sorted(listed) == sorted(all_keys(jaxgae.Config))
 
 
@@ -100,7 +113,7 @@ def test_the_architecture_pages_route_is_the_real_one():
     assert [*dict.fromkeys(ours), "learners/ppo/loss.py"] == listed
 
 
-def test_the_limits_page_states_the_limits():
-    text = (ROOT / "docs/limits.md").read_text("utf-8")
+def test_the_config_reference_states_the_limits():
+    text = (ROOT / "docs/config.md").read_text("utf-8")
     largest = [value for name, value in vars(limits).items() if name.startswith("MOST_")]
     assert [f"{limit:,}" for limit in largest] == re.findall(r"\| ([\d,]+) \|$", text, re.M)

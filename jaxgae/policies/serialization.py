@@ -1,6 +1,6 @@
 """How a policy is described and its arrays are named, in checkpoints and in saved policies alike.
 
-A saved policy is a ZIP of JSON and NumPy arrays, which docs/policies.md specifies. Changing a name
+A saved policy is a ZIP of JSON and NumPy arrays, as in docs/architecture.md. Changing a name
 needs a new version of both formats, and readers for the old ones.
 """
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, under which names. docs/runs.md specifies the format.
+"""What a checkpoint holds, under which names. docs/architecture.md specifies the format.
 
 Only `_contents` and policies/serialization.py tie those names to the classes in memory.
 Changing a name needs a new FORMAT_VERSION, and a reader for the old one such as format_1.py.
