@@ -1,12 +1,19 @@
 """Loading and plotting what a run made."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from jaxgae.config import Config
+from jaxgae.config.schema import Time
 from jaxgae.core.errors import ConfigError
+from jaxgae.estimators.decay import rate_of
+from jaxgae.models.agent import Discounting
 from jaxgae.models.modules import Module, as_module
 from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.reports import plots
@@ -47,9 +54,26 @@ def load_policy(
         return read_policy(folder.path, *modules)
     checkpoint = chosen(folder, step, seed_index)
     policy = checkpoint.policy(seed_index, *modules)
+    # An earlier release's checkpoint leaves this to the config, which acting can do without.
+    with contextlib.suppress(ConfigError, KeyError):
+        policy._discounting = policy._discounting or discounting_in(
+            Config.load({"time": folder.read_config()["time"]}).time
+        )
     if failure := checkpoint.failures[seed_index]:
         warnings.warn(f"this is the last good state of a seed that failed: {failure}", stacklevel=2)
     return policy
+
+
+def discounting_in(time: Time) -> Discounting | None:
+    """Return None unless the discount is written out. A horizon or a reward rate is measured."""
+    if time.objective == "average" or time.horizon_decisions or not time.has_discount:
+        return None
+    return Discounting(
+        discount_rate=np.float32(time.beta),
+        trace_rate=np.float32(rate_of(time.lam)),
+        lam_per=time.lam_per,
+        use_durations=time.use_durations,
+    )
 
 
 def plot(

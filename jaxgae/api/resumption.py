@@ -222,7 +222,7 @@ def _bests(folder: RunFolder, config: Config, parts: Parts, rows: list[Row]) -> 
             _tell(f"the best policy of seed {seed} is lost, so a new one is sought: {error}")
             continue
         policy = stored.policy(seed - config.seed, own.network, own.model)
-        found[seed] = Best(row["step"], row, policy._weights)
+        found[seed] = Best(row["step"], row, policy._weights, policy._discounting)
     return found
 
 

@@ -32,7 +32,7 @@ from jaxgae.envs.driver import Driver
 from jaxgae.evaluation.evaluator import LEAST_RUNS, Episodes, Evaluator
 from jaxgae.evaluation.race import Race, Trial, ratio_of
 from jaxgae.evaluation.scores import Evaluation, half_width
-from jaxgae.evaluation.tally import REWARD, WarmupError
+from jaxgae.evaluation.tally import FIRST_STEPS, REWARD, WarmupError
 from jaxgae.evaluation.verdicts import MEASURES, usual_measure
 from jaxgae.learners.collector import Actor, RuleActor
 from jaxgae.learners.rule_collector import JittedRuleActor
@@ -50,10 +50,7 @@ _JAX_EPISODES = 128
 _LENGTHS = 400, 2000, None
 # Runs mislead if their figures are this many half-widths, and this share, off those of long ones.
 _NOISE, _NEGLIGIBLE = 2.0, 0.01
-# The first trial is watched for this many batches, to learn whether episodes end.
-_WATCHED = 5
 _LEAST_RACE = 24
-_OVERSHOOT = 1.01
 # No search plays so many batches, so two seeds share none.
 _STRIDE = 100_003
 _FORMS = "rule(observation, action_mask, **settings), or as make_rule(**settings)"
@@ -281,8 +278,8 @@ class _Track:
         trials: list[Trial] = []
         # The first are told together, as it takes several to choose the measure.
         while group := [*itertools.islice(proposals, 1 if trials else BLIND_TRIALS)]:
-            if steps and not trials:
-                self._score(group[0], 0, _WATCHED * steps)
+            if steps and not trials:  # It waits for an episode's end as long as `compare` will.
+                self._score(group[0], 0, FIRST_STEPS)
             for settings in group:
                 trials.append(Trial(len(trials), settings))
                 play(trials[-1], 1)
@@ -297,10 +294,6 @@ class _Track:
 
     def _among(self, trials: list[Trial], measure: str | None) -> Race:
         summaries = [trial.scores[0].summary() for trial in trials]
-        times = [each["time"] or 0 for each in summaries]
-        # Among so many, the least overshoot of a limit on time would swap some pair.
-        if len({x["decisions"] for x in summaries}) > 1 and max(times) < _OVERSHOOT * min(times):
-            summaries = [each | {"time": times[0]} for each in summaries]
         return Race(trials, measure or usual_measure(summaries), self._constraints)
 
     def _play(self, trial: Trial, batches: int, steps: int | None) -> None:

@@ -42,16 +42,18 @@ _VERSION = 1
 # One trial in this many goes on to the next stage.
 _THINNING = 5
 _FAULTS = "failed_seeds", "unmet_seeds", "broken_seeds"
-# By a key or its section, why it is no setting to search.
+# By a key or a section, why it is no setting to search.
 _FIXED = {
     "seed": "the best seed is only the luckiest",
     "num_seeds": "it changes only how sure a score is",
     "total_steps": "it is the length that the settings are tuned for",
     "eval": "all trials must be scored alike",
     "constraints": "all trials must keep the same limits",
-    "env.id": "scores on different environments do not compare",
-    "env.max_episode_steps": "scores of longer and shorter episodes do not compare",
+    "env": "it changes the problem that a trial is scored on, so the easiest would win. Use sweep "
+    "to see each one's score",
 }
+# Evaluation meets the same problem whatever these are.
+_OF_TRAINING = "env.num_envs", "env.workers", "env.reward_at"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -326,7 +328,7 @@ def _check(
     root: RunFolder | None,
 ) -> None:
     for key, each in ranges.items():
-        if reason := _FIXED.get(key) or _FIXED.get(key.partition(".")[0]):
+        if key not in _OF_TRAINING and (reason := _FIXED.get(key.partition(".")[0])):
             raise ConfigError(f"{key} cannot be tuned: {reason}")
         for value in each.extremes:
             Config.load(config, {key: value})
@@ -350,7 +352,7 @@ def _example(config: Config, parts: Parts, search: Search) -> Iterator[Plan]:
         try:
             plan = stack.enter_context(opened([config], parts))
             plan.rehearse()
-        except Exception:  # A factory or a learner may need an argument that only a range gives.
+        except Exception:  # A learner may need an argument that only a range gives.
             stack.close()
             settings = search.ask() or {}
             if not any("kwargs" in key.split(".") for key in settings):

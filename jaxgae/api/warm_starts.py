@@ -27,6 +27,7 @@ from jaxgae.models.agent import Agent, Weights
 from jaxgae.models.kinds import check_same_kinds, kinds_of
 from jaxgae.policies.policy import Policy, read_policy
 from jaxgae.policies.rules import rule_for
+from jaxgae.policies.serialization import ForeignFile
 from jaxgae.reports.progress import wait_display
 from jaxgae.storage import checkpoints
 from jaxgae.storage.folder import RunFolder
@@ -62,11 +63,18 @@ def starting_policies(parts: Parts) -> list[Policy]:
             f"DataFrame or a CSV file, not a {type(origin).__name__}"
         )
     try:
-        if (folder := RunFolder(origin)).path.is_file():
+        if not (folder := RunFolder(origin)).path.exists():
+            raise ConfigError(f"{folder.path} does not exist")
+        if folder.path.is_file():
             return [read_policy(folder.path, parts.network, parts.model)]
         checkpoint = checkpoints.last_good(folder)
         good = _good_seeds(checkpoint.failures)
         return [checkpoint.policy(index, parts.network, parts.model) for index in good]
+    except ForeignFile:
+        raise ConfigError(
+            f"start_from: {origin} is no saved policy, and its name does not end in .csv. If it "
+            "holds logged decisions, save it as CSV, or read it with pandas and pass the DataFrame"
+        ) from None
     except ConfigError as error:
         raise ConfigError(f"start_from: {error}") from None
 

@@ -75,7 +75,11 @@ def read_settings(source: ConfigSource, overrides: Iterable[Override] = ()) -> d
     elif isinstance(source, str | os.PathLike):
         data = _nested(_read(_locate(source)))
     else:
-        raise ConfigError(f"config must be a path, a dict or a Config, not {type(source).__name__}")
+        is_env = callable(source) or hasattr(source, "step")
+        raise ConfigError(
+            f"config must be a path, a dict or a Config, not {type(source).__name__}"
+            + ": if this is the environment, or makes it, pass it as env=" * is_env
+        )
     for override in overrides:
         if not isinstance(override, str | Mapping):
             raise ConfigError(f'an override is a dict by key or "key=value", not {override!r}')

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -111,7 +112,8 @@ class Evaluator:
                 name: (*own.shares(rows), own.reported(rows)) for name, own in measures.items()
             }
             own = jax.tree.map(lambda x: x[:, :kept], rows) if kept else None
-            return amounts, figures, first_fault(agent, rows), first_stray(self._space, rows), own
+            faults = first_fault(agent, rows), first_stray(self._space, rows)
+            return amounts, figures, *faults, rows.action, own
 
         def start(parameters: EnvParameters, bits: KeyBits) -> Position:
             return collector.start(parameters, bits.keys())
@@ -232,11 +234,13 @@ class Evaluator:
         return max(least, played if is_enough else min(played + self._num_envs, most))
 
     def _record(self, tally: Tally, block: PyTree, steps: int) -> None:
-        amounts, figures, fault, stray, _ = block
+        amounts, figures, fault, stray, actions, _ = block
         if stray >= 0:
             self.doubts[describe_stray(self._space, stray)] = None
         raise_fault(fault, steps, "in evaluation")
         tally.add(amounts, figures)
+        for part in jax.tree.leaves(actions):
+            tally.checksum = zlib.crc32(part.tobytes(), tally.checksum)
 
     def _evaluation(self, tallies: list[Tally]) -> Evaluation:
         returns, lengths, times, terminated, ended = np.hstack([own.totals for own in tallies])
@@ -255,6 +259,7 @@ class Evaluator:
             _terminated=terminated > 0,
             _void=frozenset(void),
             _earned=None if stalled else float(np.hstack([x.earned for x in tallies]).mean()),
+            _actions=tuple(tally.checksum for tally in tallies),
         )
 
     def _figure(self, name: str, tallies: list[Tally], any_ended: bool) -> Ratio:

@@ -16,14 +16,15 @@ from jaxgae.core.programs import Program
 from jaxgae.core.records import Record, named_leaves
 from jaxgae.core.types import Action, FlatMask, Info, Numbers, Observation, PyTree, Tree
 from jaxgae.envs.driver import Driver
+from jaxgae.estimators.decay import RewardAt
 from jaxgae.evaluation.evaluator import Episodes, Evaluator
 from jaxgae.evaluation.tally import Tally
 from jaxgae.learners.collector import Actor
 from jaxgae.learners.metrics import Measure, Measures
 from jaxgae.learners.timing import Timing
-from jaxgae.learners.trajectory import as_trajectory
+from jaxgae.learners.trajectory import as_trajectory, credit_for
 from jaxgae.learners.transition import Rollout, Transition
-from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.agent import Agent, Discounting, Weights
 
 # Sorting the rows and laying them out as a table takes this many times their size.
 _COPIES = 4
@@ -65,16 +66,12 @@ class Decisions(Record):
 
 
 class Recorded(NamedTuple):
-    """The steps are by episode and then by time. The `levels` of `info` do not add up.
-
-    The `reward_rate` is that of all episodes that were played, and not just of those kept.
-    """
+    """The steps are by episode and then by time. The `levels` of `info` do not add up."""
 
     steps: Steps
     decisions: Decisions
     info: Table
     levels: set[str]
-    reward_rate: float | None
 
 
 class Recorder(Evaluator):
@@ -116,11 +113,11 @@ class Recorder(Evaluator):
         self._examine = Program(examine, *reads, compiler_options=compiler_options(0))
 
     def record(
-        self, weights: Weights | None, episodes: Episodes, show: Callable[[float], None]
+        self, weights: PyTree, episodes: Episodes, show: Callable[[float], None]
     ) -> Recorded:
-        self._weights = weights
+        self._weights = weights if isinstance(weights, Weights) else None  # A tree has no critic.
         self._driver.overhear(self._overheard)
-        score = self(weights, self._driver.parameters, episodes, show)
+        self(weights, self._driver.parameters, episodes, show)
         steps, decisions, figures = zip(*self._pieces, strict=True)
         self._pieces = []
         info = stacked_tables(figures, [len(own.row) for own in steps])
@@ -132,7 +129,7 @@ class Recorder(Evaluator):
         chosen = numbers[kept][steps.decided[kept]]
         levels = {key for key, kind in self._kinds.items() if kind not in ("sum", "rate")}
         rows = _at(steps, kept), _at(decisions, chosen), _at(info, kept)
-        return Recorded(*rows, levels, score.reward_rate)
+        return Recorded(*rows, levels)
 
     def _wanted(self, tallies: list[Tally], played: int) -> int:
         if self._count and played >= self._count:
@@ -185,16 +182,27 @@ class Recorder(Evaluator):
             )
 
 
-def advantages(steps: Steps, agent: Agent, timing: Timing) -> np.ndarray:
-    """Return the learner's advantages [N, (A)], with each episode cut where its recording ends."""
+def advantages(
+    steps: Steps, agent: Agent, discounting: Discounting, reward_at: RewardAt
+) -> np.ndarray:
+    """Return the learner's advantages [N, (A)], with each episode cut where its recording ends.
+
+    No rate is fitted to these steps, so each episode's depend on that episode alone.
+    """
+    timing = Timing(
+        **{name: x for name, x in vars(discounting).items() if x is not None},
+        reward_at=reward_at if discounting.use_durations else "start",
+        average=(is_average := discounting.earned is not None),
+        centres=is_average,
+    )
 
     def estimate(steps: Steps, timing: Timing) -> jax.Array:
-        trajectory = as_trajectory(steps.outcome, agent, timing)
-        values = {name: getattr(steps, name) for name in ("value", "next_value", "baseline")}
-        return trajectory.replace(**values).advantages()[:, 0]
+        credit = credit_for(agent.architecture)
+        counted = credit.counted(timing.counted(as_trajectory(steps.outcome, agent, timing)))
+        found = timing.gae(counted, steps.value, steps.next_value)
+        return credit.assign(*found, steps.baseline, steps.outcome.log_prob)[:, 0]
 
     def padded(array: np.ndarray) -> np.ndarray:
-        """Rows of zeros take no time and pay nothing, so they move no average."""
         blank = np.zeros((size - count, *array.shape[1:]), array.dtype)
         return np.concatenate([array, blank])[:, None]
 

@@ -114,6 +114,8 @@ class Evaluation:
     _void: frozenset[str] = dataclasses.field(default=frozenset(), repr=False)
     # The mean total, cut episodes and warm-ups included. It ranks a policy that never fails.
     _earned: float | None = dataclasses.field(default=None, repr=False)
+    # A checksum of each round's actions.
+    _actions: tuple[int, ...] = dataclasses.field(default=(), repr=False)
 
     def __repr__(self) -> str:
         each = {"return": self.ratio("return")} if self.ended.any() else {}
@@ -167,6 +169,11 @@ class Evaluation:
         """Return the "return" or the "reward_rate"."""
         ratio = Ratio(self.returns, np.ones(len(self.times)) if measure == "return" else self.times)
         return ratio.voided() if measure in self._void else ratio
+
+    def played_as(self, other: "Evaluation") -> bool:
+        """Whether both took the very same actions, and came to the same figures."""
+        is_same = bool(self._actions) and self._actions == other._actions
+        return is_same and all(np.array_equal(x, other.figures[k]) for k, x in self.figures.items())
 
     def summary(self) -> dict[str, Any]:
         limited = np.ones_like(self.ended) if self._terminated is None else ~self._terminated

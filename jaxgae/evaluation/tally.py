@@ -11,7 +11,7 @@ from jaxgae.evaluation.scores import Ratio, half_width, standard_error
 from jaxgae.learners.metrics import Measures
 
 # Unless a user sets it, a run has the first of these lengths, and may double up to the last.
-_FIRST_STEPS, _GROWING_STEPS, _MOST_STEPS = 10_000, 40_000, 160_000
+FIRST_STEPS, _GROWING_STEPS, _MOST_STEPS = 10_000, 40_000, 160_000
 # The totals are noted after every so many rows.
 _STRIDE = 100
 # Episodes are awaited for this many times as long as the longest that has ended.
@@ -54,11 +54,11 @@ class Tally:
         doublings: int = 0,
     ) -> None:
         self.is_automatic = not (max_steps or warmup)
-        self._length, self._measures = max(max_steps or _FIRST_STEPS, time_limit), measures
+        self._length, self._measures = max(max_steps or FIRST_STEPS, time_limit), measures
         if self.is_automatic:
-            doublings = max(doublings, math.ceil(math.log2(self._length / _FIRST_STEPS)))
-            self._length = _FIRST_STEPS * 2**doublings
-        self._warmup, self._discarded, self.played = warmup, 0, 0
+            doublings = max(doublings, math.ceil(math.log2(self._length / FIRST_STEPS)))
+            self._length = FIRST_STEPS * 2**doublings
+        self._warmup, self._discarded, self.played, self.checksum = warmup, 0, 0, 0
         self.totals = np.zeros((5, episodes))
         self.figures = {name: np.zeros((3, episodes)) for name in measures}
         self.finished, self.stalled, self.unsettled = False, False, set[str]()

@@ -14,8 +14,9 @@ from jaxgae.storage.folder import Row
 COLUMNS = "mean", "half_width", "gain", "gain_half_width"
 INFO_COLUMNS = "info", "info_half_width", "info_gain", "info_gain_half_width"
 MEASURES = "return", "reward_rate"
-# Only a return shows what a termination forgoes, so there it gives way only to this much more time.
+# Where a limit leaves the return as the measure, that gives way only to this much more time.
 _MUCH_LONGER = 1.1
+_ROUNDING, _STANDARD_ERRORS = 1e-6, 2
 
 
 def verdicts_on(constraints: Sequence[Constraint], score: Evaluation) -> dict[str, Verdict]:
@@ -86,9 +87,10 @@ def is_better(row: Row, than: Row, constraints: Sequence[Constraint], by_rate: b
 
 
 def usual_measure(summaries: Sequence[Mapping[str, Any]]) -> str:
-    """Return "return", unless no episode ends or a limit gave some policies more time than others.
+    """Return "return" or "reward_rate", by how the environment's episodes end.
 
-    A limit on steps favours long steps. One on time may be overshot, which counts if it decides.
+    Only a return shows what a termination forgoes. A limit on steps would favour long steps. One on
+    time gives all the same, but for an overshoot, which counts only where it is no matter of luck.
     """
     scored = [each for each in summaries if each["episodes"] is not None]
     if any(each["terminated_episodes"] for each in scored):
@@ -99,11 +101,22 @@ def usual_measure(summaries: Sequence[Mapping[str, Any]]) -> str:
     if not scored or any(each["return"] is None for each in scored):
         return "reward_rate"
     times = [each["time"] for each in scored]
-    if math.isclose(min(times), max(times), rel_tol=1e-3) or not min(times):
+    if math.isclose(min(times), max(times), rel_tol=_ROUNDING) or not min(times):
         return "return"
     steps = {each["decisions"] / (each["episodes"] + each["cut_episodes"]) for each in scored}
-    by_return, by_rate = (np.argsort([each[name] for each in scored]) for name in MEASURES)
-    return "return" if len(steps) > 1 and (by_return == by_rate).all() else "reward_rate"
+    limits_steps = len(steps) == 1 and min(steps).is_integer()
+    is_unfair = limits_steps or max(times) > _MUCH_LONGER * min(times) or _wins_by_time(scored)
+    return "reward_rate" if is_unfair else "return"
+
+
+def _wins_by_time(summaries: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether one has clearly the higher return than another, and yet the lower rate."""
+    names = "return", "return_se", "reward_rate"
+    totals, errors, rates = each = np.array([[x[name] or 0 for x in summaries] for name in names])
+    return any(
+        ((total - totals > _STANDARD_ERRORS * np.hypot(error, errors)) & (rate < rates)).any()
+        for total, error, rate in each.T
+    )
 
 
 def paired_table(
@@ -115,7 +128,8 @@ def paired_table(
         row["within_noise"] = _within_noise(row)
         no_end = "has episodes that do not end" if measure == "return" else "takes no time"
         row["unscored"] = (score.unscored or no_end) if row["mean"] is None else None
-        figures = {key: paired(own, first.reported[key]) for key, own in score.reported.items()}
+        base = score if score.played_as(first) else first
+        figures = {key: paired(own, base.reported[key]) for key, own in score.reported.items()}
         for column, label in zip(COLUMNS, INFO_COLUMNS, strict=True):
             row[label] = {key: own[column] for key, own in figures.items()}
         row["verdicts"] = verdicts_on(constraints, score)

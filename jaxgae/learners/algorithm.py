@@ -126,7 +126,7 @@ class Algorithm:
                 f"this is a batch of states of shape {state.iteration.shape}: "
                 "pick one with jax.tree.map(lambda x: x[i], states)"
             )
-        return Policy(self.agent, state.weights)
+        return Policy(self.agent, state.weights, self.learner.discounting(state))
 
     def restart_episodes(self, state: State) -> State:
         """Reset every environment, and keep all that has been learned."""

@@ -35,7 +35,7 @@ from jaxgae.learners.state import Hyperparameters, Settings, State
 from jaxgae.learners.timing import Timing
 from jaxgae.learners.trajectory import Trajectory, as_trajectory, credit_for
 from jaxgae.learners.transition import Rollout, Transition
-from jaxgae.models.agent import Agent, Choice, Context
+from jaxgae.models.agent import Agent, Choice, Context, Discounting
 from jaxgae.models.model import Outputs
 
 
@@ -210,6 +210,18 @@ class Learner:
     def measured(self, rollout: Rollout) -> Context:
         """Return the contexts whose observations move the statistics."""
         return rollout.context
+
+    def discounting(self, state: State) -> Discounting | None:
+        """Return what a policy keeps of it, or None where a reward rate is charged but not known.
+
+        The state may be several seeds', and on the host.
+        """
+        return None if self.setup.settings.objective == "average" else self._discounting(state)
+
+    def _discounting(self, state: State, **charge: Numbers) -> Discounting:
+        timing = self.setup.timing(state.hyperparameters)
+        names = "discount_rate", "trace_rate", "lam_per", "use_durations"
+        return Discounting(**{name: getattr(timing, name) for name in names}, **charge)
 
     def __str__(self) -> str:
         return type(self).__name__

@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from jaxgae.core import backend, spaces
 from jaxgae.core.names import UNNAMED, Names
-from jaxgae.core.records import Record, select
+from jaxgae.core.records import Record, select, static
 from jaxgae.core.spec import Spec
 from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import (
@@ -31,6 +31,7 @@ from jaxgae.core.types import (
     Scalar,
     Statistics,
 )
+from jaxgae.estimators.recurrence import LamPer
 from jaxgae.models.actions import Actions, Exploration
 from jaxgae.models.actor_critic import ActorCritic, BuiltInModel
 from jaxgae.models.architecture import Architecture, actor_space
@@ -103,6 +104,21 @@ class ValueUnits(Record):
 
     def restore(self, values: jax.Array) -> jax.Array:
         return self.scale * values + self.offset
+
+
+class Discounting(Record):
+    """How a critic's training counted time, without which its values give no advantages.
+
+    The rates are -ln(gamma) and -ln(lam). Only under the average objective does time cost a reward
+    rate, `earned / elapsed`: under a discount, the offset of the units has that.
+    """
+
+    discount_rate: Numbers
+    trace_rate: Numbers
+    earned: Numbers = None
+    elapsed: Numbers = None
+    lam_per: LamPer = static()
+    use_durations: bool = static()
 
 
 class Weights(Record):

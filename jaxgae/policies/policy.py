@@ -34,7 +34,7 @@ from jaxgae.core.types import (
     PyTree,
 )
 from jaxgae.models.actions import Exploration
-from jaxgae.models.agent import Agent, Choice, Context, Weights
+from jaxgae.models.agent import Agent, Choice, Context, Discounting, Weights
 from jaxgae.models.kinds import KindsAgent, kinds_of
 from jaxgae.models.modules import Module
 from jaxgae.policies import serialization
@@ -80,12 +80,14 @@ class Policy:
     1
     """
 
-    def __init__(self, agent: Agent, weights: Weights) -> None:
-        self._agent, self._weights = agent, weights
+    def __init__(
+        self, agent: Agent, weights: Weights, discounting: Discounting | None = None
+    ) -> None:
+        self._agent, self._weights, self._discounting = agent, weights, discounting
         self._readers: dict[Agent, Reader] = {}
 
     def __reduce__(self) -> tuple:
-        return Policy, (self._agent, self._weights)
+        return Policy, (self._agent, self._weights, self._discounting)
 
     def __repr__(self) -> str:
         agent, architecture = self._agent, self._agent.architecture
@@ -121,7 +123,7 @@ class Policy:
             jnp.asarray, jax.tree.leaves(params), (x.dtype for x in jax.tree.leaves(current))
         )
         params = jax.tree.unflatten(jax.tree.structure(current), leaves)
-        return Policy(self._agent, self._weights.replace(params=params))
+        return Policy(self._agent, self._weights.replace(params=params), self._discounting)
 
     @property
     def observation_space(self) -> Space:
@@ -241,7 +243,7 @@ class Policy:
                 known = [table.links or table.paths[0] or "observation" for table in tables]
                 raise ConfigError(f"resized needs numbers of rows for some of {known}, not {rows}")
             counts[found[0]] = int(count)
-        return Policy(self._agent.with_rows(tuple(counts)), self._weights)
+        return Policy(self._agent.with_rows(tuple(counts)), self._weights, self._discounting)
 
     def export(
         self,
@@ -279,7 +281,7 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one small file, which `jaxgae.load_policy` reads. It holds no code."""
-        serialization.write(path, self._agent, self._weights)
+        serialization.write(path, self._agent, self._weights, self._discounting)
 
     @functools.cached_property
     def _placed(self) -> "_Placed":

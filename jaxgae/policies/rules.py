@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 
 from jaxgae.core import masks, spaces
 from jaxgae.core.errors import ConfigError, blamed
+from jaxgae.core.names import UNNAMED, Columns, Names
 from jaxgae.core.programs import Program
 from jaxgae.core.records import taken
 from jaxgae.core.roster import Roster
@@ -27,12 +28,20 @@ _ROUNDING = 1e-6
 
 
 class Rule:
-    """A jitted function runs on all rows at once. Any other is never traced: it may have state."""
+    """A jitted function runs on all rows at once. Any other is never traced: it may have state.
+
+    The action's `names` are for errors.
+    """
 
     def __init__(
-        self, function: RuleFunction, action_space: Space, roster: Roster | None = None
+        self,
+        function: RuleFunction,
+        action_space: Space,
+        roster: Roster | None = None,
+        names: Names = UNNAMED,
     ) -> None:
         self._function, self._space, self._roster = function, action_space, roster
+        self._names = names.action
         self._name = f"the rule {getattr(function, '__name__', type(function).__name__)}"
         self._sizes = masks.branch_sizes(action_space)
         is_jitted = isinstance(function, jax.stages.Wrapped)
@@ -48,7 +57,8 @@ class Rule:
         self._by_entry = {}
         if roster and not roster.alike:
             for entry, places in roster.entries.items():
-                self._by_entry[entry] = Rule(function, roster.action_spaces[places[0]])
+                space = roster.action_spaces[places[0]]
+                self._by_entry[entry] = Rule(function, space, names=names.under(entry))
 
     def __call__(self, context: Context, steps: int = 1) -> Action:
         """Return an action for each context. Where none is decided, it is any that is valid.
@@ -134,8 +144,8 @@ class Rule:
                         jax.tree.map(lambda x: np.asarray(x[0]), one) if self._batched else one[0]
                     )
                     raise ConfigError(
-                        f"{self._name} chose {chosen}, which {fault}, for the observation "
-                        f"{tree.unflatten(row)}"
+                        f"{self._name} chose {repr(chosen) if isinstance(chosen, str) else chosen}"
+                        f", which {fault}, for the observation {tree.unflatten(row)}"
                     ) from None
             raise ConfigError(f"{self._name} gives actions of different shapes") from None
 
@@ -157,16 +167,32 @@ class Rule:
             pairs = zip(self._parts, given, strict=True)
             parts = [part.inside(values[1:], count) for part, values in pairs]
         except (TypeError, ValueError):
-            raise _Invalid(f"is not in {self._space}") from None
+            raise _Invalid(f"is not in {self._space}{self._legend()}") from None
         if mask is not None and self._sizes:
             chosen = [
                 masks.to_positions(part.leaf, rows.reshape(count, -1).astype(int))
                 for part, rows in zip(self._parts, parts, strict=True)
                 if not isinstance(part.leaf, Box)
             ]
-            if not mask[np.arange(count)[:, None], self._firsts + np.concatenate(chosen, 1)].all():
-                raise _Invalid(f"the mask {mask[0].astype(int)} forbids")
+            flags = self._firsts + np.concatenate(chosen, 1)
+            if not mask[np.arange(count)[:, None], flags].all():
+                raise _Invalid(self._forbidding(mask[0], flags[0]))
         return parts
+
+    def _legend(self) -> str:
+        columns = Columns(self._space, self._names, "action")
+        named = [f"{value} is {name!r}" for own in columns for value, name in own.labels.items()]
+        return f" (give a number: {', '.join(named)})" if named else ""
+
+    def _forbidding(self, mask: np.ndarray, flags: np.ndarray) -> str:
+        text = f"the mask {mask.astype(int)} forbids"
+        if not self._names:
+            return text
+        choices = np.array(Columns(self._space, self._names, "action").choices)
+        refused, allowed = (
+            ", ".join(map(repr, choices[x].tolist())) for x in (flags[~mask[flags]], mask)
+        )
+        return f"{text} (it allows {allowed}, but not {refused})"
 
 
 class _Part:
@@ -194,7 +220,7 @@ class _Part:
 
 def rule_for(function: RuleFunction, spec: Spec) -> Rule:
     spaces.check_resolution(spec.action_space)
-    return Rule(function, spec.action_space, spec.roster)
+    return Rule(function, spec.action_space, spec.roster, spec.names)
 
 
 class _Invalid(Exception):

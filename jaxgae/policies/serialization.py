@@ -22,7 +22,7 @@ from jaxgae.core.keys import key_shape
 from jaxgae.core.names import Names
 from jaxgae.core.records import as_keys, is_key, misfit
 from jaxgae.core.types import PyTree, Tree
-from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.agent import Agent, Discounting, Weights
 from jaxgae.models.architecture import Architecture, Conventions
 from jaxgae.models.encoder import Moments
 from jaxgae.models.kinds import KindsAgent
@@ -36,12 +36,20 @@ Join = Callable[[Sequence[str]], str]
 
 FORMAT, FORMAT_VERSION = "jaxgae policy", 1
 _DESCRIPTION, _ZIP_SIGNATURE = "policy.json", b"PK\x03\x04"
+_STATIC = "lam_per", "use_durations"
 
 
-def write(path: str | os.PathLike[str], agent: Agent, weights: Weights) -> None:
-    description = {"format": FORMAT, "format_version": FORMAT_VERSION, **describe(agent)}
+class ForeignFile(ConfigError):
+    """A file is no saved policy, whole or damaged."""
+
+
+def write(
+    path: str | os.PathLike[str], agent: Agent, weights: Weights, discounting: Discounting | None
+) -> None:
+    description = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    description |= describe(agent, discounting)
     members = {_DESCRIPTION: files.as_json(description).encode()}
-    for name, array in named(policy_contents(weights)).items():
+    for name, array in named({**policy_contents(weights), "discounting": discounting}).items():
         # NumPy's format has no bfloat16 or its like, all of which float32 holds exactly.
         plain = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
         np.save(buffer := io.BytesIO(), plain, allow_pickle=False)
@@ -53,13 +61,16 @@ def write(path: str | os.PathLike[str], agent: Agent, weights: Weights) -> None:
     files.write_bytes(path, whole.getvalue())
 
 
-def read(path: str | os.PathLike[str], network: Module, model: Module) -> tuple[Agent, Weights]:
+def read(
+    path: str | os.PathLike[str], network: Module, model: Module
+) -> tuple[Agent, Weights, Discounting | None]:
     try:
         description, arrays = _unpacked(path)
         check_parts(description, network, model, "policy")
         agent = agent_of(description, network, model)
         part = "model" if agent.has_own_model else "network"
-        return agent, weights_of(agent, arrays, f"{path} does not fit this {part}")
+        weights = weights_of(agent, arrays, f"{path} does not fit this {part}")
+        return agent, weights, discounting_of(description, arrays)
     except ConfigError:
         raise
     except Exception as error:  # zipfile, zlib, json and NumPy each have errors of their own.
@@ -82,7 +93,7 @@ def policy_contents(weights: Weights) -> Contents:
     }
 
 
-def describe(agent: Agent) -> Description:
+def describe(agent: Agent, discounting: Discounting | None = None) -> Description:
     return {
         "observation_space": spaces.to_json(agent.observation_space),
         "action_space": spaces.to_json(agent.actions.space),
@@ -91,7 +102,17 @@ def describe(agent: Agent) -> Description:
         "own_model": agent.has_own_model,
         **{f"{whole}_names": named for whole, named in vars(agent.names).items() if named},
         **(_describe_kinds(agent) if isinstance(agent, KindsAgent) else {}),
+        **({"discounting": {x: getattr(discounting, x) for x in _STATIC}} if discounting else {}),
     }
+
+
+def discounting_of(description: Description, arrays: Arrays) -> Discounting | None:
+    """Earlier releases did not store it."""
+    if "discounting" not in description:
+        return None
+    own = (name for name in arrays if name.startswith("discounting."))
+    rates: Description = {name.partition(".")[2]: arrays[name] for name in own}
+    return Discounting(**rates, **description["discounting"])
 
 
 def _describe_kinds(agent: KindsAgent) -> Description:
@@ -189,7 +210,7 @@ def _hashable(value: Any) -> Any:
 
 
 def _unpacked(path: str | os.PathLike[str]) -> tuple[Description, Arrays]:
-    foreign = ConfigError(f"{path} is not a file that policy.save wrote")
+    foreign = ForeignFile(f"{path} is not a file that policy.save wrote")
     try:
         file = files.local(path).expanduser().open("rb")
     except OSError as error:

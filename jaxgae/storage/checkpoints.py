@@ -13,7 +13,7 @@ from gymnasium import Space
 from jaxgae.core import spaces
 from jaxgae.core.errors import ConfigError
 from jaxgae.learners.state import State
-from jaxgae.models.agent import Agent
+from jaxgae.models.agent import Agent, Discounting
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.modules import Module
 from jaxgae.policies import serialization
@@ -57,15 +57,20 @@ def _contents(state: State) -> Contents:
 
 
 def taken(
-    step: int, agent: Agent, states: State, slots: range, failures: list[str | None]
+    step: int,
+    agent: Agent,
+    states: State,
+    slots: range,
+    failures: list[str | None],
+    discounting: Discounting | None = None,
 ) -> "Checkpoint":
     """Return the states in `slots` as a folder would hold them."""
-    named = serialization.named(_contents(states))
+    named = serialization.named({**_contents(states), "discounting": discounting})
     arrays = {name: array[slots.start : slots.stop] for name, array in named.items()}
     description = {
         "step": step,
         "num_seeds": len(slots),
-        **serialization.describe(agent),
+        **serialization.describe(agent, discounting),
         "failures": failures,
     }
     return Checkpoint(description, arrays, serialization.joined)
@@ -133,7 +138,8 @@ class Checkpoint:
         _check_seed_index(seed_index, self.description["num_seeds"])
         agent = serialization.agent_of(self.description, network, model)
         arrays = {name: array[seed_index] for name, array in self.arrays.items()}
-        return Policy(agent, serialization.weights_of(agent, arrays, _MISFIT, self.join))
+        weights = serialization.weights_of(agent, arrays, _MISFIT, self.join)
+        return Policy(agent, weights, serialization.discounting_of(self.description, arrays))
 
 
 def best_rows(rows: list[Row]) -> dict[int, Row]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxgae.core.errors import ConfigError, TrainingError
 from jaxgae.core.files import flush_to_disk
+from jaxgae.learners.algorithm import Algorithm
 from jaxgae.learners.state import Start, State
-from jaxgae.models.agent import Agent
 from jaxgae.reports import plots
 from jaxgae.reports.logs import Tracker
 from jaxgae.storage import checkpoints, store
@@ -76,12 +76,13 @@ class Journal:
             tracker.log(rows)
         return rows
 
-    def save(self, step: int, agent: Agent, states: State, keep: int | None) -> None:
+    def save(self, step: int, algorithm: Algorithm, states: State, keep: int | None) -> None:
         if self.folder and (step > self.saved_step or self.imitated):
             with self._writing():
                 flush_to_disk(self.folder.metrics)
                 failures = [self.failures.get(seed) for seed in self.seeds]
-                taken = checkpoints.taken(step, agent, states, self.slots, failures)
+                agent, discounting = algorithm.agent, algorithm.learner.discounting(states)
+                taken = checkpoints.taken(step, agent, states, self.slots, failures, discounting)
                 checkpoints.save(self.folder, taken)
                 self.saved_step, self.imitated = step, False
                 store.prune(self.folder, keep, {own.step for own in self.best.values()})

@@ -211,7 +211,8 @@ class Run:
             for slot, chunk in chunks.items():
                 if chunk.get("eval.best"):
                     journal, seed = self._owners[slot]
-                    journal.best[seed] = Best(step, chunk, seed_state(readable.weights, slot))
+                    learned = readable.weights, self._algorithm.learner.discounting(readable)
+                    journal.best[seed] = Best(step, chunk, *seed_state(learned, slot))
             self._states, self._readable, self._done = states, readable, self._done + iterations
         return rows
 
@@ -266,7 +267,7 @@ class Run:
         keep = self._schedule.keep_checkpoints
         for journal in self._journals:
             if journal.has_unsaved_best or not only_bests:
-                journal.save(self.steps, self._algorithm.agent, self._readable, keep)
+                journal.save(self.steps, self._algorithm, self._readable, keep)
 
     def _summary(self, journal: Journal) -> dict[str, Any]:
         places = zip(journal.seeds, journal.slots, strict=True)
@@ -289,6 +290,7 @@ class Run:
             "metrics": list(journal.rows),
             "_agent": self._algorithm.agent,
             "_states": self._readable,
+            "_discounting": self._algorithm.learner.discounting(self._readable),
             "_slots": journal.slots,
             "_failures": [journal.failures.get(seed) for seed in journal.seeds],
             "_best": list(map(journal.best.get, journal.seeds)),

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxgae.core.errors import ConfigError, require
 from jaxgae.learners.state import State
-from jaxgae.models.agent import Agent, Weights
+from jaxgae.models.agent import Agent, Discounting, Weights
 from jaxgae.policies.policy import Policy
 from jaxgae.reports import tables
 from jaxgae.storage.checkpoints import NO_BEST
@@ -21,6 +21,7 @@ class Best(NamedTuple):
     step: int
     row: Row
     weights: Weights
+    discounting: Discounting | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,7 @@ class Report:
     metrics: list[Row] = dataclasses.field(repr=False)
     _agent: Agent = dataclasses.field(repr=False)
     _states: State = dataclasses.field(repr=False)
+    _discounting: Discounting | None = dataclasses.field(default=None, repr=False)
     _slots: range = dataclasses.field(repr=False)
     _failures: list[str | None] = dataclasses.field(repr=False)
     _best: list[Best | None] = dataclasses.field(repr=False)
@@ -42,14 +44,13 @@ class Report:
                 f"seed_index is {seed_index}, but the run has {len(self._slots)} seed(s)"
             )
         if step is None:
-            return Policy(
-                self._agent.copy(), seed_state(self._states.weights, self._slots[seed_index])
-            )
+            learned = self._states.weights, self._discounting
+            return Policy(self._agent.copy(), *seed_state(learned, self._slots[seed_index]))
         if step != "best":
             raise ConfigError(f'step must be "best", not {step!r}: load_policy takes a number too')
         if (best := self._best[seed_index]) is None:
             raise ConfigError(f"this run {NO_BEST}")
-        return Policy(self._agent.copy(), best.weights)
+        return Policy(self._agent.copy(), best.weights, best.discounting)
 
     def to_pandas(self) -> Any:
         """Return `metrics` as a DataFrame, with NaN where a value does not exist."""

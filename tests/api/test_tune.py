@@ -183,6 +183,9 @@ def test_a_folder_serves_one_search(script, tmp_path):
     [
         ({"seed": (0, 9)}, {}, "luckiest"),
         ({"eval.episodes": (1, 9)}, {}, "scored alike"),
+        ({"env.kwargs.pay": (1.0, 9.0)}, {}, "easiest would win"),
+        ({"env.duration": (1.0, 9.0)}, {}, "easiest would win"),
+        ({"env.hold.decision_cost": (0.0, 1.0)}, {}, "easiest would win"),
         ({"time.lam": (0.5, 1.5)}, {}, "time.lam"),
         ({"learner.epochs": (1.0, 4.0)}, {}, "learner.epochs"),
         ({"learner.lr": (0.1, 0.2)}, {}, "learning_rate"),
@@ -233,18 +236,21 @@ def test_a_stored_search_opens_with_all_its_trials(script, tmp_path):
 
 @pytest.mark.slow
 def test_a_simulator_that_crashes_under_some_settings_is_searched_on():
-    def make(fragile):
-        class Fragile(Scripted):
-            def step(self, action):
-                if fragile and self.steps == 100:
-                    raise OSError("the licence server is down")
-                return super().step(action)
+    licences = set()
 
-        return Fragile()
+    class Licensed(Scripted):
+        def step(self, action):
+            licences.add(self)
+            if len(licences) > 2:
+                raise OSError("the licence server is down")
+            return super().step(action)
 
-    config = bare("total_steps=512", "eval.episodes=2")
-    best = jaxgae.tune(config, {"env.kwargs.fragile": [True, False]}, env=make)
-    assert (best.settings, best.failed_seeds) == ({"env.kwargs.fragile": False}, 0)
+        def close(self):
+            licences.discard(self)
+
+    config = bare("total_steps=512", "eval.episodes=2", "env.num_envs=2")
+    best = jaxgae.tune(config, {"env.num_envs": [4, 2]}, env=Licensed)
+    assert (best.settings, best.failed_seeds) == ({"env.num_envs": 2}, 0)
     assert "licence server" in best.table[1]["failure"]
     assert best.mean == pytest.approx(
         jaxgae.evaluate(best.policy(), config, env=Scripted).mean_return

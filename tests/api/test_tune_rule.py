@@ -89,17 +89,37 @@ def test_a_constraint_is_kept_or_else_said_to_be_broken():
 
 
 class Shift(Target):
-    """Is cut once 1,000 have passed. Action 0 gets there in 5 steps, and others a little late."""
+    """Is cut once 1,000 have passed. Each later action earns a little more, and ends later."""
 
     def step(self, action):
         self.left += (duration := 100 + 0.3 * action if action else 200)
         return 0, 100 + 0.1 * action, False, self.left >= 1000, {"dt": duration}
 
 
-def test_a_slight_overshoot_of_a_limit_on_time_leaves_the_return_as_the_measure():
+def test_no_rule_wins_by_overshooting_a_limit_on_time():
     config = BRIEF | {"env": {"duration_key": "dt"}}
-    with pytest.warns(UserWarning, match="the opposite for each unit of time"):
-        assert jaxgae.tune_rule(always, {"action": (0, 2)}, config, env=Shift).measure == "return"
+    best = jaxgae.tune_rule(always, {"action": (0, 2)}, config, env=Shift)
+    assert (best.settings, best.mean) == ({"action": 1}, pytest.approx(100.1 / 100.3))
+
+
+@pytest.mark.slow
+def test_long_episodes_are_searched_once():
+    asked = []
+
+    def model(sim, agent, rng):
+        while True:
+            agent.pay((yield agent.decide(0)))
+            yield sim.timeout(1)
+
+    def make(action):
+        asked.append(action)
+        return lambda observation, action_mask: action
+
+    env = jaxgae.envs.from_simpy(model, Target.observation_space, Target.action_space, until=2100)
+    best = jaxgae.tune_rule(make, {"action": [1]}, {"eval.episodes": 1}, env=env)
+    assert (best.measure, best.mean) == ("return", 2100)
+    # It is watched, tried and scored.
+    assert len(asked) == 3
 
 
 class Climber:

@@ -13,7 +13,7 @@ import jaxgae
 from jaxgae import ConfigError, TimeStep
 from jaxgae.cli import app
 from jaxgae.evaluation.scores import Evaluation
-from jaxgae.evaluation.verdicts import paired_table
+from jaxgae.evaluation.verdicts import paired_table, usual_measure
 from jaxgae.models.agent import Context
 from jaxgae.policies.rules import Rule
 from tests.scripted import Scripted, ScriptedJax
@@ -169,6 +169,24 @@ def test_a_bad_rule_is_named_before_its_action_reaches_the_simulator(rule, messa
         jaxgae.evaluate(rule, env=Scripted)
 
 
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda seen, mask: int(seen[0]), r"forbids \(it allows 'slow', 'fast', but not 'quit'\)"),
+        (lambda seen, mask: "fast", "chose 'fast', .*a number: -1 is 'slow', 0 is 'fast', 1 is"),
+    ],
+)
+def test_a_bad_action_is_told_in_the_users_names(rule, message):
+    with pytest.raises(ConfigError, match=message):
+        jaxgae.evaluate(rule, {"env.action_names": ["slow", "fast", "quit"]}, env=Scripted)
+
+
+@pytest.mark.parametrize("env", [Scripted, Scripted(), ScriptedJax()])
+def test_an_environment_in_the_place_of_the_config_is_named(env):
+    with pytest.raises(ConfigError, match="pass it as env="):
+        jaxgae.evaluate(accept_all, env)
+
+
 @pytest.mark.parametrize("bad", [np.inf, np.nan, 1 - 1e-5])
 def test_a_rule_may_pass_a_bound_only_by_rounding_and_is_never_infinite(bad):
     space = spaces.Box(1, np.inf, ())
@@ -243,6 +261,21 @@ def test_returns_of_cut_episodes_are_doubted():
     config = {"eval": {"max_steps": 3, "episodes": 4}}
     with pytest.warns(UserWarning, match=r"4 of the 4 episodes of 'near'.*eval\.max_steps"):
         jaxgae.compare(ERRANDS, config, env=errands(until=10), measure="return")
+
+
+@pytest.mark.parametrize(("limit", "measure"), [("time", "return"), ("steps", "reward_rate")])
+@pytest.mark.parametrize("rivals", [2, 30])
+def test_luck_does_not_choose_the_measure(limit, measure, rivals):
+    """Equally good rules take about 60 units of time, of which the last one or two are luck."""
+    random, ended = np.random.default_rng(0), np.ones(16, bool)
+
+    def summary():
+        times = 60 + random.exponential(1.5, 16)
+        steps = random.poisson(45, 16) if limit == "time" else 45 * ended
+        return Evaluation(-2.5 * times + random.normal(0, 12, 16), steps, times, ended).summary()
+
+    found = {usual_measure([summary() for _ in range(rivals)]) for _ in range(40)}
+    assert found == {measure}
 
 
 def test_a_verdict_does_not_rest_on_longer_episodes():

@@ -131,6 +131,20 @@ def test_the_intervals_of_a_ratio_and_of_its_gain_hold_the_truth(chance, calm, m
     assert 930 <= min(hits) <= max(hits) <= most
 
 
+def test_only_rules_that_act_alike_surely_have_the_same_ratio():
+    def model(sim, agent, rng):
+        while True:
+            yield agent.decide(0)
+            agent.report(calls=1, late=rng.random() < 0.2)
+            yield sim.timeout(1)
+
+    env = jaxgae.envs.from_simpy(model, spaces.Discrete(1), spaces.Discrete(2), until=10)
+    rules = {"one": lambda seen, mask: 0, "twin": lambda seen, mask: 0, "other": lambda *_: 1}
+    _, twin, other = jaxgae.compare(rules, {**LATE, "eval.episodes": 4}, env=env).table
+    assert twin["info_gain"] == twin["info_gain_half_width"] == other["info_gain"] == {"share": 0}
+    assert other["info_gain_half_width"]["share"] > 0
+
+
 class Crew:
     """Each of two members may cut two corners, and each that it cuts pays 1."""
 

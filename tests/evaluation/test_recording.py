@@ -1,6 +1,9 @@
 """A recording holds what happened, and adds up to what `evaluate` reports."""
 
 import csv
+import json
+import pickle
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -19,7 +22,7 @@ from tests.policies.making import random_policy
 from tests.scripted import Counting, Scripted
 from tests.teams.scripts import ZooTeam
 from tests.teams.unlike import ZooCrew
-from tests.toys import Everything
+from tests.toys import Everything, bare
 
 FEW = Config.load({"eval.episodes": 3, "env.num_envs": 2})
 
@@ -72,7 +75,7 @@ def shop(sim, agent, rng):
 @pytest.mark.slow
 @pytest.mark.parametrize("limits", [{}, {"eval.warmup_steps": 25, "eval.max_steps": 130}])
 def test_a_task_that_never_ends_adds_up_without_its_warm_up(limits, monkeypatch):
-    monkeypatch.setattr(tally, "_FIRST_STEPS", 800)
+    monkeypatch.setattr(tally, "FIRST_STEPS", 800)
     env = jaxgae.envs.from_simpy(shop, spaces.Discrete(3), spaces.Discrete(2))
     config = Config.load(FEW, "env.report.jobs=rate", limits)
 
@@ -206,13 +209,55 @@ def admitting():
 
 
 @pytest.mark.slow
-def test_advantages_do_not_depend_on_how_many_episodes_are_kept(admitting):
-    one, many = (jaxgae.record(*admitting, episodes=n).to_pandas()["advantage"] for n in (1, 3))
-    assert_allclose(one, many[: len(one)], atol=0.01 * one.std())
-
-
-@pytest.mark.slow
 def test_a_policy_is_refused_where_its_names_have_changed_places(admitting):
     policy, config = admitting
     with pytest.raises(jaxgae.ConfigError, match="trained with the action in the order"):
         jaxgae.evaluate(policy, Config.load(config, {"env.action_names": ["admit", "reject"]}))
+
+
+def test_without_a_known_discount_there_is_no_advantage():
+    policy = random_policy(Scripted.observation_space, Scripted.action_space, masked=True)
+    assert {"value", "advantage"} & {*jaxgae.record(policy, FEW, env=Scripted).columns} == {"value"}
+
+
+class Toll(gymnasium.Env):
+    """Never ends. Whatever is done, a step pays 6 and takes 2."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 6.0, False, False, {"d_ts": 2.0}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("unplotted")
+@pytest.mark.parametrize("time", ["time.gamma=0.8", "time.objective=average"])
+def test_a_policy_brings_its_own_discount_or_reward_rate(time, tmp_path):
+    class Dearer(Toll):
+        def step(self, action):
+            return 0, 7.0, *super().step(action)[2:]
+
+    config = bare("total_steps=256", "time.gamma=null", time, "time.lam=0", "eval.every=256")
+    short = {"eval": {"episodes": 1, "max_steps": 10}, "env.num_envs": 1}
+    result = jaxgae.train(Config.load(config, short), env=Toll, out=tmp_path / "run")
+    (policy := result.policy()).save(tmp_path / "policy")
+    others = map(jaxgae.load_policy, (tmp_path / "run", tmp_path / "policy"))
+    copied = pickle.loads(pickle.dumps(policy.replace(params=policy.params)))
+    # A step is worth 7 + 0.8 ** 2 V - V, or 7 less the 6 that two units of time are known to earn.
+    expected = 7 - 0.36 * float(policy.value(0)) if "gamma" in time else 1
+    for each in (policy, result.policy(step="best"), copied, *others):
+        recording = jaxgae.record(each, {**short, "time.gamma": 0.99}, env=Dearer)
+        assert_allclose(recording.columns["advantage"], expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_an_old_folder_gives_its_discount_and_a_teams_advantages_ignore_other_episodes():
+    folder = Path(__file__).parents[1] / "fixtures/format_1/clocks_poca"
+    env = json.loads((folder / "config.json").read_text())["env"]
+    policy = jaxgae.load_policy(folder)
+    config = {"eval": {"episodes": 4, "max_steps": 50}, "env": env}
+    one, many = (jaxgae.record(policy, config, episodes=n).columns["advantage"] for n in (1, 4))
+    assert_allclose(one, many[: len(one)], 1e-6)

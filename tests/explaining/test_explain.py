@@ -65,6 +65,9 @@ def test_the_story_of_a_known_rule():
     story = jaxgae.explain(short_jobs, OFFERS, against=every_job, seed=3)
     assert [story.rule(offer) for offer in range(3)] == [1, 0, 0]
     assert (story.rule.leaves, story.agreement, story.kept) == (2, 1, 1)
+    assert set(jaxgae.record(story.rule, OFFERS).to_pandas().query("offer > 0").action) == {
+        "reject"
+    }
     (row,) = story.differences
     assert row == {
         "share": pytest.approx(0.5, abs=0.015),

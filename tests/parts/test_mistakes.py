@@ -1,5 +1,7 @@
 """A part with the wrong signature or shapes is named, before any training."""
 
+import os
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -96,7 +98,9 @@ MISTAKES = [
     ),
     ("optimizer", "scale_by_rprop", "no optimiser"),
     ("start_from", 3, "must be a policy, its file, a result, a run folder"),
-    ("start_from", "nowhere", "not a run folder"),
+    ("start_from", "nowhere.xlsx", "nowhere.xlsx does not exist"),
+    ("start_from", os.path.dirname(__file__), "not a run folder"),
+    ("start_from", __file__, "no saved policy.*save it as CSV"),
 ]
 
 

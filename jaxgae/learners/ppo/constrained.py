@@ -17,6 +17,7 @@ from jaxgae.learners.ppo.loss import critic_loss
 from jaxgae.learners.ppo.update import Update
 from jaxgae.learners.state import State
 from jaxgae.learners.transition import Rollout
+from jaxgae.models.agent import Discounting
 
 # The policy adds up its advantages, so a multiplier that only added up the excess would swing it
 # to and fro for ever. The part in proportion to the excess damps that.
@@ -102,6 +103,9 @@ class ConstrainedPPO(PPO):
             for size in sizes
         ]
         return _joined(super().init(state), zero, [self._costs.init(state)] * len(sizes), prices)
+
+    def discounting(self, state: State) -> Discounting | None:
+        return super().discounting(state.replace(shared=state.shared["reward"]))
 
     def _criticised(
         self, state: State, rollout: Rollout, index: int, constraint: Constraint

@@ -16,6 +16,7 @@ from jaxgae.learners.ppo.update import Update, envs_per_group
 from jaxgae.learners.state import Settings, State
 from jaxgae.learners.trajectory import Transform
 from jaxgae.learners.transition import Rollout
+from jaxgae.models.agent import Discounting
 
 
 @dataclasses.dataclass
@@ -43,6 +44,12 @@ class PPO(Learner):
         state, targets = self.estimate(state, rollout)
         # Epochs of minibatches of gradient steps on the loss.
         return self.update(state, rollout, targets)
+
+    def discounting(self, state: State) -> Discounting | None:
+        earned, elapsed = state.shared["recent_reward"], state.shared["recent_duration"]
+        return super().discounting(state) or self._discounting(
+            state, earned=earned, elapsed=elapsed
+        )
 
     def __str__(self) -> str:
         return self.setup.settings.algorithm.upper()
