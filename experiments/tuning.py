@@ -14,9 +14,8 @@ from scipy import stats
 import jaxgae
 from experiments.common import print_table, with_interval
 
-# The horizon is the default one, spelled out so that the config's own settings lie in the ranges.
-SIZES = {"total_steps": 786_432, "time.horizon_decisions": 300}
-TASKS = {"pendulum": SIZES, "admission": {**SIZES, "eval.episodes": 32}}
+# Each has its default length and settings. On both, poor settings lose a fifth or more.
+TASKS = "pendulum", "admission"
 RANGES = {
     "learner.learning_rate": (1e-4, 3e-2, "log"),
     "learner.entropy_weight": (1e-3, 0.3, "log"),
@@ -79,4 +78,4 @@ def main(configs, **options):
 if __name__ == "__main__":
     if sys.platform == "linux":
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    main({name: jaxgae.Config.load(name, TASKS[name]) for name in sys.argv[1:] or TASKS})
+    main({name: jaxgae.Config.load(name) for name in sys.argv[1:] or TASKS})

@@ -19,7 +19,7 @@ from jaxgae.api.defaults import (
 from jaxgae.api.environments import make_driver, make_shared_driver
 from jaxgae.api.limits import check_limited_keys, check_memory, check_spaces, check_warmup
 from jaxgae.api.parts import Parts
-from jaxgae.api.survey import Findings, Survey
+from jaxgae.api.survey import Findings, Survey, Surveyed
 from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
 from jaxgae.config.sources import updated
@@ -60,6 +60,7 @@ class Plan:
         algorithm: The static half. Its `identity` names the compiled programs.
         starts: The data: each config's scalars and environment's parameters.
         conventions: Those that each config would have alone.
+        surveyed: What random steps showed, if any were needed.
     """
 
     configs: list[Config]
@@ -68,6 +69,7 @@ class Plan:
     algorithm: Algorithm
     starts: list[Start]
     conventions: list[Conventions]
+    surveyed: Surveyed
 
     def seed_starts(self, index: int) -> list[Start]:
         """Return a start for each seed of one config. They take any warm weights in turn."""
@@ -105,15 +107,23 @@ class Plan:
 
 @contextlib.contextmanager
 def opened(
-    configs: Sequence[Config], parts: Parts, stored: Architecture | None = None
+    configs: Sequence[Config],
+    parts: Parts,
+    stored: Architecture | None = None,
+    like: Plan | None = None,
 ) -> Iterator[Plan]:
-    """Make a plan that fits in memory, and close its environments after."""
+    """Make a plan that fits in memory, and close its environments after.
+
+    One `like` it, of the same environment, network and length, saves tracing and surveying again.
+    """
     first = configs[0]
     check_memory(first, len(configs))
-    with contextlib.closing(make_shared_driver(first.env, parts.env, most_envs(first))) as driver:
+    traced = like.algorithm.driver if like and like.algorithm.driver.compiled else None
+    driver = traced or make_shared_driver(first.env, parts.env, most_envs(first))
+    with contextlib.closing(driver):
         if stored is None:
             check_spaces(driver.spec)
-        plan = make_plan(configs, parts, driver, stored)
+        plan = make_plan(configs, parts, driver, stored, like.surveyed if like else None)
         check_memory(plan.configs[0], len(configs), plan.algorithm.agent)
         if stored is None:
             check_warmup(plan.configs[0], driver)
@@ -121,7 +131,11 @@ def opened(
 
 
 def make_plan(
-    configs: Sequence[Config], given: Parts, driver: Driver, stored: Architecture | None = None
+    configs: Sequence[Config],
+    given: Parts,
+    driver: Driver,
+    stored: Architecture | None = None,
+    surveyed: Surveyed | None = None,
 ) -> Plan:
     """`driver` is the first config's, and `stored` the architecture of a run that is resumed."""
     parts = given.completed(configs[0])
@@ -132,7 +146,7 @@ def make_plan(
     if stored is None:
         spaces.check_resolution(driver.spec.action_space)
         configs = [with_info_kinds(config, driver.spec) for config in configs]
-    survey = Survey(configs[0], driver)
+    survey = Survey(configs[0], driver, surveyed)
     if stored is None:
         check_limited_keys(configs[0], driver, survey)
     configs = [
@@ -166,7 +180,7 @@ def make_plan(
         )
         if kwargs:
             algorithm.rehearse()
-        return Plan(list(configs), parts, given, algorithm, starts, conventions)
+        return Plan(list(configs), parts, given, algorithm, starts, conventions, survey.found)
 
     return traceable(_numeric_kwargs(configs), planned)
 

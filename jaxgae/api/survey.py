@@ -44,10 +44,16 @@ class Findings(NamedTuple):
     has_goal: bool
 
 
-class Survey:
-    """Takes the same random steps at every call, so a seed never changes what is chosen."""
+Surveyed = dict[bytes, Findings]
 
-    def __init__(self, config: Config, driver: Driver) -> None:
+
+class Survey:
+    """Takes the same random steps at every call, so a seed never changes what is chosen.
+
+    `found` has the findings so far by the environment's parameters, and may be an earlier survey's.
+    """
+
+    def __init__(self, config: Config, driver: Driver, found: Surveyed | None = None) -> None:
         if config.network.choose_from is None:
             agent = bare_agent(driver.spec)
         else:
@@ -78,19 +84,19 @@ class Survey:
         self._start = compiled(start) if collector.compiled else start
         self._block = compiled(block) if collector.compiled else block
         self._read = read if collector.compiled else compiled(read)
-        self._found: dict[bytes, Findings] = {}
+        self.found = dict(found or {})
 
     def __call__(self, parameters: EnvParameters) -> Findings | None:
         """Return None for an environment that was made from traced values, and so cannot run."""
         try:
             values = b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(parameters))
-            if values not in self._found:
+            if values not in self.found:
                 # An algorithm may be made inside a function that is being compiled.
                 with jax.core.eval_context():
-                    self._found[values] = self._measured(parameters)
+                    self.found[values] = self._measured(parameters)
         except (jax.errors.TracerArrayConversionError, jax.errors.UnexpectedTracerError):
             return None
-        return self._found[values]
+        return self.found[values]
 
     def _measured(self, parameters: EnvParameters) -> Findings:
         # Random actions ignore the weights, which are slow to draw.

@@ -62,6 +62,8 @@ class Trials:
         self._config, self._ranges, self._root, self._call = config, ranges, root, call
         self._parts, self._width = plan.given, _width(plan)
         self._constraints = constraints_of(plan.configs[0])
+        # The last plan, and the searched settings that its environment and survey depend on.
+        self._last: tuple[Settings, Plan] = {}, plan
         self.settings: dict[int, Settings] = {}
         self.summaries: dict[Job, Summary] = {}
         self.results: dict[Job, Result] = {}
@@ -159,10 +161,14 @@ class Trials:
         configs += configs[-1:] * (self._width - len(jobs))
         folders = dict.fromkeys(range(self._width)) | dict(enumerate(map(self.folder, jobs)))
         call = dataclasses.replace(self._call, results={})
+        settings = self.settings[jobs[0].trial].items()
+        basis = {key: x for key, x in settings if key.startswith(("env", "network"))}
+        like = self._last[1] if basis == self._last[0] else None
         with warnings.catch_warnings():
             if not jobs[0].fresh:  # The table has what they would say of each poor trial.
                 warnings.filterwarnings("ignore", "(?!still waiting)", UserWarning)
-            with opened(configs, self._parts) as plan:
+            with opened(configs, self._parts, like=like) as plan:
+                self._last = basis, plan
                 if len({*map(plan.constants, range(len(jobs)))}) > 1:
                     return {}
                 # A resumed simulator starts new episodes, so the score would depend on the stop.

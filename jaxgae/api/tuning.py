@@ -192,7 +192,7 @@ class _Halving:
         rank_by: str | None,
     ) -> None:
         self._runs, self._search, self._ranges, self._by = runs, search, ranges, rank_by
-        self._seed, self._own = config.seed, _own_settings(config, plan.configs[0], ranges)
+        self._seed, self._own = config.seed, _own_settings(config, plan, ranges)
         self._modules = {"network": plan.parts.network, "model": plan.parts.model}
         # There are no more stages than leave two trials for the last.
         stages = sum(search.trials > _THINNING**k for k in range(1, len(SHARES)))
@@ -362,11 +362,15 @@ def _example(config: Config, parts: Parts, search: Search) -> Iterator[Plan]:
         yield plan
 
 
-def _own_settings(given: Config, chosen: Config, ranges: Mapping[str, Range]) -> Settings | None:
+def _own_settings(given: Config, plan: Plan, ranges: Mapping[str, Range]) -> Settings | None:
     """Return what the config has or gets for the searched keys, if all of it is in their ranges."""
+    chosen = plan.configs[0]
     values, rate, found = chosen.model_dump(), chosen.time.beta, {}
     # One discount is kept, in one of its forms.
     forms = {"gamma": math.exp(-rate), "half_life": rate and math.log(2) / rate}
+    for steps in plan.surveyed.values():
+        if each_decision := rate * (steps.duration if chosen.time.use_durations else 1):
+            forms["horizon_decisions"] = round(1 / each_decision, 6)
     values["time"] |= forms | {"discount_rate": rate} | given.time.model_dump(exclude_defaults=True)
     for key, each in ranges.items():
         value: Any = values

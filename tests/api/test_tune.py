@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import jaxgae
 from experiments import tuning as experiment
+from jaxgae.api.survey import Survey
 from jaxgae.cli import app
 from jaxgae.evaluation.scores import summarize_scores
 from tests.scripted import Scripted
@@ -89,6 +90,20 @@ def test_the_full_length_decides_and_the_configs_own_settings_reach_it(script):
     assert (best.settings, best.table[0]["is_own"]) == ({"learner.clip": 0.2}, True)
     half_life = jaxgae.tune(CONFIG, {"time.half_life": (1.0, 100.0)}, trials=1, env=Wage).settings
     assert half_life["time.half_life"] == pytest.approx(math.log(0.5) / math.log(0.99))
+
+
+def test_the_default_horizon_is_tried_and_trials_share_one_environment_and_survey(
+    script, monkeypatch
+):
+    made, surveys, measured = [], [], Survey._measured
+    monkeypatch.setattr(Survey, "_measured", lambda *x: surveys.append(0) or measured(*x))
+    config = jaxgae.Config.load(CONFIG, "time.gamma=null")
+    ranges = {"time.horizon_decisions": (3.0, 3000.0)}
+    best = jaxgae.tune(config, ranges, trials=3, env=lambda: made.append(0) or Wage(lasts=7.0))
+    assert (len(made), len(surveys)) == (1, 1)
+    assert best.table[0]["is_own"]
+    usual = jaxgae.make_algorithm(config, env=Wage(lasts=7.0)).starts[0].hyperparameters
+    assert best.settings["time.horizon_decisions"] == pytest.approx(1 / (7 * usual.discount_rate))
 
 
 def test_where_the_leaders_diverge_late_the_next_best_gets_its_turn(script):
