@@ -11,12 +11,15 @@ import numpy as np
 import jaxgae
 from experiments import ambulance, inventory, job_shop
 from experiments.common import print_table
+from experiments.panel import five_queues
 from experiments.panel.production import Production
 from jaxgae import envs, exact
 
 ATCS = {"slack_scale": (1.0, 100.0, "log"), "set_up_scale": (0.02, 2.0, "log")}
 PATIENCE = {"spare_slack": (0.0, 16.0), "full_batch": (2, 6)}
 SERVICE = {"importance": (0.0, 1.0), "distance": (0.0, 10.0), "cover": (0.0, 300.0)}
+INDEX = {"power": (0.0, 2.0), "delay": (0.1, 100.0, "log"), "patience": (0.0, 6.0)}
+LEAVING = {"batch": (0.0, 6.0), "loyalty": (0.0, 15.0), "crowding": (0.0, 1.5)}
 # The model, the rule, its ranges and the number of trials.
 MODELS = {
     "patient_atcs": (job_shop, job_shop.patient_atcs, PATIENCE | ATCS, 60),
@@ -79,8 +82,15 @@ def model(name: str, config: dict | None = None, trials: int | None = None) -> N
     print(jaxgae.tune_rule(rule, ranges, config, env=module.make_env, **options))
 
 
+def polling(steps: int = 2000, trials: int = 200) -> None:
+    env, rule = five_queues.FiveQueues(), five_queues.index_rule
+    config = {"eval": {"warmup_steps": steps // 4, "max_steps": steps}}
+    options = {"trials": trials, "seed": SEARCH_SEED}
+    print(jaxgae.tune_rule(rule, INDEX | LEAVING, config, env=env, **options))
+
+
 if __name__ == "__main__":
     jobs = {name: partial(against_the_solver, name) for name in EXACT} | {"timed": timed}
-    jobs |= {name: partial(model, name) for name in MODELS}
+    jobs |= {name: partial(model, name) for name in MODELS} | {"polling": polling}
     for name in sys.argv[1:] or jobs:
         jobs[name]()

@@ -9,11 +9,13 @@ import pytest
 
 import jaxgae
 from experiments import ambulance, inventory, job_shop
-from experiments.panel import scores
+from experiments.panel import five_queues, scores
 from experiments.panel.batch_server import BatchServer
+from experiments.panel.five_queues import FiveQueues
 from experiments.panel.lost_sales import LostSales
 from experiments.panel.polling import Polling, exhaustive
 from experiments.panel.production import Production
+from experiments.panel.resources import A_ON_1, B_ON_1, WAIT, Resources
 from experiments.panel.units import InUnits
 from jaxgae import envs, exact
 
@@ -38,13 +40,17 @@ def simulated_rate(env, rule, instances=64, steps=2000, warm_up=100):
     """Return the reward rate and its standard error."""
 
     def step(carry, key):
-        state, timestep = env.step(key, carry[0], rule(carry[1]))
-        return (state, timestep.observation), (timestep.reward, timestep.duration)
+        state, timestep = env.step(key, carry[0], rule(*carry[1:]))
+        return (state, timestep.observation, timestep.action_mask), (
+            timestep.reward,
+            timestep.duration,
+        )
 
     def totals(key):
         keys = jax.random.split(key, warm_up + steps + 1)
         state, timestep = env.reset(keys[0])
-        _, figures = jax.lax.scan(step, (state, timestep.observation), keys[1:])
+        start = state, timestep.observation, timestep.action_mask
+        _, figures = jax.lax.scan(step, start, keys[1:])
         return [each[warm_up:].sum() for each in figures]
 
     rewards, times = jax.jit(jax.vmap(totals))(jax.random.split(jax.random.key(0), instances))
@@ -108,7 +114,7 @@ def test_the_best_policy_per_decision_is_not_the_best(env):
     ],
 )
 def test_simulation_agrees_with_the_tables(env, rule):
-    rate, error = simulated_rate(env, rule)
+    rate, error = simulated_rate(env, lambda observation, _: rule(observation))
     assert error < 0.01 * abs(rate)
     assert rate == pytest.approx(scores.reward_rate(env, as_policy(rule)), abs=4 * error)
 
@@ -136,6 +142,70 @@ def test_a_policy_with_several_closed_classes_is_scored():
 def test_the_best_policy_scores_100_in_any_units(env):
     best = exact.solve(env.tables(), objective="average").policy
     assert scores.share_of_optimum(InUnits(env), as_policy(lambda _: best)) == pytest.approx(100)
+
+
+@pytest.mark.slow
+def test_resources_match_the_published_optimum_and_their_own_tables():
+    # Their value iteration's 300 episodes have a standard error of 0.03.
+    env = Resources("N system")
+    best = scores.optimal_rule(env)
+    drained, half_width = scores.drained_cycle_time(env, best, episodes=200)
+    assert drained == pytest.approx(5.80, abs=0.06 + half_width)
+    assert scores.share_of_optimum(env, best) == pytest.approx(100, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_resources_in_series_agree_with_their_exact_rate():
+    env = Resources("low utilisation")
+    rule = env.rules()["spt"]
+    rate, error = simulated_rate(env, rule, instances=128, warm_up=300)
+    assert error < 0.02 * abs(rate)
+    assert rate == pytest.approx(scores.reward_rate(env, rule), abs=4 * error)
+
+
+def on_one_resource(observation, mask):
+    return jnp.select([mask[B_ON_1], mask[A_ON_1]], [B_ON_1, A_ON_1], WAIT)
+
+
+def test_a_lone_case_takes_the_time_of_its_two_activities():
+    drained = scores.drained_cycle_time(Resources("slow server"), on_one_resource, 2, cases=1)
+    assert drained == pytest.approx((1.4 + 1.6, 0))
+
+
+def test_resources_that_wait_whenever_they_may_score_nothing():
+    def idle(observation, mask):
+        return jnp.where(mask[WAIT], WAIT, mask.argmax())
+
+    env = Resources("low utilisation")
+    assert scores.cycle_time(env, jax.jit(idle)) == np.inf
+    # All 300 cases have come, in 600 units of time, before the first of them ends.
+    assert scores.drained_cycle_time(env, idle, episodes=4, cases=300)[0] > 300
+
+
+def never_skipping(observation, mask):
+    return jnp.where(mask[five_queues.SERVE], five_queues.SERVE, (observation["position"] + 1) % 5)
+
+
+@pytest.mark.slow
+def test_five_queues_obey_the_pseudo_conservation_law():
+    # Boxma and Groenendijk's, for exhaustive service and a round of five exponential switches.
+    loads, load, mean_round, mean_square = five_queues.ARRIVAL_RATES, 0.75, 5 * 0.5, 30 * 0.5**2
+    waiting = load**2 / (1 - load) + load * mean_square / (2 * mean_round)
+    waiting += mean_round * (load**2 - (loads**2).sum()) / (2 * (1 - load))
+    env = FiveQueues(switch_time=0.5, holding_costs=(1.0,) * 5)
+    rate, error = simulated_rate(env, never_skipping, instances=256, steps=4000, warm_up=400)
+    assert error < 0.01 * abs(rate)
+    assert -rate == pytest.approx(waiting + load, abs=4 * error)
+
+
+@pytest.mark.slow
+def test_five_queues_with_instant_switches_obey_cobhams_formula():
+    loads = five_queues.ARRIVAL_RATES
+    waits = loads.sum() / ((1 - loads.cumsum()) * (1 - loads.cumsum() + loads))
+    env = FiveQueues(switch_time=0.0)
+    rate, error = simulated_rate(env, five_queues.c_mu, instances=256, warm_up=400)
+    assert error < 0.01 * abs(rate)
+    assert -rate == pytest.approx(five_queues.HOLDING_COSTS * loads @ (waits + 1), abs=4 * error)
 
 
 def test_units_scale_times_and_money_alone():

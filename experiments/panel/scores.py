@@ -1,18 +1,20 @@
-"""Score a greedy policy against the optimum, without simulation noise."""
+"""Score a greedy policy or a rule against the optimum, without simulation noise."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
-from scipy import sparse
+from scipy import sparse, stats
 from scipy.sparse import csgraph
 
 from experiments.panel.lost_sales import LostSales
+from experiments.panel.resources import ARRIVAL_RATE, Act, Resources, Rule
 from experiments.panel.units import InUnits
 from jaxgae import exact
 
-# Lost sales asks about batches of many sizes. Padding them lets a policy compile once.
+# Lost sales and resources ask about batches of many sizes. Padding them lets a policy compile once.
 BATCH = 2048
 
 
@@ -29,15 +31,32 @@ def optimal_rate(env: Any) -> float:
 
 def reward_rate(env: Any, policy: Any) -> float:
     """Return the greedy policy's reward rate, in the units of `optimal_rate`."""
-    problem = _problem(env)
-    if isinstance(problem.env, LostSales):
-        return problem.env.rate_of(functools.partial(_in_batches, policy.act))
+    problem, act = _problem(env), _act_of(policy)
+    if isinstance(problem.env, LostSales | Resources):
+        return problem.env.rate_of(functools.partial(_in_batches, act))
     tables = problem.tables
     mask = None if tables.allowed.all() else tables.allowed.T
-    actions, _ = policy.act(problem.env.table_observations(), action_mask=mask)
+    actions = act(problem.env.table_observations(), mask)
     # Where chance decides which closed class a policy ends up in, the worst one counts.
     chains = _closed_classes(tables, np.asarray(actions))
     return min(exact.solve(chain, objective="average").reward_rate for chain in chains)
+
+
+def cycle_time(env: Resources, policy: Any = None) -> float:
+    """Return the mean time from a case's arrival to its end, or with no policy the least."""
+    return -(optimal_rate(env) if policy is None else reward_rate(env, policy)) / ARRIVAL_RATE
+
+
+def drained_cycle_time(
+    env: Resources, policy: Any, episodes: int = 1000, cases: int = 2500, seed: int = 0
+) -> tuple[float, float]:
+    """Return the published score, by simulation, and the half-width of its 95% interval."""
+    times = env.drained_cycle_times(_act_of(policy), episodes, cases, seed)
+    return float(times.mean()), float(stats.t.ppf(0.975, episodes - 1) * stats.sem(times))
+
+
+def optimal_rule(env: Resources) -> Rule:
+    return env.rule_from(_problem(env).solution.policy)
 
 
 class _Problem:
@@ -49,10 +68,14 @@ class _Problem:
         return self.env.tables()
 
     @functools.cached_property
+    def solution(self) -> exact.Solution:
+        return exact.solve(self.tables, objective="average")
+
+    @functools.cached_property
     def optimal_rate(self) -> float:
         if isinstance(self.env, LostSales):
             return self.env.optimal_rate()
-        return exact.solve(self.tables, objective="average").reward_rate
+        return self.solution.reward_rate
 
 
 _PROBLEMS: dict[str, _Problem] = {}
@@ -65,11 +88,18 @@ def _problem(env: Any) -> _Problem:
     return _PROBLEMS.setdefault(repr(env), _Problem(env))
 
 
-def _in_batches(act: Callable[..., Any], observations: np.ndarray) -> np.ndarray:
-    padded = np.pad(observations, ((0, -len(observations) % BATCH), (0, 0)))
-    batches = np.split(padded, len(padded) // BATCH)
-    actions = [act(batch, action_mask=None)[0] for batch in batches]
-    return np.concatenate(actions)[: len(observations)]
+def _act_of(policy: Any) -> Act:
+    """A rule, which takes one observation and its mask, must be one that JAX can trace."""
+    if callable(policy):
+        return jax.vmap(policy)
+    return lambda observations, masks: policy.act(observations, action_mask=masks)[0]
+
+
+def _in_batches(act: Act, observations: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
+    rows = np.arange(len(observations))
+    batches = np.pad(rows, (0, -len(rows) % BATCH)).reshape(-1, BATCH)
+    actions = [act(observations[own], None if masks is None else masks[own]) for own in batches]
+    return np.concatenate(actions)[rows]
 
 
 def _closed_classes(tables: exact.Tables, actions: np.ndarray) -> Iterator[exact.Tables]:
