@@ -12,7 +12,7 @@ import jaxgae
 from experiments import ambulance, inventory, job_shop
 from experiments.common import print_table
 from experiments.panel import five_queues
-from experiments.panel.production import Production
+from experiments.panel.production import Production, maintain_after
 from jaxgae import envs, exact
 
 ATCS = {"slack_scale": (1.0, 100.0, "log"), "set_up_scale": (0.02, 2.0, "log")}
@@ -24,7 +24,7 @@ LEAVING = {"batch": (0.0, 6.0), "loyalty": (0.0, 15.0), "crowding": (0.0, 1.5)}
 MODELS = {
     "patient_atcs": (job_shop, job_shop.patient_atcs, PATIENCE | ATCS, 60),
     "atcs": (job_shop, job_shop.plain_atcs, ATCS, 20),
-    "inventory": (inventory, inventory.reorder_rule, {"level": (2, 14), "action": (1, 4)}, 24),
+    "inventory": (inventory, inventory.reorder_rule, {"level": (2, 14), "action": (1, 4)}, 52),
     "ambulances": (ambulance, ambulance.rule, SERVICE, 40),
 }
 # Not the seed of any episodes on which a rule meets a policy.
@@ -33,10 +33,6 @@ SEARCH_SEED = 100
 
 def replace_at(observation: np.ndarray, action_mask: np.ndarray, age: int) -> int:
     return age // 100 - 1
-
-
-def maintain_after(observation: np.ndarray, action_mask: np.ndarray, parts: int) -> int:
-    return int(observation[1] >= parts)
 
 
 EXACT = {

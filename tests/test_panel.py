@@ -1,5 +1,6 @@
 """The panel's optima, its environments against their tables, and the models in other units."""
 
+import functools
 import types
 
 import jax
@@ -9,7 +10,8 @@ import pytest
 
 import jaxgae
 from experiments import ambulance, inventory, job_shop
-from experiments.panel import five_queues, scores
+from experiments.panel import five_queues, production, scores
+from experiments.panel.base_stock import BaseStock, best_base_stock, best_capped_base_stock
 from experiments.panel.batch_server import BatchServer
 from experiments.panel.five_queues import FiveQueues
 from experiments.panel.lost_sales import LostSales
@@ -28,8 +30,7 @@ def at_least(count):
     return lambda observation: (observation[..., -1] >= count).astype(int)
 
 
-def base_stock(observation):
-    return (29 - observation.sum(-1)).clip(0, 6).astype(int)
+base_stock = BaseStock(level=29, cap=6)
 
 
 def always(action):
@@ -127,6 +128,22 @@ def test_lost_sales_shortcuts_agree_with_the_solver():
     assert env.rate_of(base_stock) == pytest.approx(scored.reward_rate)
 
 
+@pytest.mark.slow
+def test_the_base_stock_searches_find_the_best_of_a_grid():
+    env = LostSales(lead_time=2, cap=24)
+    grid = [BaseStock(level, cap) for level in range(16, 23) for cap in (5, 6, 7, 8, 15)]
+    rates = {rule: env.rate_of(rule) for rule in grid}
+    plain = max((rule for rule in grid if rule.cap == 15), key=rates.get)
+    assert best_base_stock(env) == (plain, rates[plain])
+    assert best_capped_base_stock(env) == max(rates.items(), key=lambda each: each[1])
+
+
+def test_the_stored_production_rule_has_the_best_threshold():
+    others = (functools.partial(production.maintain_after, parts=parts) for parts in (4, 6))
+    best = scores.reward_rate(Production(), production.BEST_RULE)
+    assert all(best > scores.reward_rate(Production(), rule) for rule in others)
+
+
 def test_stock_that_runs_away_scores_nothing():
     assert scores.share_of_optimum(LostSales(lead_time=2, cap=None), as_policy(always(6))) == 0
 
@@ -206,6 +223,15 @@ def test_five_queues_with_instant_switches_obey_cobhams_formula():
     rate, error = simulated_rate(env, five_queues.c_mu, instances=256, warm_up=400)
     assert error < 0.01 * abs(rate)
     assert -rate == pytest.approx(five_queues.HOLDING_COSTS * loads @ (waits + 1), abs=4 * error)
+
+
+@pytest.mark.slow
+def test_the_tuned_index_rule_beats_cyclic_service():
+    (tuned, error), (cyclic, other_error) = (
+        simulated_rate(FiveQueues(), five_queues.RULES[name])
+        for name in ("tuned index", "cyclic exhaustive")
+    )
+    assert tuned > cyclic + 2 * np.hypot(error, other_error)
 
 
 def test_units_scale_times_and_money_alone():

@@ -139,5 +139,15 @@ def index_rule(
 
 
 # The winner of experiments/rules.py.
-BEST_RULE = jax.jit(functools.partial(index_rule))
+BEST_RULE = jax.jit(
+    functools.partial(
+        index_rule,
+        power=0.9468,
+        delay=7.478,
+        patience=0.2129,
+        batch=0.3202,
+        loyalty=9.141,
+        crowding=0.05864,
+    )
+)
 RULES = {"tuned index": BEST_RULE, "cyclic exhaustive": cyclic_exhaustive, "c-mu": c_mu}

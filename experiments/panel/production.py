@@ -1,6 +1,7 @@
 """Production and preventive maintenance of a machine that wears, after Das and Gosavi."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -145,6 +146,14 @@ class Production:
 
     def table_observations(self) -> np.ndarray:
         return np.argwhere(np.ones((BUFFER + 1, MOST_TABULATED_PARTS + 1))).astype(np.float32)
+
+
+def maintain_after(observation: np.ndarray, action_mask: np.ndarray, parts: int) -> np.ndarray:
+    return (observation[1] >= parts).astype(int)
+
+
+# The winner of experiments/rules.py, and the solver's best threshold.
+BEST_RULE = functools.partial(maintain_after, parts=5)
 
 
 class _Stage(NamedTuple):
