@@ -89,5 +89,5 @@ def reorder_rule(level: int, action: int) -> Callable[[np.ndarray, np.ndarray], 
     return lambda observation, mask: action if observation[0] <= level and mask[action] else 0
 
 
-# The best of every order size at the even levels from 2 to 14.
-BEST_RULE = reorder_rule(8, ORDERS.index(20))
+# The winner of experiments/rules.py.
+BEST_RULE = reorder_rule(7, ORDERS.index(20))

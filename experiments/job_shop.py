@@ -260,7 +260,8 @@ def patient_atcs(
 
 RULES: dict[str, Rule] = {
     "patient atcs": patient_atcs,
-    "atcs": plain_atcs,
+    # The winner of experiments/rules.py.
+    "atcs": functools.partial(plain_atcs, slack_scale=1.087, set_up_scale=0.0464),
     "largest batch": highest(lambda batch: (not batch.set_up, batch.jobs, -batch.set_up)),
     "spt": highest(lambda batch: -batch.set_up - batch.processing),
     "edd": highest(lambda batch: -batch.due),

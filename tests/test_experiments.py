@@ -137,3 +137,8 @@ def test_tuning_finds_the_solvers_best_age(table):
 def test_a_models_rule_is_tuned(name, capsys):
     rules.model(name, {"env": {"max_episode_steps": 10}, "eval": {"episodes": 1}}, trials=2)
     assert "The best of 2 trials" in capsys.readouterr().out
+
+
+def test_the_polling_rule_is_tuned(capsys):
+    rules.polling(steps=80, trials=2)
+    assert "The best of 2 trials" in capsys.readouterr().out

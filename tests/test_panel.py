@@ -12,6 +12,7 @@ import jaxgae
 from experiments import ambulance, inventory, job_shop
 from experiments.panel import five_queues, production, scores
 from experiments.panel.base_stock import BaseStock, best_base_stock, best_capped_base_stock
+from experiments.panel.base_stock import main as base_stock_table
 from experiments.panel.batch_server import BatchServer
 from experiments.panel.five_queues import FiveQueues
 from experiments.panel.lost_sales import LostSales
@@ -136,6 +137,12 @@ def test_the_base_stock_searches_find_the_best_of_a_grid():
     plain = max((rule for rule in grid if rule.cap == 15), key=rates.get)
     assert best_base_stock(env) == (plain, rates[plain])
     assert best_capped_base_stock(env) == max(rates.items(), key=lambda each: each[1])
+
+
+def test_the_table_of_base_stock_rules_lies_above_the_optimum(capsys):
+    base_stock_table(penalties=(19,), lead_times=(2,))
+    row = capsys.readouterr().out.splitlines()[2].strip("| ").split(" | ")
+    assert 7.664 < float(row[6]) < float(row[3]) < 1.05 * 7.664
 
 
 def test_the_stored_production_rule_has_the_best_threshold():
