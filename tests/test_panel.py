@@ -111,6 +111,7 @@ def test_the_best_policy_per_decision_is_not_the_best(env):
         (SMALL_POLLING, exhaustive),
         (LostSales(cap=10), base_stock),
         (LostSales(cap=None), base_stock),
+        (LostSales(cap=None), BaseStock(level=28)),  # It reaches tens of thousands of states.
         (Production(), at_least(5)),
         (BatchServer(), at_least(4)),
     ],

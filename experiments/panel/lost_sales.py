@@ -120,7 +120,9 @@ class LostSales:
 
     def _moves(self, states: np.ndarray, orders: np.ndarray) -> sparse.csr_array:
         """Return the chances [these states, all states] of the next state."""
-        stock, delivery, *later = (*np.unravel_index(states[:, None], self._shape), orders[:, None])
+        # NumPy 2.4.6 unravels a column wrongly beyond 8,193 rows, so the axis is added afterwards.
+        counts = *np.unravel_index(states, self._shape), orders
+        stock, delivery, *later = (each[:, None] for each in counts)
         stock = np.minimum(np.maximum(stock - DEMANDS, 0) + delivery, self._shape[0] - 1)
         reached = np.ravel_multi_index((stock, *later), self._shape)
         rows = np.arange(len(states)).repeat(len(DEMANDS))
