@@ -102,10 +102,12 @@ def test_the_shop_tables_score_every_size_and_file(table, tmp_path):
     for number in range(1, 11):
         # One job's makespan is the sum of its times, here twice ta01's optimum.
         (tmp_path / f"ta{number:02}").write_text("1 2\n0 1231 1 1231\n")
-    shops.main([".", *BRIEF], sizes=[(3, 2)])
+    shops.main([".", *BRIEF, *GIVEN, "network.hidden=[]", "learner.restarts=false"], sizes=[(3, 2)])
     rows = table()
     assert rows[2][0] == "3 x 2"
-    assert [row[1] for row in rows[5:]] == ["2462"] * 6
+    assert [row[1] for row in rows[5:]] == ["2462"] * 7
+    assert [row[3] for row in rows[5:]] == [""] * 4 + ["2462"] * 3
+    assert rows[-1][2] == rows[-1][4] == "100.4 ± 3.0"
 
 
 @pytest.fixture

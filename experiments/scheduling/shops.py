@@ -1,6 +1,7 @@
 """A job-shop policy that is trained on 10 x 10, beside the rules at larger sizes.
 
 The first argument may be a folder with Taillard's ta01 to ta10. Others override the config.
+Each ± is a 95% interval over the shops.
 """
 
 import sys
@@ -12,7 +13,7 @@ import jaxgae
 from experiments.common import print_table, run_all, with_interval
 from jaxgae.envs import JobShop
 
-SEEDS = range(3)
+SEEDS, SAMPLES = range(3), 512
 SIZES = (10, 10), (15, 15), (20, 20), (30, 20)
 # The least makespans of ta01 to ta10.
 OPTIMA = np.array([1231, 1244, 1218, 1175, 1224, 1238, 1227, 1217, 1274, 1241])
@@ -44,11 +45,19 @@ def random_shops(policies: dict, config: jaxgae.Config, sizes: tuple = SIZES) ->
 def taillard(policies: dict, config: jaxgae.Config, folder: Path) -> None:
     delay = JobShop(**config.env.kwargs).delay
     shops = [JobShop(file=folder / f"ta{number:02}", delay=delay) for number in range(1, 11)]
-    rows = []
-    for name, player in (shops[0].rules() | policies).items():
-        spans = np.array([shop.schedule(player).makespan for shop in shops])
-        rows.append((name, spans[0], with_interval(100 * (spans / OPTIMA - 1), 1)))
-    print_table(("policy", "ta01", "% above the optimum"), rows)
+
+    def spans(player: object, samples: int | None = None) -> np.ndarray:
+        return np.array([shop.schedule(player, samples=samples).makespan for shop in shops])
+
+    def cells(found: np.ndarray) -> tuple[str, str]:
+        return f"{found[0]:.0f}", with_interval(100 * (found / OPTIMA - 1), 1)
+
+    rows = [(name, *cells(spans(rule)), "", "") for name, rule in shops[0].rules().items()]
+    each = {name: (spans(policy), spans(policy, SAMPLES)) for name, policy in policies.items()}
+    each["PPO, mean"] = tuple(np.mean([*each.values()], 0))
+    rows += [(name, *cells(greedy), *cells(sampled)) for name, (greedy, sampled) in each.items()]
+    gap, sampling = "% above the optima", f"best of {SAMPLES}"
+    print_table(("policy", "ta01", gap, f"ta01, {sampling}", f"{gap}, {sampling}"), rows)
 
 
 def main(arguments: list[str], sizes: tuple = SIZES) -> None:

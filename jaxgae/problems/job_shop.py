@@ -16,6 +16,7 @@ from jaxgae.core.timestep import TimeStep
 from jaxgae.core.types import Features, FlatMask, Key, Numbers, Observation
 from jaxgae.envs.parameters import Parameterised, static
 from jaxgae.problems.job_shop_files import read_instance
+from jaxgae.problems.job_shop_sampling import agent_for, best_starts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,6 +76,12 @@ class Floor(records.Record):
         )
 
     @property
+    def lengths(self) -> Numbers:
+        """[J] the jobs' numbers of operations."""
+        jobs, operations = self.times.shape
+        return (self.machines >= 0).sum(1) if self.padded else np.full(jobs, operations)
+
+    @property
     def active(self) -> jax.Array:
         in_table = self.done < self.times.shape[1]
         return in_table & (self.coming(self.machines) >= 0) if self.padded else in_table
@@ -125,6 +132,39 @@ class Floor(records.Record):
             machine_free=jnp.where(used, start + time, self.machine_free),
             load=self.load - used * time,
         )
+
+
+class Dispatcher(records.Record):
+    """A shop's steps without its jobs, which the floor has. So shops of a size share programs.
+
+    Attributes:
+        delay: As in `JobShop`.
+        fine: Whether float32 may blur two of the times.
+        unit: Rewards are multiples of this until the last step, so that each is exact in float32.
+    """
+
+    delay: Numbers
+    fine: bool = records.static()
+    unit: int = records.static()
+
+    def seen(self, floor: Floor) -> TimeStep:
+        allowed = floor.allowed(self.delay)
+        features = _features(floor, allowed, self.fine)
+        return TimeStep(observation={"jobs": features}, action_mask=allowed)
+
+    def step(self, before: Floor, job: jax.Array) -> tuple[Floor, TimeStep]:
+        floor = before.dispatched(job)
+        paid = jnp.where(before.done.any(), self._owed(before), 0)
+        return floor, self.seen(floor).replace(
+            reward=(paid - self._owed(floor)).astype(jnp.float32),
+            duration=(floor.now - before.now).astype(jnp.float32),
+            terminated=~floor.active.any(),
+            info={"makespan": floor.job_free.max()},
+        )
+
+    def _owed(self, floor: Floor) -> jax.Array:
+        bound = floor.bound()
+        return bound if self.unit == 1 else bound - floor.active.any() * (bound % self.unit)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -273,26 +313,12 @@ class JobShop(Parameterised):
 
     def reset(self, key: Key) -> tuple[Floor, TimeStep]:
         """Start with no operation scheduled."""
-        if self.times:
-            machines, times = _padded(self.machines, -1), _padded(self.times, 0)
-        else:
-            order, length = jax.random.uniform(key, (2, *self._shape))
-            machines, times = order.argsort(1), 1 + jnp.floor(length * self.max_time)
-        count = max(map(max, self.machines)) + 1 if self.times else self._shape[1]
-        padded = self.max_episode_steps < times.size
-        floor = Floor.of(machines.astype(jnp.int32), times.astype(jnp.int32), count, padded)
-        return floor, self._seen(floor)
+        floor = self._empty_floor(key)
+        return floor, self._dispatcher.seen(floor)
 
     def step(self, key: Key, state: Floor, action: jax.Array) -> tuple[Floor, TimeStep]:
         """Start the next operation of the job `action`."""
-        floor = state.dispatched(action)
-        paid = jnp.where(state.done.any(), self._owed(state), 0)
-        return floor, self._seen(floor).replace(
-            reward=(paid - self._owed(floor)).astype(jnp.float32),
-            duration=(floor.now - state.now).astype(jnp.float32),
-            terminated=~floor.active.any(),
-            info={"makespan": floor.job_free.max()},
-        )
+        return self._dispatcher.step(state, action)
 
     def rules(self) -> dict[str, Callable[[Observation, FlatMask], jax.Array]]:
         """Return the standard rules, for `compare`. Each picks among the jobs that can start now.
@@ -302,28 +328,27 @@ class JobShop(Parameterised):
         """
         return {name: _rule(name, *looks) for name, looks in _RULES.items()}
 
-    def schedule(self, policy: Any, seed: int = 0) -> Schedule:
+    def schedule(self, policy: Any, seed: int = 0, *, samples: int | None = None) -> Schedule:
         """Let a policy or a rule dispatch one instance, which `seed` draws if they are random.
+
+        With `samples`, a policy makes that many schedules side by side, and the shortest is
+        returned. The first is its greedy one, and `seed` draws the others. Half of them are made
+        from the last operations backwards.
 
         The result has `machines`, `times` and `starts` [jobs, operations], `makespan`, `plot()`
         for a Gantt chart, and `check()`, which it has passed.
         """
         if not (callable(policy) or hasattr(policy, "act")):
             raise ValueError(f"expected a policy or a rule, such as rules()['spt'], not {policy!r}")
-        key, memory, step = jax.random.key(seed), None, jax.jit(JobShop.step)
-        floor, seen = jax.device_get(jax.jit(JobShop.reset)(self, key))
-        for _ in range(self.max_episode_steps):
-            if hasattr(policy, "act"):
-                last = {"previous_reward": seen.reward, "previous_duration": seen.duration}
-                job, memory = policy.act(
-                    seen.observation, memory, action_mask=seen.action_mask, **last
-                )
-            else:
-                job = policy(seen.observation, seen.action_mask)
-            if job not in np.flatnonzero(seen.action_mask):
-                raise ValueError(f"job {job} was chosen, but the mask is {seen.action_mask}")
-            floor, seen = jax.device_get(step(self, key, floor, int(job)))
-        schedule = Schedule(*map(np.array, (floor.machines, floor.times, floor.starts)))
+        key = jax.random.key(seed)
+        # A listed shop's jobs are static, so compiling this would serve no other.
+        floor = self._empty_floor(key) if self.times else jax.jit(JobShop._empty_floor)(self, key)
+        if samples is None:
+            starts = self._one_pass(policy, floor)
+        else:
+            agent = agent_for(policy, self, samples)
+            starts = best_starts(agent, policy._weights, self._dispatcher, floor, key, samples)
+        schedule = Schedule(*map(np.array, (floor.machines, floor.times, starts)))
         schedule.check()
         return schedule
 
@@ -348,6 +373,15 @@ class JobShop(Parameterised):
         """The most that all times add up to."""
         return sum(map(sum, self.times)) if self.times else self.max_episode_steps * self.max_time
 
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        longest = max(map(max, self.times)) if self.times else self.max_time
+        return Dispatcher(
+            delay=self.delay,
+            fine=bool(longest * max(self._shape) > 2**_FEATURE_BITS),
+            unit=1 << (int(self._work - 1) >> _REWARD_BITS).bit_length(),
+        )
+
     def _keep(self, machines: Numbers, times: Numbers) -> None:
         for name, table in (("machines", machines), ("times", times)):
             try:
@@ -363,39 +397,53 @@ class JobShop(Parameterised):
         if not self._work:
             raise ValueError("some time must be above 0")
 
-    def _owed(self, floor: Floor) -> jax.Array:
-        """The bound, rounded down until the last step so that every reward is exact in float32."""
-        bound, unit = floor.bound(), 1 << (int(self._work - 1) >> _REWARD_BITS).bit_length()
-        return bound if unit == 1 else bound - floor.active.any() * (bound % unit)
+    def _empty_floor(self, key: Key) -> Floor:
+        if self.times:
+            machines, times = _padded(self.machines, -1), _padded(self.times, 0)
+        else:
+            order, length = jax.random.uniform(key, (2, *self._shape))
+            machines, times = order.argsort(1), 1 + jnp.floor(length * self.max_time)
+        count = max(map(max, self.machines)) + 1 if self.times else self._shape[1]
+        padded = self.max_episode_steps < times.size
+        return Floor.of(machines.astype(jnp.int32), times.astype(jnp.int32), count, padded)
 
-    def _seen(self, floor: Floor) -> TimeStep:
-        allowed, (jobs, operations) = floor.allowed(self.delay), self._shape
-        lengths = np.array([*map(len, self.times)] if self.times else [operations] * jobs)
-        longest = max(map(max, self.times)) if self.times else self.max_time
-        fine = longest * max(jobs, operations) > 2**_FEATURE_BITS
-        features = _features(floor, allowed, lengths, fine)
-        return TimeStep(observation={"jobs": features}, action_mask=allowed)
+    def _one_pass(self, policy: Any, floor: Floor) -> Numbers:
+        """Return the starts [J, O]. Python asks for each job, since a rule need not be JAX."""
+        dispatcher, memory, step = self._dispatcher, None, jax.jit(Dispatcher.step)
+        floor, seen = jax.device_get((floor, jax.jit(Dispatcher.seen)(dispatcher, floor)))
+        for _ in range(self.max_episode_steps):
+            if hasattr(policy, "act"):
+                last = {"previous_reward": seen.reward, "previous_duration": seen.duration}
+                job, memory = policy.act(
+                    seen.observation, memory, action_mask=seen.action_mask, **last
+                )
+            else:
+                job = policy(seen.observation, seen.action_mask)
+            if job not in np.flatnonzero(seen.action_mask):
+                raise ValueError(f"job {job} was chosen, but the mask is {seen.action_mask}")
+            floor, seen = jax.device_get(step(dispatcher, floor, int(job)))
+        return floor.starts
 
 
 def _padded(rows: tuple[tuple[int, ...], ...], filler: int) -> jax.Array:
     return jnp.asarray(np.array([*itertools.zip_longest(*rows, fillvalue=filler)], np.int32).T)
 
 
-def _features(floor: Floor, allowed: jax.Array, lengths: Numbers, fine: bool) -> Features:
+def _features(floor: Floor, allowed: jax.Array, fine: bool) -> Features:
     """Return [J, COLUMNS], free of the shop's size and unit of time. A finished job has zeros.
 
-    `lengths` are the jobs' numbers of operations, and `fine` says that float32 may blur two times.
+    `fine` says that float32 may blur two times.
     """
     now, earliest, work, active = floor.now, floor.earliest, floor.work_left, floor.active
     machine, later = floor.coming(floor.machines), floor.coming(floor.machines, 1)
-    time, left = floor.coming(floor.times), lengths - floor.done
+    time, left = floor.coming(floor.times), floor.lengths - floor.done
     job_ends, machine_ends = floor.finishes()
     bound, load = floor.bound(), floor.load / jnp.maximum(floor.load.max(), 1)
     horizon = jnp.maximum(bound - now, 1)
     rivals = (machine[:, None] == machine) & active & ~jnp.eye(len(work), dtype=bool)
     queued = jnp.where((later[:, None] == machine) & active, time, 0).sum(1)
     critical = jnp.where(floor.starts < 0, floor.times * (load**4)[floor.machines], 0).sum(1)
-    mean_time = floor.times.mean() * (floor.times.size / int(lengths.sum()))
+    mean_time = floor.times.mean() * jnp.float32(floor.times.size / floor.lengths.sum())
 
     def span(duration: jax.Array) -> jax.Array:
         return jnp.arcsinh(duration / mean_time)

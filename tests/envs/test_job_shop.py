@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -9,6 +10,10 @@ from typer.testing import CliRunner
 import jaxgae
 from jaxgae.cli import app
 from jaxgae.envs import JobShop
+from jaxgae.models.agent import Agent
+from jaxgae.models.architecture import Architecture
+from jaxgae.policies.policy import Policy
+from jaxgae.problems import job_shop_sampling
 from jaxgae.problems.job_shop import Schedule
 
 MACHINES, TIMES = ((0, 1, 2), (2, 0, 1)), ((3, 12, 2), (4, 1, 7))
@@ -226,6 +231,87 @@ def test_waiting_can_beat_every_schedule_that_never_waits():
         16,
         12,
     )
+
+
+@functools.cache
+def untrained(scale=0.5, as_set=True):
+    """A policy for two jobs, with random weights, which remembers all that it can."""
+    shop = JobShop(num_jobs=2)
+    sets = {"sets": (("jobs",),), "choose_from": 0, "set_hidden": (8,)} if as_set else {}
+    memory = {"memory": "gru", "memory_size": 8, "previous": ("action", "reward", "duration")}
+    architecture = Architecture(
+        hidden=(8,), masked=True, normalize_observations=False, **sets, **memory
+    )
+    agent, rng = (
+        Agent(shop.observation_space, shop.action_space, architecture),
+        np.random.default_rng(0),
+    )
+    shapes = jax.eval_shape(agent.init, jax.random.key(0))
+    return Policy(agent, jax.tree.map(lambda x: np.float32(rng.normal(0, scale, x.shape)), shapes))
+
+
+def uneven_shop(seed):
+    """All have one size, though their jobs' lengths differ. Some operations take no time."""
+    rng = np.random.default_rng(seed)
+    lengths = 6, 1, *rng.integers(3, 7, size=5)
+    machines = [rng.permutation(6)[:length] % 5 for length in lengths]
+    return JobShop(machines=machines, times=[rng.integers(9, size=n) for n in lengths], delay=1)
+
+
+@pytest.mark.slow
+def test_the_first_samples_are_the_greedy_pass_forwards_and_backwards():
+    policy, winners = untrained(), set()
+    for shop in map(uneven_shop, range(12)):
+        turned = {
+            name: [row[::-1] for row in getattr(shop, name)] for name in ("machines", "times")
+        }
+        greedy, backwards = shop.schedule(policy), shop.replace(**turned).schedule(policy)
+        best = shop.schedule(policy, samples=2)
+        assert best.makespan == min(greedy.makespan, backwards.makespan)
+        winners.add(best.makespan == greedy.makespan)
+        if best.makespan == greedy.makespan:
+            np.testing.assert_array_equal(best.starts, greedy.starts)
+        ends = best.starts + best.times
+        for job, index in np.argwhere(best.starts > 0):
+            others = best.machines == best.machines[job, index]
+            others[job] = np.arange(6) < index
+            assert best.starts[job, index] in ends[others], "it could have started earlier"
+    assert winners == {True, False}
+
+
+@pytest.mark.slow
+def test_samples_depend_on_the_seed_alone_and_share_a_program(monkeypatch, compilations):
+    policy, shop = untrained(), uneven_shop(0)
+    whole = shop.schedule(policy, samples=41)
+    monkeypatch.setattr(job_shop_sampling, "_MOST_ENTRIES", 2 * 7 * 64)
+    np.testing.assert_array_equal(shop.schedule(policy, samples=41).starts, whole.starts)
+
+    compilations.clear()
+    assert (shop.schedule(policy, seed=1, samples=41).starts != whole.starts).any()
+    makespans = [shop.schedule(policy, samples=count).makespan for count in (2, 9, 41, 200)]
+    assert makespans == sorted(makespans, reverse=True)
+    assert makespans[-1] < makespans[0]
+    uneven_shop(1).replace(delay=0.5).schedule(untrained(0), samples=2)
+    assert not compilations
+
+
+@pytest.mark.slow
+def test_sampling_finds_an_optimum_that_the_greedy_pass_misses():
+    shop = JobShop(machines=[[0, 1, 2], [1, 0, 2]], times=[[5, 1, 1], [1, 1, 9]], delay=1)
+    # With equal logits it takes job 0 whenever it may, and so puts off job 1's long operation.
+    assert shop.schedule(untrained(0)).makespan > 12
+    assert shop.schedule(untrained(0), samples=64).makespan == 12
+
+
+def test_what_cannot_be_sampled_is_refused():
+    shop = JobShop(num_jobs=3)
+    for samples in 0, -1, 2.0, True, "512":
+        with pytest.raises(ValueError, match="samples must be a whole number of at least 1"):
+            shop.schedule(untrained(), samples=samples)
+    with pytest.raises(ValueError, match="a rule has no probabilities"):
+        shop.schedule(shop.rules()["spt"], samples=2)
+    with pytest.raises(ValueError, match=r"Discrete\(2\)\), but the shop has .*Discrete\(3\)"):
+        shop.schedule(untrained(as_set=False), samples=2)
 
 
 @pytest.mark.parametrize(
