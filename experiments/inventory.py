@@ -89,5 +89,5 @@ def reorder_rule(level: int, action: int) -> Callable[[np.ndarray, np.ndarray], 
     return lambda observation, mask: action if observation[0] <= level and mask[action] else 0
 
 
-# The winner of experiments/rules.py.
-BEST_RULE = reorder_rule(7, ORDERS.index(20))
+# experiments/rules.py cannot tell the levels 7 and 8 apart. In 500 more episodes, 8 was better.
+BEST_RULE = reorder_rule(8, ORDERS.index(20))

@@ -18,7 +18,7 @@ from experiments.panel.five_queues import FiveQueues
 from experiments.panel.lost_sales import LostSales
 from experiments.panel.polling import Polling, exhaustive
 from experiments.panel.production import Production
-from experiments.panel.resources import A_ON_1, B_ON_1, WAIT, Resources
+from experiments.panel.resources import A_ON_1, B_ON_1, VALUE_ITERATION, WAIT, Resources
 from experiments.panel.units import InUnits
 from jaxgae import envs, exact
 
@@ -171,11 +171,11 @@ def test_the_best_policy_scores_100_in_any_units(env):
 
 @pytest.mark.slow
 def test_resources_match_the_published_optimum_and_their_own_tables():
-    # Their value iteration's 300 episodes have a standard error of 0.03.
     env = Resources("N system")
     best = scores.optimal_rule(env)
     drained, half_width = scores.drained_cycle_time(env, best, episodes=200)
-    assert drained == pytest.approx(5.80, abs=0.06 + half_width)
+    published, their_half_width = VALUE_ITERATION[env.scenario]
+    assert drained == pytest.approx(published, abs=half_width + their_half_width)
     assert scores.share_of_optimum(env, best) == pytest.approx(100, rel=1e-4)
 
 

@@ -31,6 +31,15 @@ SCENARIOS = {
     "downstream": Scenario((1.6, 1.6, 1.8, 1.8), limits=(120, 10)),
     "N system": Scenario((np.inf, 2.4, 3.0, 2.0), in_series=False, limits=(45, 30)),
 }
+# The published score of their value iteration, and the half-width of its 95% interval, from the
+# 300 episodes of each file in results/vi of github.com/jeroenmiddelhuis/BPO_rollouts.
+VALUE_ITERATION = {
+    "low utilisation": (5.65, 0.05),
+    "high utilisation": (17.98, 0.56),
+    "slow server": (11.71, 0.23),
+    "downstream": (10.05, 0.20),
+    "N system": (5.80, 0.06),
+}
 ARRIVAL_RATE = 0.5
 FREE, A, B = range(3)
 A_ON_1, A_ON_2, B_ON_1, B_ON_2, WAIT = range(5)
