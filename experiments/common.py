@@ -24,6 +24,9 @@ import jaxgae
 
 RUNS = Path("runs/experiments")
 SEEDS = "num_seeds=5"
+PER_STEP = "time.use_durations=false"
+# For a run that the experiment scores itself.
+UNSCORED = "eval.episodes=0"
 
 Key = TypeVar("Key")
 

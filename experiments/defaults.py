@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import jaxgae
-from experiments import ambulance, inventory, job_shop
+from experiments import inventory, job_shop
 from experiments.common import SEEDS, Run, print_table, run_all, with_interval
 from experiments.panel.batch_server import BatchServer
 from experiments.panel.lost_sales import LostSales
@@ -22,7 +22,7 @@ from jaxgae import envs
 
 TUNED_ON = {
     *("JobSelection", "Replacement", "Admission", "polling", "lost sales, no cap"),
-    *("job shop", "ambulances", "Acrobot", "Pendulum", "LunarLander", "Sacrifice"),
+    *("job shop", "Acrobot", "Pendulum", "LunarLander", "Sacrifice"),
 }
 EXACT = {
     "JobSelection": envs.JobSelection,
@@ -48,7 +48,6 @@ HOUR, DAY = 3600.0, 86_400.0
 MODELS = {
     "job shop": (job_shop, {"unit": HOUR}, job_shop.in_unit(job_shop.patient_atcs, HOUR)),
     "inventory": (inventory, {"unit": DAY}, inventory.BEST_RULE),
-    "ambulances": (ambulance, {}, ambulance.BEST_RULE),
 }
 GAMES = {"Sacrifice": ("return", 1), "JobCrew": ("reward_rate", 16 / 3)}
 # The solver does the scoring, so a token simulation is enough.

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxgae
-from experiments import common, defaults, job_shop, rules, trees
+from experiments import common, defaults, job_shop, operations, results, rules, trees
+from experiments.panel import five_queues
+from experiments.panel.resources import Resources
 from experiments.scheduling import queues, shops
-from experiments.scheduling.simulating import best_priority, costs
+from experiments.scheduling.reentrant import best_priority, costs
 from jaxgae.cli import app
 from jaxgae.envs import Admission, QueueingNetwork
 from tests.policies.making import random_policy
@@ -25,6 +28,7 @@ SHORT = "total_steps=512", "max_devices=1", "eval.episodes=2"
 # The smallest program, and with these given there is no survey to compile either.
 PLAIN = *SHORT, "num_seeds=2", "network.hidden=[]", "learner.restarts=false"
 GIVEN = "time.gamma=0.999", "time.lam=0.9", "learner.entropy_weight=0"
+TINY = *SHORT, *GIVEN, "eval.episodes=0", "network.hidden=[]", "learner.restarts=false"
 SIMULATED = *SHORT, "env.max_episode_steps=200"
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unplotted")]
@@ -35,7 +39,7 @@ def table(tmp_path, monkeypatch, capsys):
     """Train in this process, which saves a worker's imports, and read the printed rows."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(common, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    for module in (queues, shops):
+    for module in (operations, queues, shops):
         monkeypatch.setattr(module, "SEEDS", range(2))
     return lambda: [
         re.split(r" ?\| ?", line)[1:-1] for line in capsys.readouterr().out.splitlines() if line
@@ -58,9 +62,9 @@ def test_the_control_table_is_trained_by_workers(tmp_path, monkeypatch, capsys):
 def test_the_other_tables_on_the_defaults(table):
     defaults.exact(*PLAIN, "eval.episodes=0", names=["TwoState"])
     alone = *PLAIN, "num_seeds=1", "eval.episodes=0"
-    defaults.simpy(*alone, names=["ambulances"], seeds=[0], episodes=2)
+    defaults.simpy(*alone, names=["inventory"], seeds=[0], episodes=2)
     defaults.teams(*PLAIN, "eval.max_steps=10", names=["JobCrew"], algorithms=["mappo"])
-    rows = ("TwoState", "evidence"), ("ambulances", "chosen on"), ("JobCrew", "evidence")
+    rows = ("TwoState", "evidence"), ("inventory", "evidence"), ("JobCrew", "evidence")
     assert set(rows) <= {tuple(row[:2]) for row in table()}
 
 
@@ -92,10 +96,49 @@ def test_the_trees_are_scored_by_the_solver_and_against_the_shops_rule(table, mo
 
 def test_the_queueing_table_has_no_policy_below_the_optimum(table, monkeypatch):
     monkeypatch.setitem(queues.SOLVED, "n_model", 12)
-    queues.main(["n_model", *BRIEF, "eval.warmup_steps=100", "eval.max_steps=100"])
-    each = {row[1]: row[3] for row in table()}
-    assert {"PPO", "c_mu", "max_weight", "max_pressure"} <= set(each)
-    assert min(map(float, each["PPO, exactly"].split(","))) >= float(each["optimum"]) > 0
+    queues.main(["n_model", *TINY])
+    means = {row[0]: float(row[1].split()[0]) for row in table()[2:]}
+    assert set(means) == {"optimum", "jaxgae", "c_mu", "max_weight", "max_pressure"}
+    assert min(means.values()) == means["optimum"] > 0
+
+
+def test_the_operations_tables_have_no_policy_beyond_the_optimum(table, monkeypatch):
+    operations.lost_sales(*TINY, cases=[(4, 2)])
+    _, _, case, mean = table()
+    assert case[2] == "4.395"
+    assert float(mean[3].split()[0]) > float(mean[4]) > 0
+
+    def following_a_rule(problem, *_, **kwargs):
+        rules = {Resources: lambda: Resources(**kwargs).rules()["spt"]}
+        return [rules.get(problem, lambda: sys.modules[problem.__module__].BEST_RULE)()] * 2
+
+    monkeypatch.setattr(operations, "trained", following_a_rule)
+    operations.resources(names=["N system"], episodes=2, cases=10)
+    optimum, ours, _, rule = (float(cell.split()[0]) for cell in table()[2][1:5])
+    assert optimum < rule <= ours
+    operations.maintenance()
+    assert [row[1] for row in table()[2:]] == ["100.0 ± 0.0"] * 2 + ["100.0"]
+
+
+def test_the_polling_table_sets_both_learners_beside_the_rules(monkeypatch, capsys):
+    monkeypatch.setattr(operations, "trained", lambda *_: [five_queues.BEST_RULE] * 3)
+    operations.polling(scoring={"eval": {"episodes": 2, "max_steps": 10}})
+    assert "per-step, seed 2" in capsys.readouterr().out
+
+
+def test_the_ambulance_table_sets_each_seed_beside_both_rules(table, monkeypatch):
+    monkeypatch.setattr(operations, "SEEDS", range(1))
+    operations.ambulances(*TINY, episodes=2)
+    assert [row[0] for row in table()[2:]] == ["nearest vehicle", "tuned rule"]
+
+
+def test_one_command_runs_every_script_that_the_results_page_names(monkeypatch):
+    started = []
+    monkeypatch.setattr(results.subprocess, "run", lambda words, check: started.append(words[2]))
+    results.main(["instances"])
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"python -m (experiments[\w.]+)", page))
+    assert named - {"experiments.results", "experiments.rules"} == set(started)
 
 
 def test_the_shop_tables_score_every_size_and_file(table, tmp_path):
@@ -128,6 +171,17 @@ def test_the_search_finds_a_priority_well_below_the_c_mu_rule():
         for rule in (line.priority(found), line.rules()["c_mu"])
     )
     assert ours < 0.9 * fastest_first
+
+
+@pytest.mark.usefixtures("optimised")
+def test_the_control_variates_leave_a_lines_cost_as_the_solver_has_it():
+    line = QueueingNetwork(
+        arrival_rates=[1, 0, 0], service_rates=[8, 4, 6], stations=[0] * 3, routing=np.eye(3, k=1)
+    ).replace(max_tabulated_jobs=25)
+    rule = line.priority([0, 2, 1])
+    actions = jax.vmap(rule)(line.table_observations())[:, 0]
+    exact = -jaxgae.exact.evaluate(line.tables(), actions, objective="average").reward_rate
+    assert np.mean(costs(line, rule, 16, 2500, 10_000)) == pytest.approx(exact, rel=0.003)
 
 
 def test_tuning_finds_the_solvers_best_age(table):

@@ -278,6 +278,5 @@ def test_the_inventory_is_the_same_in_seconds():
 
 
 def test_the_ambulance_rule_beats_the_first_allowed_action():
-    seen, total = episode(ambulance.make_env(), ambulance.rule)
-    assert seen.shape[1] == len(ambulance.FEATURES)
+    _, total = episode(ambulance.make_env(), ambulance.rule)
     assert total > episode(ambulance.make_env(), lambda _, mask: int(np.argmax(mask)))[1]

@@ -10,7 +10,7 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from jaxgae.api.parts import Parts
-from jaxgae.api.survey import Findings
+from jaxgae.api.survey import Findings, possible_counts
 from jaxgae.config import Config
 from jaxgae.config.sources import is_given, updated
 from jaxgae.core import masks, spaces
@@ -20,16 +20,19 @@ from jaxgae.envs.driver import Driver
 from jaxgae.learners.optimizer import adam
 from jaxgae.models.architecture import Architecture
 from jaxgae.models.encoder import image_layouts
+from jaxgae.models.sets import set_leaves
 
 Values = dict[str, Any]
 Measure = Callable[[], Findings | None]
 
 # A JAX environment's steps cost less than learning from them, and a simulator's cost more.
 _JAX_STEPS, _SIMULATOR_STEPS, _LARGE_NETWORK_STEPS = 2**22, 2**21, 2**20
-_MOST_ENVS, _FEWEST_ENVS = 32, 4
+_USUAL_ENVS, _FEWEST_ENVS = 32, 4
+# A long run can average away the noise of a far horizon, and has updates to spare.
+_LONG_RUN, _LONG_RUN_ENVS, _LONG_RUN_HORIZON = 2**25, 64, 3000
 # A batch holds whole episodes where it can: one of only their starts unlearns their ends.
 _ROLLOUT_STEPS = 256
-_LARGEST_BATCH = _MOST_ENVS * _ROLLOUT_STEPS
+_USUAL_BATCH = _USUAL_ENVS * _ROLLOUT_STEPS
 # In decisions. A scored return has no discount, so its horizon only has to keep values finite.
 _RATE_HORIZON, _RETURN_HORIZON = 300, 10_000
 # A user's learner has to find the level of its values itself, so it looks less far ahead.
@@ -47,7 +50,7 @@ _GOAL_LAM = 0.95
 def most_envs(config: Config) -> int:
     """Return how many environments a run can use, before it is known what they are."""
     steps = config.total_steps if "total_steps" in config.model_fields_set else _JAX_STEPS
-    return max(_batch(steps, _MOST_ENVS) // _ROLLOUT_STEPS, _FEWEST_ENVS)
+    return max(_batch(steps) // _ROLLOUT_STEPS, _FEWEST_ENVS)
 
 
 def with_sizes_and_rates(
@@ -66,7 +69,11 @@ def with_sizes_and_rates(
     if driver.spec.members and "learning_rate" not in config.learner.model_fields_set:
         chosen["learner.target_kl"] = _TEAM_KL
     if earlier:
-        chosen |= {"network.activation": earlier.activation, "network.compress": earlier.compress}
+        chosen |= {
+            "network.activation": earlier.activation,
+            "network.compress": earlier.compress,
+            "network.counts": _counts_setting(earlier.counts),
+        }
     return _unless_given(config, chosen)
 
 
@@ -93,7 +100,32 @@ def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Mea
         config = updated(config, {"learner.entropy_weight": weight})
     if "lam" not in config.time.model_fields_set and (found := survey()) and found.has_goal:
         config = updated(config, {"time.lam": _GOAL_LAM})
+    if _may_count(config, parts, spec) and (found := survey()):
+        config = updated(config, {"network.counts": _counts_setting(found.counts)})
     return _with_discount(config, parts, survey)
+
+
+def _may_count(config: Config, parts: Parts, spec: Spec) -> bool:
+    """Values over a far horizon turn on which queues are empty, which scores blur.
+
+    Over a near one, counts learn no better. The rows of a set share their statistics.
+    """
+    network = config.network
+    is_compressed = network.compress and config.learner.normalize_observations
+    return (
+        "counts" not in network.model_fields_set
+        and config.total_steps >= _LONG_RUN
+        and is_compressed
+        and parts.network is None
+        and parts.model is None
+        and bool(possible_counts(spec))
+        and not set_leaves(spec.observation_space, network.sets)
+    )
+
+
+def _counts_setting(names: tuple[str, ...]) -> bool | tuple[str, ...]:
+    """An observation that is one box has no name."""
+    return bool(names) if names in [(), ("",)] else names
 
 
 def _with_discount(config: Config, parts: Parts, survey: Measure) -> Config:
@@ -112,7 +144,8 @@ def _with_discount(config: Config, parts: Parts, survey: Measure) -> Config:
         )
     if parts.learner is not None:
         horizon = horizon or _UNCENTRED_HORIZON
-    horizon = horizon or (_RETURN_HORIZON if found.terminates else _RATE_HORIZON)
+    usual = _LONG_RUN_HORIZON if config.total_steps >= _LONG_RUN else _RATE_HORIZON
+    horizon = horizon or (_RETURN_HORIZON if found.terminates else usual)
     rate = 1 / (horizon * duration) if duration else 0.0
     return updated(config, {"time.discount_rate": rate, "time.horizon_decisions": None})
 
@@ -132,8 +165,9 @@ def _total_steps(config: Config, driver: Driver) -> int:
     return steps
 
 
-def _batch(total_steps: int, num_envs: int) -> int:
+def _batch(total_steps: int, num_envs: float = math.inf) -> int:
     """Return the steps of one rollout of all environments: a short run needs its updates too."""
+    num_envs = int(min(num_envs, _LONG_RUN_ENVS if total_steps >= _LONG_RUN else _USUAL_ENVS))
     return min(max(_power_of_two(total_steps // 128), 512), max(num_envs, 16) * _ROLLOUT_STEPS)
 
 
@@ -145,7 +179,7 @@ def _batches(config: Config, parts: Parts, driver: Driver) -> Values:
         return {"learner.rollout_steps": steps, "learner.epochs": 1, "learner.minibatches": 1}
     steps = learner.rollout_steps
     if "rollout_steps" not in given:
-        batch = _batch(config.total_steps, min(num_envs, _MOST_ENVS))
+        batch = _batch(config.total_steps, num_envs)
         steps = min(max(_power_of_two(batch // num_envs), 128), 1024)
         whole = length * learner.minibatches if "minibatches" in given else length
         whole = max(whole // math.gcd(whole // length, num_envs), 1)
@@ -154,12 +188,10 @@ def _batches(config: Config, parts: Parts, driver: Driver) -> Values:
     whole_sequences = config.network.memory != "none" or parts.model is not None
     pieces = num_envs * steps // ((learner.sequence_length or steps) if whole_sequences else 1)
     # With steps to spare, a fresh one teaches more than another pass over an old one.
-    plentiful = (
-        driver.compiled and config.total_steps >= _JAX_STEPS and num_envs * steps >= _LARGEST_BATCH
-    )
+    spare = config.total_steps if driver.compiled and num_envs * steps >= _USUAL_BATCH else 0
     return {
         "learner.rollout_steps": steps,
-        "learner.epochs": 2 if plentiful else 4,
+        "learner.epochs": 1 if spare >= _LONG_RUN else 2 if spare >= _JAX_STEPS else 4,
         "learner.minibatches": math.gcd(8 if num_envs * steps >= 2048 else 4, pieces),
     }
 

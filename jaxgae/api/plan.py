@@ -79,11 +79,11 @@ class Plan:
         ]
 
     def constants(self, index: int) -> Hashable:
-        """Return the numbers of a config that cannot be traced, and so are part of the program."""
+        """Return what cannot be traced of a config's numbers and choices, and so is compiled in."""
         traced = self.starts[index].hyperparameters.kwargs
         leaves = named_leaves(self.configs[index].learner.kwargs)
         plain = ((name, repr(value)) for name, value in leaves if name not in traced)
-        return self.conventions[index], *plain
+        return self.conventions[index], self.configs[index].network.counts, *plain
 
     def rehearse(self) -> None:
         """Name now a part of the user's that does not fit. Traced kwargs have seen to that."""

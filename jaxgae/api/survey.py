@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from gymnasium.spaces import Box
 
 from jaxgae.api.agents import agent_by_kind
 from jaxgae.config import Config
+from jaxgae.core import spaces
 from jaxgae.core.backend import compiler_options
 from jaxgae.core.keys import KeyBits, key_shape
 from jaxgae.core.programs import Program
@@ -25,6 +27,10 @@ from jaxgae.models.sets import chosen_set, set_leaves
 _DECISIONS, _MOST_STEPS = 4096, 1024
 # A simulator may be slow, so the survey takes at most this share of a run's steps, or one block.
 _SHARE, _BLOCK_STEPS = 1 / 16, 16
+# A count comes near 0, is more than a flag, and stays where its encoding needs no statistics.
+_NEAR_ZERO, _BEYOND_FLAGS, _LARGEST_COUNT = 10, 3, 200
+# Each count is three inputs.
+_MOST_COUNTS = 100
 
 
 class Findings(NamedTuple):
@@ -35,6 +41,7 @@ class Findings(NamedTuple):
         rewarded: The share of them with a reward other than 0.
         terminates: Some episode terminated.
         has_goal: Some did at a step where others did not, as at a goal or a crash.
+        counts: The boxes of the observation that held only small whole numbers, as queues do.
     """
 
     duration: float
@@ -42,6 +49,7 @@ class Findings(NamedTuple):
     rewarded: float
     terminates: bool
     has_goal: bool
+    counts: tuple[str, ...]
 
 
 Surveyed = dict[bytes, Findings]
@@ -61,13 +69,18 @@ class Survey:
         collector = Collector(driver, PolicyActor(agent, "random"), _BLOCK_STEPS)
         self._num_envs, self._agent = driver.num_envs, agent
         self._most_steps = min(_SHARE * config.total_steps / driver.num_envs, _MOST_STEPS)
+        space, possible = driver.spec.observation_space, possible_counts(driver.spec)
 
         def read(rows: Rollout) -> PyTree:
             real, steps = rows.step_counts > 0, rows.timestep
             paid = abs(rows.total_reward)
             alone = steps.terminated & ~steps.terminated.all(1, keepdims=True)
             amounts = real, steps.duration, paid, paid > 0, steps.terminated, alone, rows.done
-            return [x.sum(where=real) for x in amounts], first_fault(agent, rows)
+            parts = zip(
+                spaces.named_leaves(space), spaces.leaves(space, steps.observation), strict=True
+            )
+            seen = {name: x for (name, _), (_, x) in parts if name in possible}
+            return [x.sum(where=real) for x in amounts], seen, first_fault(agent, rows)
 
         def start(parameters: EnvParameters, bits: KeyBits) -> Position:
             return collector.start(parameters, bits.keys())
@@ -103,16 +116,39 @@ class Survey:
         shapes = Program(self._agent.init, self._agent.identity).trace(key_shape()).out_info
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         position = self._start(parameters, KeyBits.seeded(0))
-        totals = np.zeros(7)
+        totals, blocks = np.zeros(7), []
         for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
             position, block = self._block(weights, parameters, position, KeyBits.seeded(1 + steps))
-            amounts, fault = jax.device_get(block)
+            amounts, seen, fault = jax.device_get(block)
             raise_fault(fault, steps, "acting at random")
             totals += amounts
+            blocks.append(seen)
             decisions, *sums, terminations, alone, endings = totals.tolist()
             if decisions >= _DECISIONS and endings >= self._num_envs:
                 break
-        return Findings._make([*(x / decisions for x in sums), terminations > 0, alone > 0])
+        counts = tuple(name for name in seen if _are_counts(np.vstack([x[name] for x in blocks])))
+        return Findings._make([*(x / decisions for x in sums), terminations > 0, alone > 0, counts])
+
+
+def possible_counts(spec: Spec) -> list[str]:
+    """Name a single agent's vectors whose bounds do not say that they are something else."""
+    return [
+        name
+        for name, leaf in spaces.named_leaves(spec.observation_space)
+        if isinstance(leaf, Box)
+        and not spec.members
+        and len(leaf.shape) <= 1
+        and 0 < leaf.low.size <= _MOST_COUNTS
+        and np.all((leaf.low >= 0) | np.isinf(leaf.low))
+        and leaf.high.max() >= _BEYOND_FLAGS
+    ]
+
+
+def _are_counts(seen: np.ndarray) -> bool:
+    """`seen` is [steps, environments, ...]."""
+    least = seen.min((0, 1))
+    is_small = least.max() <= _NEAR_ZERO and _BEYOND_FLAGS <= seen.max() <= _LARGEST_COUNT
+    return bool(is_small and least.min() >= 0 and np.all(seen % 1 == 0))
 
 
 def _choosing_rows(config: Config, spec: Spec) -> Agent:

@@ -1,6 +1,7 @@
 """With no settings: the right aim, in any unit, after any first policy, on any simulator."""
 
 import dataclasses
+import itertools
 import json
 import re
 import threading
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxgae
 from experiments.panel.lost_sales import LostSales
@@ -276,6 +277,57 @@ def test_the_sizes_that_are_left_out_fit_those_that_are_given(given):
         getattr(settings, key) == getattr(config.learner, key)
         for key in config.learner.model_fields_set
     )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False)
+class Gauge:
+    """Shows one of five levels, beside a share."""
+
+    lowest: float = 0.0
+    spacing: float = 1.0
+    observation_space = Dict(level=Box(-np.inf, np.inf, (1,)), share=Box(0, np.inf, (1,)))
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        share = jax.random.uniform(key, (1,))
+        seen = {"level": self.lowest + self.spacing * jnp.floor(5 * share), "share": share}
+        return (), TimeStep(observation=seen)
+
+    def step(self, key, state, action):
+        return (), self.reset(key)[1].replace(reward=1.0, duration=2.0)
+
+
+def planned(steps, *overrides, **parts):
+    return jaxgae.make_algorithm(short(steps, "network.hidden=[]", *overrides), **parts)
+
+
+@pytest.mark.slow
+def test_a_long_run_looks_further_ahead_and_sees_queues_as_counts():
+    def choices(steps):
+        algorithm = planned(steps, env=Gauge())
+        horizon = round(1 / (2 * float(algorithm.starts[0].hyperparameters.discount_rate)))
+        settings = algorithm.settings
+        return horizon, settings.num_envs, settings.epochs, algorithm.agent.architecture.counts
+
+    assert choices(2**25 - 1) == (300, 32, 2, ())
+    assert choices(2**25) == (3000, 64, 1, ("level",))
+
+
+@pytest.mark.slow
+def test_only_small_whole_numbers_are_taken_for_counts_and_only_where_nothing_says_otherwise():
+    for lowest, spacing in [(0.5, 1.0), (-1.0, 1.0), (20.0, 1.0), (0.0, 3600.0), (1.0, 0.0)]:
+        assert not planned(2**25, env=Gauge(lowest, spacing)).agent.architecture.counts
+    for key in ("network.counts", "network.compress", "learner.normalize_observations"):
+        assert not planned(2**25, f"{key}=false", env=Gauge()).agent.architecture.counts
+
+
+@pytest.mark.slow
+def test_a_warm_start_keeps_its_policys_counts_however_long_it_is():
+    for first, second in itertools.permutations([2**25, 512]):
+        agent = planned(first, env=Gauge()).agent
+        later = planned(second, env=Gauge(), start_from=randomized(agent))
+        assert later.agent.architecture.counts == agent.architecture.counts
 
 
 def test_an_algorithm_can_be_made_under_jit_and_a_traced_environment_needs_its_discount():

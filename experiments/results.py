@@ -1,0 +1,19 @@
+"""Measure all of docs/results.md again: python -m experiments.results [FOLDER]
+
+The folder holds Taillard's ta01 to ta10. Without it, only their table is left out.
+"""
+
+import subprocess
+import sys
+
+SCRIPTS = "operations", "scheduling.queues", "defaults", "time_matters", "calibration"
+
+
+def main(arguments: list[str]) -> None:
+    for script, *own in [*([name] for name in SCRIPTS), ["scheduling.shops", *arguments]]:
+        print(f"## {script}\n", flush=True)
+        subprocess.run([sys.executable, "-m", f"experiments.{script}", *own], check=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
