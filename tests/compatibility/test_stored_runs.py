@@ -3,10 +3,12 @@
 cases.py and cases_2.py say how they were made. policies.json holds more of what the last seed of
 each did, while it still gave every number of format_1.json and format_2.json: the mean of 2 ** 20
 `draws`, and `exported_behaviour` for format 1 or `behaviour` for format 2. Never rewrite a fixture.
+cases_chosen.py describes its own runs and their records.
 """
 
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import chex
@@ -16,22 +18,34 @@ import pytest
 
 import jaxgae
 from jaxgae.storage import orbax
-from tests.compatibility import cases, cases_2
+from tests.compatibility import cases, cases_2, cases_chosen
 from tests.compatibility.cases import SWEEP
 from tests.folders import log
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RUNS = FIXTURES / "format_1"
-CASES = cases.CASES | cases_2.CASES
-FOLDERS = {name: FIXTURES / f"format_{1 + (name in cases_2.CASES)}" / name for name in CASES}
+GROUPS = {"format_1": cases, "format_2": cases_2, "chosen_defaults": cases_chosen}
+SAVED = cases_2.CASES | cases_chosen.CASES
+CASES = cases.CASES | SAVED
+FOLDERS = {name: FIXTURES / group / name for group, own in GROUPS.items() for name in own.CASES}
 
 
 def read(path):
     return json.loads(path.read_text())
 
 
-RECORDED = read(FIXTURES / "format_1.json") | read(FIXTURES / "format_2.json")
-POLICIES = read(FIXTURES / "policies.json")
+CHOSEN = read(FIXTURES / "chosen_defaults.json")
+RECORDED = read(FIXTURES / "format_1.json") | read(FIXTURES / "format_2.json") | CHOSEN
+POLICIES = read(FIXTURES / "policies.json") | CHOSEN
+
+
+@pytest.fixture(autouse=True)
+def needed_library(request):
+    if "nnx" in request.node.name:
+        try:
+            from flax import nnx  # noqa: F401
+        except (ImportError, AttributeError) as error:
+            pytest.skip(f"this JAX is too new: {error}")
 
 
 def assert_close(found, recorded):
@@ -47,6 +61,41 @@ def assert_samples_as_it_did(policy, name):
     drawn = cases.draws(policy, CASES[name], 2**14)
     error = drawn.std(0) / np.sqrt(len(drawn))
     np.testing.assert_array_less(abs(drawn.mean(0) - POLICIES[name]["draws"]), 5 * error + 1e-3)
+
+
+def assert_holds(found, stored):
+    """A later release may add keys, at any depth."""
+    if isinstance(stored, dict):
+        for key in stored:
+            assert_holds(found[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(found, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == stored
+
+
+def description_in(archive):
+    """The order of a Dict's parts means nothing, and loading sorts them."""
+
+    def unordered(entry):
+        return entry | {"items": dict(entry["items"])} if entry.get("type") == "Dict" else entry
+
+    return json.loads(archive.read("policy.json"), object_hook=unordered)
+
+
+def assert_described_as_it_was(policy, name, tmp_path, learned=()):
+    """Names and discounting change no action, so they are looked for in the policy's next file."""
+    policy.save(tmp_path / "again.policy")
+    with (
+        zipfile.ZipFile(tmp_path / "again.policy") as new,
+        zipfile.ZipFile(FOLDERS[name].with_suffix(".policy")) as old,
+    ):
+        assert_holds(description_in(new), description_in(old))
+        for member in old.namelist():
+            if member.startswith("discounting.") and member.split(".")[1] not in learned:
+                rates = (np.load(each.open(member)) for each in (new, old))
+                np.testing.assert_allclose(*rates, 1e-6, err_msg=member)
 
 
 def load(folder, name, seed_index=0):
@@ -67,13 +116,22 @@ def test_a_run_of_format_1_opens_and_acts_as_it_did(name):
     assert_close(cases.exported_behaviour(policy, CASES[name]), POLICIES[name]["exported"])
 
 
-@pytest.mark.parametrize("name", quick_for("job_shop", cases_2.CASES))
-def test_a_run_of_format_2_and_its_saved_policy_open_and_act_as_they_did(name):
+@pytest.mark.parametrize("name", quick_for("job_shop", SAVED))
+def test_a_run_of_format_2_and_its_saved_policy_open_and_act_as_they_did(name, tmp_path):
     policies = load(FOLDERS[name], name), load(FOLDERS[name].with_suffix(".policy"), name)
     chex.assert_trees_all_equal(*(policy.params for policy in policies))
     for policy in policies:
         assert_close(cases.behaviour(policy, CASES[name]), POLICIES[name]["behaviour"])
+        assert_described_as_it_was(policy, name, tmp_path)
     assert_samples_as_it_did(policy, name)
+
+    if name == "ratio_limit":  # It samples unless told not to, and its log marks a best policy.
+        best = jaxgae.load_policy(FOLDERS[name], step="best")
+        chex.assert_trees_all_equal(best.params, policy.params)
+        observation, _, given = CASES[name].show(0)
+        for policy in policies:
+            keys = map(jax.random.key, range(32))
+            assert len({int(policy.act(observation, key=key, **given)[0]) for key in keys}) > 1
 
 
 def newest_arrays(folder):
@@ -113,14 +171,15 @@ def assert_finished(result, name):
 
 
 @pytest.mark.usefixtures("unplotted")
+@pytest.mark.filterwarnings("ignore:.*the constraint is")
 @pytest.mark.parametrize("name", quick_for("random_hold", [x for x in CASES if x != SWEEP]))
 def test_a_stored_run_resumes_with_its_weights_optimiser_and_settings(name, tmp_path):
     folder = shutil.copytree(FOLDERS[name], tmp_path / "run")
     # With the gradient clipped to nothing, the stored moments alone decide where the weights go.
     config = read(folder / "config.json")
     config["learner"]["max_gradient_norm"] = 1e-20
-    # Evaluation is another program. These two and the sweep, which is a team's, go on to it.
-    if name not in ("simulator", "intervals"):
+    # Evaluation is another program. These three and the sweep, which is a team's, go on to it.
+    if name not in ("simulator", "intervals", "ratio_limit"):
         config["eval"]["episodes"] = 0
     (folder / "config.json").write_text(json.dumps(config))
     result = jaxgae.resume(folder, **CASES[name].arguments)
@@ -128,6 +187,10 @@ def test_a_stored_run_resumes_with_its_weights_optimiser_and_settings(name, tmp_
     assert_finished(result, name)
     written = read(folder / "config.json")
     assert written == {**config, "format_version": written["format_version"]}
+    if name in cases_chosen.CASES:  # What was chosen is not chosen anew.
+        used = result._config.model_dump(mode="json")
+        assert_holds(used, {key: config[key] for key in ("time", "learner", "network")})
+        assert_described_as_it_was(result.policy(), name, tmp_path, ("earned", "elapsed"))
     before, after = newest_arrays(FOLDERS[name]), newest_arrays(folder)
     rows, seeds = result.metrics[len(log(FOLDERS[name])) :], config["num_seeds"]
     assert all(np.isfinite(row["value_loss"]) and row["gradient_norm"] > 0 for row in rows)
@@ -146,7 +209,7 @@ def test_a_stored_run_resumes_with_its_weights_optimiser_and_settings(name, tmp_
         # The folder now holds checkpoints by two versions.
         chex.assert_trees_all_equal(load(folder, name, seed).params, result.policy(seed).params)
 
-    if name == "padded":  # Its constraint has a critic, with an optimiser.
+    if name in ("padded", "ratio_limit"):  # A constraint has a critic, with an optimiser.
         old, (weights, _, *moments) = (adam_of(x, 0, "shared.critics.0.") for x in (before, after))
         chex.assert_trees_all_close((weights, *moments), coasted(*old, rates), rtol=1e-3, atol=1e-6)
 
