@@ -3,8 +3,9 @@
 Six ambulances serve an area of 24 x 16 km from five stations, with two hospitals. A call is urgent,
 to be reached in 8 minutes, or routine, in 20. There are two kinds of decision:
 
-- dispatch: from which station's free vehicles to answer a call;
-- redeployment: to which station a crew goes when it comes free. It can be dispatched on its way.
+- dispatch (actions 0 to 4): from which station's free vehicles to answer a call;
+- redeployment (actions 5 to 9): to which station a crew goes when it comes free. It can be
+  dispatched on its way there.
 
 When nobody is free, calls queue, urgent ones first. Late calls and driving cost money.
 """
@@ -18,7 +19,6 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import simpy
-from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxgae
 
@@ -38,11 +38,14 @@ COST_A_KM = 0.8
 NO_VEHICLE = 3000.0  # shown as the travel time of a station that has none
 NUM_STATIONS = len(STATIONS)
 
-SITUATION = "is_dispatch", "urgent", "hour", "free"
-# The seconds from the station's nearest vehicle to the call, or from the crew to the station; the
-# free vehicles that are there or bound for it; and where it is.
-COLUMNS = "eta", "at", "x", "y"
-NETWORK = {"sets": ["stations"], "choose_from": "stations"}
+FEATURES = (
+    *("is_dispatch", "urgent", "hour", "free"),
+    # Seconds from the station's nearest vehicle to the call, or from the crew to the station.
+    *(f"eta_{station}" for station in range(NUM_STATIONS)),
+    # Free vehicles at the station, or bound for it.
+    *(f"at_{station}" for station in range(NUM_STATIONS)),
+)
+ACTIONS = tuple(f"{verb}_{i}" for verb in ("send_from", "go_to") for i in range(NUM_STATIONS))
 REPORT = dict.fromkeys(["calls", "late", "urgent_calls", "urgent_late"], "sum")
 
 
@@ -111,7 +114,7 @@ class Service:
             eta = TURN_OUT + SECONDS_A_KM * math.dist(vehicle.place(self.sim.now), call.place)
             if vehicle.station not in nearest or eta < etas[vehicle.station]:
                 etas[vehicle.station], nearest[vehicle.station] = eta, vehicle
-        mask = [action in nearest for action in range(NUM_STATIONS)]
+        mask = [action in nearest for action in range(len(ACTIONS))]
         station = yield self.agent.decide(self.observe(True, call.urgent, etas), action_mask=mask)
         self.free.remove(nearest[station])
         self.sim.process(self.crew(nearest[station], call))
@@ -140,35 +143,29 @@ class Service:
 
     def redeploy(self, vehicle: Vehicle, place: Place) -> Iterator:
         etas = [SECONDS_A_KM * math.dist(place, station) for station in STATIONS]
-        mask = [True] * NUM_STATIONS
-        station = yield self.agent.decide(self.observe(False, False, etas), action_mask=mask)
-        vehicle.station, vehicle.origin, vehicle.left = station, place, self.sim.now
+        mask = np.arange(len(ACTIONS)) >= NUM_STATIONS
+        action = yield self.agent.decide(self.observe(False, False, etas), action_mask=mask)
+        vehicle.station, vehicle.origin, vehicle.left = action - NUM_STATIONS, place, self.sim.now
         self.agent.pay(-COST_A_KM * etas[vehicle.station] / SECONDS_A_KM)
         self.free.append(vehicle)
 
-    def observe(self, is_dispatch: bool, urgent: bool, etas: list[float]) -> dict[str, np.ndarray]:
+    def observe(self, is_dispatch: bool, urgent: bool, etas: list[float]) -> np.ndarray:
         at = [0] * NUM_STATIONS
         for vehicle in self.free:
             at[vehicle.station] += 1
         hour = self.sim.now % DAY / HOUR
-        rows = [(*own, *place) for *own, place in zip(etas, at, STATIONS, strict=True)]
-        return {
-            "situation": np.array([is_dispatch, urgent, hour, len(self.free)], np.float32),
-            "stations": np.array(rows, np.float32),
-        }
+        return np.array([is_dispatch, urgent, hour, len(self.free), *etas, *at], np.float32)
 
 
 def make_env(demand: float = 1.0, days: float = 3) -> gymnasium.Env:
-    observations = Dict(
-        situation=Box(0, np.inf, (len(SITUATION),)),
-        stations=Box(0, np.inf, (NUM_STATIONS, len(COLUMNS))),
-    )
+    observations = gymnasium.spaces.Box(0, np.inf, (len(FEATURES),), np.float32)
+    actions = gymnasium.spaces.Discrete(len(ACTIONS))
     model = partial(Service, demand=demand)
-    return jaxgae.envs.from_simpy(model, observations, Discrete(NUM_STATIONS), until=days * DAY)
+    return jaxgae.envs.from_simpy(model, observations, actions, until=days * DAY)
 
 
 def rule(
-    observation: dict[str, np.ndarray],
+    observation: np.ndarray,
     action_mask: np.ndarray,
     importance: float = 0.0,
     distance: float = 0.0,
@@ -180,13 +177,13 @@ def rule(
     by `distance` vehicles for each hour away. A routine call waits `cover` seconds longer for each
     vehicle by which a station is fuller.
     """
-    is_dispatch, urgent = observation["situation"][:2]
-    etas, at = observation["stations"].T[:2]
+    is_dispatch, urgent = observation[:2]
+    etas, at = observation[4:].reshape(2, -1)
     fullness = at + importance * np.arange(NUM_STATIONS)
     if is_dispatch:
         costs = etas if urgent else etas - cover * fullness
-        return int(np.where(action_mask, costs, np.inf).argmin())
-    return int((fullness + distance * etas / HOUR).argmin())
+        return int(np.where(action_mask[:NUM_STATIONS], costs, np.inf).argmin())
+    return NUM_STATIONS + int((fullness + distance * etas / HOUR).argmin())
 
 
 # The winner of experiments/rules.py.

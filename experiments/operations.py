@@ -1,6 +1,6 @@
 """Stock, resources, switch-overs and ambulances, beside the optimum and the best rules.
 
-Arguments choose among the tables. A run sets its length, and names any set in its observation.
+Arguments choose among the tables. A run sets its length and nothing else.
 """
 
 import itertools
@@ -23,7 +23,7 @@ SETTINGS = {
     LostSales: {"total_steps": 2**23},
     Resources: {"total_steps": 2**23},
     five_queues.FiveQueues: {"total_steps": 2**24},
-    ambulance.make_env: {"total_steps": 2**22, "network": ambulance.NETWORK},
+    ambulance.make_env: {"total_steps": 11 * 2**19},
 }
 LEARNERS = {"jaxgae": (), "per-step": (PER_STEP,)}
 

@@ -278,5 +278,6 @@ def test_the_inventory_is_the_same_in_seconds():
 
 
 def test_the_ambulance_rule_beats_the_first_allowed_action():
-    _, total = episode(ambulance.make_env(), ambulance.rule)
+    seen, total = episode(ambulance.make_env(), ambulance.rule)
+    assert seen.shape[1] == len(ambulance.FEATURES)
     assert total > episode(ambulance.make_env(), lambda _, mask: int(np.argmax(mask)))[1]
