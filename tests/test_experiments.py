@@ -132,13 +132,16 @@ def test_the_ambulance_table_sets_each_seed_beside_both_rules(table, monkeypatch
     assert [row[0] for row in table()[2:]] == ["nearest vehicle", "tuned rule"]
 
 
-def test_one_command_runs_every_script_that_the_results_page_names(monkeypatch):
+def test_one_command_runs_every_script_that_the_results_page_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    common.RUNS.mkdir(parents=True)
     started = []
     monkeypatch.setattr(results.subprocess, "run", lambda words, check: started.append(words[2]))
     results.main(["instances"])
     page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
     named = set(re.findall(r"python -m (experiments[\w.]+)", page))
     assert named - {"experiments.results", "experiments.rules"} == set(started)
+    assert not common.RUNS.exists()
 
 
 def test_the_shop_tables_score_every_size_and_file(table, tmp_path):
@@ -182,6 +185,8 @@ def test_the_control_variates_leave_a_lines_cost_as_the_solver_has_it():
     actions = jax.vmap(rule)(line.table_observations())[:, 0]
     exact = -jaxgae.exact.evaluate(line.tables(), actions, objective="average").reward_rate
     assert np.mean(costs(line, rule, 16, 2500, 10_000)) == pytest.approx(exact, rel=0.003)
+    with pytest.raises(ValueError, match="unstable"):
+        costs(line, lambda queues, _: rule(queues.at[2].set(0)), 16, 2500, 10_000)
 
 
 def test_tuning_finds_the_solvers_best_age(table):

@@ -13,6 +13,8 @@ from jaxgae.envs import QueueingNetwork
 
 SEARCH = {"eval": {"episodes": 32, "warmup_steps": 25_000, "max_steps": 25_000}}
 BLOCK = 2500
+# In standard errors: how far from 0 the control variates may be, if the queues have settled.
+UNSETTLED = 5
 
 
 def costs(
@@ -39,6 +41,9 @@ def costs(
         columns = np.concatenate([time[..., None], drifts], -1)[:, fitted]
         weights = np.linalg.lstsq(np.vstack(columns), paid[:, fitted].ravel(), rcond=1e-6)[0]
         estimates[~fitted] = ((paid - drifts @ weights[1:]).sum(0) / time.sum(0))[~fitted]
+    luck = paid.sum(0) / time.sum(0) - estimates
+    if abs(luck.mean()) > UNSETTLED * luck.std() / runs**0.5:
+        raise ValueError("the queues drift, so the rule is unstable or needs a longer warm-up")
     return estimates
 
 

@@ -69,11 +69,9 @@ def with_sizes_and_rates(
     if driver.spec.members and "learning_rate" not in config.learner.model_fields_set:
         chosen["learner.target_kl"] = _TEAM_KL
     if earlier:
-        chosen |= {
-            "network.activation": earlier.activation,
-            "network.compress": earlier.compress,
-            "network.counts": _counts_setting(earlier.counts),
-        }
+        chosen |= {"network.activation": earlier.activation, "network.compress": earlier.compress}
+    if earlier and driver.spec.roster is None:
+        chosen["network.counts"] = _counts_setting(earlier.counts)
     return _unless_given(config, chosen)
 
 

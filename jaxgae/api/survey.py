@@ -1,7 +1,8 @@
 """What some random steps show of an environment, for the defaults that its spec cannot give."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,8 +28,8 @@ from jaxgae.models.sets import chosen_set, set_leaves
 _DECISIONS, _MOST_STEPS = 4096, 1024
 # A simulator may be slow, so the survey takes at most this share of a run's steps, or one block.
 _SHARE, _BLOCK_STEPS = 1 / 16, 16
-# A count comes near 0, is more than a flag, and stays where its encoding needs no statistics.
-_NEAR_ZERO, _BEYOND_FLAGS, _LARGEST_COUNT = 10, 3, 200
+# A count comes near 0, is more than a flag, and starts small, though random play may let it grow.
+_NEAR_ZERO, _BEYOND_FLAGS, _LARGEST_START = 10, 3, 200
 # Each count is three inputs.
 _MOST_COUNTS = 100
 
@@ -41,7 +42,7 @@ class Findings(NamedTuple):
         rewarded: The share of them with a reward other than 0.
         terminates: Some episode terminated.
         has_goal: Some did at a step where others did not, as at a goal or a crash.
-        counts: The boxes of the observation that held only small whole numbers, as queues do.
+        counts: The boxes of the observation that held whole numbers from near 0 up, as queues do.
     """
 
     duration: float
@@ -116,22 +117,23 @@ class Survey:
         shapes = Program(self._agent.init, self._agent.identity).trace(key_shape()).out_info
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         position = self._start(parameters, KeyBits.seeded(0))
-        totals, blocks = np.zeros(7), []
+        totals, ranges = np.zeros(7), collections.defaultdict(list)
         for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
             position, block = self._block(weights, parameters, position, KeyBits.seeded(1 + steps))
             amounts, seen, fault = jax.device_get(block)
             raise_fault(fault, steps, "acting at random")
             totals += amounts
-            blocks.append(seen)
+            for name, x in seen.items():
+                ranges[name].append((x.min((0, 1)), x.max(), np.all(x == x.round())))
             decisions, *sums, terminations, alone, endings = totals.tolist()
             if decisions >= _DECISIONS and endings >= self._num_envs:
                 break
-        counts = tuple(name for name in seen if _are_counts(np.vstack([x[name] for x in blocks])))
+        counts = tuple(name for name, own in ranges.items() if _are_counts(*zip(*own, strict=True)))
         return Findings._make([*(x / decisions for x in sums), terminations > 0, alone > 0, counts])
 
 
 def possible_counts(spec: Spec) -> list[str]:
-    """Name a single agent's vectors whose bounds do not say that they are something else."""
+    """Name a single agent's short vectors."""
     return [
         name
         for name, leaf in spaces.named_leaves(spec.observation_space)
@@ -139,16 +141,14 @@ def possible_counts(spec: Spec) -> list[str]:
         and not spec.members
         and len(leaf.shape) <= 1
         and 0 < leaf.low.size <= _MOST_COUNTS
-        and np.all((leaf.low >= 0) | np.isinf(leaf.low))
-        and leaf.high.max() >= _BEYOND_FLAGS
     ]
 
 
-def _are_counts(seen: np.ndarray) -> bool:
-    """`seen` is [steps, environments, ...]."""
-    least = seen.min((0, 1))
-    is_small = least.max() <= _NEAR_ZERO and _BEYOND_FLAGS <= seen.max() <= _LARGEST_COUNT
-    return bool(is_small and least.min() >= 0 and np.all(seen % 1 == 0))
+def _are_counts(least: Sequence[np.ndarray], most: Sequence[float], whole: Sequence[bool]) -> bool:
+    """Each argument has an item for each block of steps, and `least` has one for each entry too."""
+    lowest = np.min(least, 0)
+    is_near_zero = lowest.min() >= 0 and lowest.max() <= _NEAR_ZERO
+    return all(whole) and is_near_zero and most[0] <= _LARGEST_START and max(most) >= _BEYOND_FLAGS
 
 
 def _choosing_rows(config: Config, spec: Spec) -> Agent:

@@ -340,6 +340,8 @@ class JobShop(Parameterised):
         """
         if not (callable(policy) or hasattr(policy, "act")):
             raise ValueError(f"expected a policy or a rule, such as rules()['spt'], not {policy!r}")
+        if not isinstance(seed, int | np.integer):
+            raise ValueError(f"seed must be a whole number, not {seed!r}")
         key = jax.random.key(seed)
         # A listed shop's jobs are static, so compiling this would serve no other.
         floor = self._empty_floor(key) if self.times else jax.jit(JobShop._empty_floor)(self, key)

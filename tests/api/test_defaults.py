@@ -323,6 +323,11 @@ def test_only_small_whole_numbers_are_taken_for_counts_and_only_where_nothing_sa
 
 
 @pytest.mark.slow
+def test_a_queue_that_random_play_lets_grow_is_still_a_count():
+    assert planned(2**25, env=LostSales(cap=None)).agent.architecture.counts == ("",)
+
+
+@pytest.mark.slow
 def test_a_warm_start_keeps_its_policys_counts_however_long_it_is():
     for first, second in itertools.permutations([2**25, 512]):
         agent = planned(first, env=Gauge()).agent

@@ -135,6 +135,8 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
         JobShop(machines=[[0]], times=[[0.5]])
     with pytest.raises(ValueError, match="expected a policy or a rule"):
         JobShop().schedule("spt")
+    with pytest.raises(ValueError, match="seed must be a whole number"):
+        JobShop().schedule(JobShop().rules()["spt"], 1.5)
 
 
 def dispatched(machines, times, rule):
