@@ -43,6 +43,8 @@ _ENTROPY, _CAUTIOUS_ENTROPY = 0.1, 0.01
 # unchecked update on those can undo a joint plan that chance will never find again.
 _TEAM_KL = 0.03
 _SPARSE = 0.001
+# A policy that is left in a backlog never meets the short queues that it has to keep.
+_RUNAWAY_STEPS = 512
 # What a goal pays must reach back over many steps. Elsewhere a long trace mostly adds luck.
 _GOAL_LAM = 0.95
 
@@ -62,10 +64,10 @@ def with_sizes_and_rates(
     chosen = {
         **_batches(config, parts, driver),
         "learner.learning_rate": _learning_rate(config, parts, driver.spec),
-        # A learner of the user's may carry episodes over from one rollout to the next.
-        "learner.restarts": parts.learner is None,
         "network.compress": parts.network is None and parts.model is None,
     }
+    if parts.learner is not None:  # It may carry episodes over from one rollout to the next.
+        chosen["learner.restarts"] = False
     if driver.spec.members and "learning_rate" not in config.learner.model_fields_set:
         chosen["learner.target_kl"] = _TEAM_KL
     if earlier:
@@ -93,6 +95,8 @@ def with_info_kinds(config: Config, spec: Spec) -> Config:
 
 def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Measure) -> Config:
     """Choose the rest. The environment is surveyed only if that is needed."""
+    if _may_run_away(config) and (found := survey()) and found.runs_away:
+        config = updated(config, {"learner.restarts": _RUNAWAY_STEPS})
     if "entropy_weight" not in config.learner.model_fields_set:
         weight = _entropy_weight(parts, spec, survey)
         config = updated(config, {"learner.entropy_weight": weight})
@@ -101,6 +105,13 @@ def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Mea
     if _may_count(config, parts, spec) and (found := survey()):
         config = updated(config, {"network.counts": _counts_setting(found.counts)})
     return _with_discount(config, parts, survey)
+
+
+def _may_run_away(config: Config) -> bool:
+    """A config that leaves nothing else to the survey is spared it."""
+    keys = "time.lam", "learner.entropy_weight"
+    is_complete = all(is_given(config, key) for key in keys) and not _needs_horizon(config)
+    return not (is_complete or is_given(config, "learner.restarts"))
 
 
 def _may_count(config: Config, parts: Parts, spec: Spec) -> bool:
@@ -126,11 +137,15 @@ def _counts_setting(names: tuple[str, ...]) -> bool | tuple[str, ...]:
     return bool(names) if names in [(), ("",)] else names
 
 
+def _needs_horizon(config: Config) -> bool:
+    time = config.time
+    return time.objective != "average" and bool(time.horizon_decisions or not time.has_discount)
+
+
 def _with_discount(config: Config, parts: Parts, survey: Measure) -> Config:
     """Return the config with the rate at which gamma ** (a horizon of mean durations) = 1 / e."""
-    time = config.time
-    horizon = time.horizon_decisions
-    if time.objective == "average" or (time.has_discount and horizon is None):
+    time, horizon = config.time, config.time.horizon_decisions
+    if not _needs_horizon(config):
         return config
     if (found := survey()) is None:
         raise ConfigError("an environment of traced values cannot be measured: set time.half_life")

@@ -83,7 +83,8 @@ class Plan:
         traced = self.starts[index].hyperparameters.kwargs
         leaves = named_leaves(self.configs[index].learner.kwargs)
         plain = ((name, repr(value)) for name, value in leaves if name not in traced)
-        return self.conventions[index], self.configs[index].network.counts, *plain
+        config = self.configs[index]
+        return self.conventions[index], config.network.counts, config.learner.restarts, *plain
 
     def rehearse(self) -> None:
         """Name now a part of the user's that does not fit. Traced kwargs have seen to that."""

@@ -28,6 +28,9 @@ from jaxgae.models.sets import chosen_set, set_leaves
 _DECISIONS, _MOST_STEPS = 4096, 1024
 # A simulator may be slow, so the survey takes at most this share of a run's steps, or one block.
 _SHARE, _BLOCK_STEPS = 1 / 16, 16
+# In standard deviations between environments. A queue that is stable or nearly so spreads out about
+# as fast as it grows.
+_RUNAWAY_FALL, _FEWEST_ENVS = 4, 4
 # A count comes near 0, is more than a flag, and starts small, though random play may let it grow.
 _NEAR_ZERO, _BEYOND_FLAGS, _LARGEST_START = 10, 3, 200
 # Each count is three inputs.
@@ -42,6 +45,7 @@ class Findings(NamedTuple):
         rewarded: The share of them with a reward other than 0.
         terminates: Some episode terminated.
         has_goal: Some did at a step where others did not, as at a goal or a crash.
+        runs_away: No episode ended, and the reward rate kept falling in all environments alike.
         counts: The boxes of the observation that held whole numbers from near 0 up, as queues do.
     """
 
@@ -50,6 +54,7 @@ class Findings(NamedTuple):
     rewarded: float
     terminates: bool
     has_goal: bool
+    runs_away: bool
     counts: tuple[str, ...]
 
 
@@ -81,7 +86,8 @@ class Survey:
                 spaces.named_leaves(space), spaces.leaves(space, steps.observation), strict=True
             )
             seen = {name: x for (name, _), (_, x) in parts if name in possible}
-            return [x.sum(where=real) for x in amounts], seen, first_fault(agent, rows)
+            paced = rows.total_reward, steps.duration
+            return [x.sum(where=real) for x in amounts], paced, seen, first_fault(agent, rows)
 
         def start(parameters: EnvParameters, bits: KeyBits) -> Position:
             return collector.start(parameters, bits.keys())
@@ -117,19 +123,33 @@ class Survey:
         shapes = Program(self._agent.init, self._agent.identity).trace(key_shape()).out_info
         weights = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         position = self._start(parameters, KeyBits.seeded(0))
-        totals, ranges = np.zeros(7), collections.defaultdict(list)
+        totals, paces, ranges = np.zeros(7), [], collections.defaultdict(list)
         for steps in range(0, max(int(self._most_steps), 1), _BLOCK_STEPS):
             position, block = self._block(weights, parameters, position, KeyBits.seeded(1 + steps))
-            amounts, seen, fault = jax.device_get(block)
+            amounts, paced, seen, fault = jax.device_get(block)
             raise_fault(fault, steps, "acting at random")
             totals += amounts
+            paces.append(np.sum(paced, 1, float))
             for name, x in seen.items():
                 ranges[name].append((x.min((0, 1)), x.max(), np.all(x == x.round())))
             decisions, *sums, terminations, alone, endings = totals.tolist()
             if decisions >= _DECISIONS and endings >= self._num_envs:
                 break
         counts = tuple(name for name, own in ranges.items() if _are_counts(*zip(*own, strict=True)))
-        return Findings._make([*(x / decisions for x in sums), terminations > 0, alone > 0, counts])
+        flags = terminations > 0, alone > 0, not endings and _keeps_falling(np.array(paces))
+        return Findings._make([*(x / decisions for x in sums), *flags, counts])
+
+
+def _keeps_falling(paces: np.ndarray) -> bool:
+    """`paces` is [blocks, 2, environments]: what each earned, and how long that took."""
+    earned, elapsed = np.stack([part.sum(0) for part in np.array_split(paces, 4)], 1)
+    if paces.shape[-1] < _FEWEST_ENVS or not elapsed.all():
+        return False
+    rates = earned / elapsed
+    means = rates.mean(1)
+    # Rounding must not pass for a fall where all environments earn alike.
+    spread = rates[-1].std() + 1e-3 * abs(means[-1])
+    return bool(np.all(np.diff(means) < 0) and means[0] - means[-1] > _RUNAWAY_FALL * spread)
 
 
 def possible_counts(spec: Spec) -> list[str]:

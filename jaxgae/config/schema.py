@@ -146,7 +146,7 @@ class Learner(Section):
     normalize_observations: StrictBool = True
     scale_rewards: StrictBool = True
     warmup_steps: Annotated[Whole, Field(ge=0)] = 0
-    restarts: StrictBool = True
+    restarts: StrictBool | Annotated[Count, Field(ge=2)] = True
     imitation_steps: Count | None = None
 
 

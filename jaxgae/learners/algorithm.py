@@ -10,21 +10,17 @@ from jaxgae.core import backend, collectives
 from jaxgae.core.keys import KeyBits, key_shape
 from jaxgae.core.programs import Program, identity_of
 from jaxgae.core.records import is_traced
-from jaxgae.core.types import EnvParameters, Flags, Key, Metrics, PerEnv, PyTree, Statistics
+from jaxgae.core.types import EnvParameters, Flags, Key, Metrics, PyTree, Statistics
 from jaxgae.envs.driver import Driver
 from jaxgae.learners.collector import Collector, PolicyActor, Position
 from jaxgae.learners.faults import first_fault, first_stray
 from jaxgae.learners.learner import Learner
 from jaxgae.learners.metrics import episode_metrics, figure_metrics, initial_figures, initial_totals
+from jaxgae.learners.restarts import is_restart_due
 from jaxgae.learners.state import Start, State
 from jaxgae.learners.transition import Rollout
 from jaxgae.models.agent import Context, Weights
 from jaxgae.policies.policy import Policy
-
-# An episode is too old at a share of all steps so far, and at least a number of them. So restarts
-# grow rare, and long episodes are played to their end for most of a run.
-_WHILE_WORSENING, _IN_ANY_CASE = (0.1, 256), (0.2, 1024)
-_STANDARD_ERRORS = 3
 
 
 class Algorithm:
@@ -194,7 +190,7 @@ class Algorithm:
         }
         if not self.settings.restarts:
             return state, metrics, None
-        return state, metrics, _is_restart_due(rollout, totals["episode_steps"], state.iteration)
+        return state, metrics, is_restart_due(rollout, state, self.settings.restarts)
 
     def _no_totals(self) -> Metrics:
         count = self.driver.num_envs
@@ -220,34 +216,3 @@ def _keys(key: Key) -> tuple[Key, Key, KeyBits, Key]:
     """
     first, second, third, fourth = jax.random.split(key, 4)
     return first, second, KeyBits.of(third), fourth
-
-
-def _is_restart_due(rollout: Rollout, ages: PerEnv, iterations: jax.Array) -> jax.Array:
-    """Whether to start every episode afresh, so as not to inherit an early policy's mess.
-
-    Random actions let queues and stocks run away. There the critic cannot tell one action from
-    another, and a better policy might need most of the run to work off the backlog. `ages` are the
-    steps of each episode, and `iterations` the rollouts, with this one.
-    """
-    steps, oldest = (
-        iterations.astype(jnp.float32) * len(rollout.done),
-        -collectives.least(-ages.max()),
-    )
-    soon, late = (
-        oldest >= jnp.maximum(share * steps, least)
-        for share, least in (_WHILE_WORSENING, _IN_ANY_CASE)
-    )
-    # A trap, such as a machine that stays broken, is bad without getting worse.
-    return late | (soon & _is_worsening(rollout))
-
-
-def _is_worsening(rollout: Rollout) -> jax.Array:
-    """Whether the second half earned clearly less than its share of time would suggest."""
-    rewards, durations = rollout.total_reward, rollout.timestep.duration
-    earned, elapsed = collectives.total((rewards.sum(), durations.sum()))
-    surplus = rewards - jnp.where(elapsed > 0, earned / elapsed, 0) * durations
-    half = len(surplus) // 2
-    fall, variance = collectives.total(
-        (surplus[:half].sum() - surplus[half:].sum(), (surplus**2).sum())
-    )
-    return fall > _STANDARD_ERRORS * jnp.sqrt(variance)

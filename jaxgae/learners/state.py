@@ -48,7 +48,7 @@ class Settings:
     normalize_advantages: bool
     critic_target: str
     warmup_steps: int
-    restarts: bool
+    restarts: bool | int
     learning_rate_schedule: str
     clip_schedule: str
     entropy_schedule: str
