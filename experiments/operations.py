@@ -22,7 +22,7 @@ SEEDS = range(3)
 SETTINGS = {
     LostSales: {"total_steps": 2**23},
     Resources: {"total_steps": 2**23},
-    five_queues.FiveQueues: {"total_steps": 2**24},
+    five_queues.FiveQueues: {"total_steps": 2**25},
     ambulance.make_env: {"total_steps": 11 * 2**19},
 }
 LEARNERS = {"jaxgae": (), "per-step": (PER_STEP,)}
