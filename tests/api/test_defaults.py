@@ -16,6 +16,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import jaxgae
+from experiments.panel import five_queues
 from experiments.panel.lost_sales import LostSales
 from experiments.panel.scores import share_of_optimum
 from experiments.panel.units import InUnits
@@ -325,6 +326,32 @@ def test_only_small_whole_numbers_are_taken_for_counts_and_only_where_nothing_sa
 @pytest.mark.slow
 def test_a_queue_that_random_play_lets_grow_is_still_a_count():
     assert planned(2**25, env=LostSales(cap=None)).agent.architecture.counts == ("",)
+
+
+@pytest.mark.slow
+def test_restarts_are_frequent_where_random_play_runs_away():
+    def restarts(env, *overrides):
+        return planned(2**22, *overrides, env=env).settings.restarts
+
+    assert restarts(LostSales(cap=None)) == 512
+    assert restarts(LostSales(cap=None), "learner.restarts=true") is True
+    assert restarts(LostSales(cap=None), "env.max_episode_steps=600") is True
+    assert restarts(envs.QueueingNetwork(preset="criss_cross_heavy")) is True
+
+
+@pytest.mark.slow
+def test_frequent_restarts_end_halfway():
+    sizes = "env.num_envs=1", "learner.rollout_steps=16", "log_every=1", "time.gamma=0.99"
+    rows = jaxgae.train(short(192, *sizes, "learner.restarts=32"), env=Backlog()).metrics
+    assert [(-8.5 - row["reward"]) / 16 for row in rows] == [0, 1, 0, 1, *range(8)]
+
+
+@pytest.mark.slow
+def test_it_learns_to_keep_queues_short_that_random_play_lets_run_away(tuned):
+    env, scoring = five_queues.FiveQueues(), {"eval": {"warmup_steps": 500, "max_steps": 2000}}
+    policy = jaxgae.train(short(2**22), env=env).policy()
+    players = {"rule": five_queues.cyclic_exhaustive, "policy": policy}
+    assert jaxgae.compare(players, scoring, env=env).table[1]["gain"] > 0
 
 
 @pytest.mark.slow
