@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_CURVES = 10
+# Of a survey. Folders store them in this order.
+_SIGNS = "duration", "reward", "rewarded", "terminates", "has_goal"
 # Values by dotted key, of which every combination is tried, or a list of such combinations.
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 # As in a run's summary.json.
@@ -258,7 +260,8 @@ def _signs(plan: Plan) -> dict[str, list[float]]:
     steps = Survey(plan.configs[0], plan.algorithm.driver)(parameters)
     # Other versions and devices may take other steps.
     where = f"{jaxgae.__version__}, JAX {jax.__version__}, {jax.devices()[0].device_kind}"
-    signs = {**parameters, f"random steps in {where}": steps or ()}
+    found = [getattr(steps, name) for name in _SIGNS] if steps else []
+    signs = {**parameters, f"random steps in {where}": found}
     return {name: np.ravel(x).astype(float).tolist() for name, x in signs.items()}
 
 
