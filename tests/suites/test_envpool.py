@@ -169,5 +169,5 @@ def test_a_run_repeats_resumes_and_is_filmed(tmp_path):
 
 
 def test_a_sweep(tmp_path):
-    swept = jaxgae.sweep(SMALL, {"env.max_episode_steps": [3, 5]}, out=tmp_path)
+    swept = jaxgae.sweep(SMALL, {"env.max_episode_steps": [3, 5]}, out=tmp_path, rank_by="return")
     assert [row["mean"] for row in swept.table] == [5, 3]
