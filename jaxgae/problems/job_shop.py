@@ -340,7 +340,7 @@ class JobShop(Parameterised):
         """
         if not (callable(policy) or hasattr(policy, "act")):
             raise ValueError(f"expected a policy or a rule, such as rules()['spt'], not {policy!r}")
-        if not isinstance(seed, int | np.integer):
+        if np.asarray(seed).dtype.kind not in "iu":
             raise ValueError(f"seed must be a whole number, not {seed!r}")
         key = jax.random.key(seed)
         # A listed shop's jobs are static, so compiling this would serve no other.

@@ -137,6 +137,8 @@ def test_mistakes_in_the_arguments_are_named(tmp_path):
         JobShop().schedule("spt")
     with pytest.raises(ValueError, match="seed must be a whole number"):
         JobShop().schedule(JobShop().rules()["spt"], 1.5)
+    shop = JobShop(machines=[[0]], times=[[3]])
+    assert shop.schedule(shop.rules()["spt"], jax.numpy.int32(1)).makespan == 3
 
 
 def dispatched(machines, times, rule):
