@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 import jaxgae
 from experiments.common import (
+    PER_STEP,
     SEEDS,
     Run,
     draw_band,
@@ -27,7 +28,7 @@ PROBLEMS = {
 LEARNERS = {
     "discounted": "time.objective=discounted",
     "average": "time.objective=average",
-    "per-step": "time.use_durations=false",
+    "per-step": PER_STEP,
 }
 BUDGET = "total_steps=524_288"
 # The solver does the scoring, so a token simulation is enough.
