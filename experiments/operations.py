@@ -25,6 +25,8 @@ SETTINGS = {
     five_queues.FiveQueues: {"total_steps": 2**25},
     ambulance.make_env: {"total_steps": 11 * 2**19},
 }
+# Long queues come seldom, and at this load they decide the cost.
+LONGER = {"high utilisation": [f"total_steps={3 * 2**23}"]}
 LEARNERS = {"jaxgae": (), "per-step": (PER_STEP,)}
 
 
@@ -60,7 +62,8 @@ def resources(*overrides: str, names: Sequence[str] = tuple(SCENARIOS), **draine
     for name in names:
         env = Resources(name)
         ours, per_step = (
-            trained(Resources, *own, *overrides, scenario=name) for own in LEARNERS.values()
+            trained(Resources, *own, *LONGER.get(name, []), *overrides, scenario=name)
+            for own in LEARNERS.values()
         )
         exact = [[scores.cycle_time(env, policy) for policy in own] for own in (ours, per_step)]
         rule = min(scores.cycle_time(env, rule) for rule in env.rules().values())

@@ -47,6 +47,8 @@ _SPARSE = 0.001
 _RUNAWAY_STEPS = 512
 # What a goal pays must reach back over many steps. Elsewhere a long trace mostly adds luck.
 _GOAL_LAM = 0.95
+# With that luck taken out, a longer trace leans less on the critic in states that it seldom meets.
+_COMMON_NOISE_LAM = 0.92
 
 
 def most_envs(config: Config) -> int:
@@ -93,25 +95,41 @@ def with_info_kinds(config: Config, spec: Spec) -> Config:
     return updated(config, {"env.report": kinds | report}) if kinds else config
 
 
-def with_measured_settings(config: Config, parts: Parts, spec: Spec, survey: Measure) -> Config:
+def with_measured_settings(config: Config, parts: Parts, driver: Driver, survey: Measure) -> Config:
     """Choose the rest. The environment is surveyed only if that is needed."""
-    if _may_run_away(config) and (found := survey()) and found.runs_away:
+    spec = driver.spec
+    if _is_open(config, "learner.restarts") and (found := survey()) and found.runs_away:
         config = updated(config, {"learner.restarts": _RUNAWAY_STEPS})
+    if _may_share_noise(config, parts, driver) and (found := survey()) and found.goes_on:
+        config = updated(config, {"learner.common_noise": True})
     if "entropy_weight" not in config.learner.model_fields_set:
         weight = _entropy_weight(parts, spec, survey)
         config = updated(config, {"learner.entropy_weight": weight})
     if "lam" not in config.time.model_fields_set and (found := survey()) and found.has_goal:
         config = updated(config, {"time.lam": _GOAL_LAM})
+    if config.learner.common_noise:
+        config = _unless_given(config, {"time.lam": _COMMON_NOISE_LAM})
     if _may_count(config, parts, spec) and (found := survey()):
         config = updated(config, {"network.counts": _counts_setting(found.counts)})
     return _with_discount(config, parts, survey)
 
 
-def _may_run_away(config: Config) -> bool:
+def _is_open(config: Config, key: str) -> bool:
     """A config that leaves nothing else to the survey is spared it."""
-    keys = "time.lam", "learner.entropy_weight"
-    is_complete = all(is_given(config, key) for key in keys) and not _needs_horizon(config)
-    return not (is_complete or is_given(config, "learner.restarts"))
+    others = "time.lam", "learner.entropy_weight"
+    is_complete = all(is_given(config, x) for x in others) and not _needs_horizon(config)
+    return not (is_complete or is_given(config, key))
+
+
+def _may_share_noise(config: Config, parts: Parts, driver: Driver) -> bool:
+    """Few environments have too little variety to spare, and a user's part expects none of it."""
+    return (
+        _is_open(config, "learner.common_noise")
+        and driver.compiled
+        and not driver.spec.members
+        and driver.num_envs >= _USUAL_ENVS
+        and not (parts.learner or parts.loss or parts.transform or config.constraints)
+    )
 
 
 def _may_count(config: Config, parts: Parts, spec: Spec) -> bool:

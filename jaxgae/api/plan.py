@@ -24,6 +24,7 @@ from jaxgae.api.warm_starts import starting_policies, weights_for
 from jaxgae.config import Config
 from jaxgae.config.sources import updated
 from jaxgae.core import spaces
+from jaxgae.core.errors import ConfigError
 from jaxgae.core.records import named_leaves
 from jaxgae.core.types import EnvParameters, MeasureKind
 from jaxgae.envs.driver import Driver
@@ -84,7 +85,8 @@ class Plan:
         leaves = named_leaves(self.configs[index].learner.kwargs)
         plain = ((name, repr(value)) for name, value in leaves if name not in traced)
         config = self.configs[index]
-        return self.conventions[index], config.network.counts, config.learner.restarts, *plain
+        chosen = config.network.counts, config.learner.restarts, config.learner.common_noise
+        return self.conventions[index], *chosen, *plain
 
     def rehearse(self) -> None:
         """Name now a part of the user's that does not fit. Traced kwargs have seen to that."""
@@ -151,7 +153,7 @@ def make_plan(
     if stored is None:
         check_limited_keys(configs[0], driver, survey)
     configs = [
-        with_measured_settings(config, parts, driver.spec, functools.partial(survey, values))
+        with_measured_settings(config, parts, driver, functools.partial(survey, values))
         for config, values in zip(configs, parameters, strict=True)
     ]
     configs = [Config.load(given.named_in(config)) for config in configs]
@@ -268,6 +270,11 @@ def _setup(config: Config, parts: Parts, driver: Driver, conventions: Convention
 
 
 def _learner(config: Config, parts: Parts, setup: Setup, driver: Driver) -> Learner:
+    is_plain = driver.compiled and not (driver.spec.members or parts.learner)
+    if config.learner.common_noise and not is_plain:
+        raise ConfigError(
+            "learner.common_noise needs a JAX environment with one agent, and jaxgae's own learner"
+        )
     if parts.learner:
         return UserLearner(setup, parts.learner, config.learner.kwargs, driver.sharing)
     if config.constraints:

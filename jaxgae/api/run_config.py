@@ -135,7 +135,8 @@ def with_earlier_defaults(source: ConfigSource) -> Config:
 
 def _upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """A run from before these keys did without them, and centred with no discount for a rate."""
-    settings = with_defaults(settings, {"learner.restarts": False, "network.compress": False})
+    keys = "learner.restarts", "learner.common_noise", "network.compress"
+    settings = with_defaults(settings, dict.fromkeys(keys, False))
     time = settings["time"]
     if time["center_rewards"] and (time.get("gamma") == 1 or time.get("discount_rate") == 0):
         time["objective"] = "average"

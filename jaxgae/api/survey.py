@@ -45,6 +45,7 @@ class Findings(NamedTuple):
         rewarded: The share of them with a reward other than 0.
         terminates: Some episode terminated.
         has_goal: Some did at a step where others did not, as at a goal or a crash.
+        goes_on: No episode ended, even at a time limit.
         runs_away: No episode ended, and the reward rate kept falling in all environments alike.
         counts: The boxes of the observation that held whole numbers from near 0 up, as queues do.
     """
@@ -54,6 +55,7 @@ class Findings(NamedTuple):
     rewarded: float
     terminates: bool
     has_goal: bool
+    goes_on: bool
     runs_away: bool
     counts: tuple[str, ...]
 
@@ -136,7 +138,8 @@ class Survey:
             if decisions >= _DECISIONS and endings >= self._num_envs:
                 break
         counts = tuple(name for name, own in ranges.items() if _are_counts(*zip(*own, strict=True)))
-        flags = terminations > 0, alone > 0, not endings and _keeps_falling(np.array(paces))
+        runs_away = not endings and _keeps_falling(np.array(paces))
+        flags = terminations > 0, alone > 0, not endings, runs_away
         return Findings._make([*(x / decisions for x in sums), *flags, counts])
 
 

@@ -137,7 +137,11 @@ def _pupil(algorithm: Algorithm, parts: Parts, rollouts: int) -> Algorithm:
     settings = algorithm.settings
     epochs = -(-_LEAST_GRADIENT_STEPS // (rollouts * settings.minibatches))
     settings = dataclasses.replace(
-        settings, epochs=max(epochs, 4), learning_rate_schedule="linear", restarts=False
+        settings,
+        epochs=max(epochs, 4),
+        learning_rate_schedule="linear",
+        restarts=False,
+        common_noise=False,
     )
     setup = dataclasses.replace(
         algorithm.learner.setup, settings=settings, optimizer=Optimizer(), measures={}, warm=False

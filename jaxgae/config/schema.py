@@ -147,6 +147,7 @@ class Learner(Section):
     scale_rewards: StrictBool = True
     warmup_steps: Annotated[Whole, Field(ge=0)] = 0
     restarts: StrictBool | Annotated[Count, Field(ge=2)] = True
+    common_noise: StrictBool = False
     imitation_steps: Count | None = None
 
 

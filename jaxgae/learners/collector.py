@@ -126,13 +126,21 @@ class Collector:
         return Position(env=env, context=self._first_context(timestep))
 
     def __call__(
-        self, given: PyTree, parameters: EnvParameters, position: Position, key: Key
+        self,
+        given: PyTree,
+        parameters: EnvParameters,
+        position: Position,
+        key: Key,
+        groups: jax.Array | None = None,
     ) -> tuple[Position, Rollout]:
-        """`given` is what the actor needs, such as its weights."""
+        """`given` is what the actor needs, such as its weights.
+
+        Environments with the same number in `groups` [B] take their steps with the same keys.
+        """
         driver = self._driver.using(parameters)
         driver = driver.with_pool(driver.draw_pool(key))
         given = given if self.compiled else on_device(given)
-        noise = self._noise(parameters, key, position.context.first)
+        noise = self._noise(parameters, key, position.context.first, groups)
 
         def step(position: Position, noise: Noise) -> tuple[Position, Transition]:
             context, (action_noise, env_noise) = position.context, noise
@@ -167,21 +175,26 @@ class Collector:
         context = self.actor.agent.start(timestep)
         return context.replace(real=context.first if self._driver.spec.fillers else None)
 
-    def _draw_noise(self, parameters: EnvParameters, key: Key, rows: jax.Array) -> Noise:
+    def _draw_noise(
+        self, parameters: EnvParameters, key: Key, rows: jax.Array, groups: jax.Array | None = None
+    ) -> Noise:
         """Random numbers are far cheaper in bulk than one step at a time.
 
         Each environment has its own stream, which is the same on whichever device it runs.
         """
         steps, driver = self._steps, self._driver.using(parameters)
 
-        def draw(env: jax.Array) -> Noise:
-            streams = (1 + 2 * steps) * env + jnp.arange(1 + 2 * steps)
+        def draw(env: jax.Array, group: jax.Array | None) -> Noise:
+            places = jnp.arange(1 + 2 * steps)
+            if group is not None:
+                env = jnp.where((places >= 1) & (places <= steps), group, env)
+            streams = (1 + 2 * steps) * env + places
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, streams)
             env_noise = driver.noise(keys[1 : 1 + steps], keys[1 + steps :])
             batch = steps, *driver.spec.member_shape
             return self.actor.agent.actions.noise(keys[0], batch), env_noise
 
-        return jax.vmap(draw, out_axes=1)(collectives.numbering(len(rows)))
+        return jax.vmap(draw, out_axes=1)(collectives.numbering(len(rows)), groups)
 
     def _recorded(
         self, context: Context, choice: Choice, env: EnvState, timestep: TimeStep, seen: TimeStep

@@ -49,6 +49,7 @@ class Settings:
     critic_target: str
     warmup_steps: int
     restarts: bool | int
+    common_noise: bool
     learning_rate_schedule: str
     clip_schedule: str
     entropy_schedule: str

@@ -340,6 +340,18 @@ def test_restarts_are_frequent_where_random_play_runs_away():
 
 
 @pytest.mark.slow
+def test_noise_is_shared_by_many_environments_that_never_end():
+    def is_shared(*overrides, **parts):
+        return planned(2**22, *overrides, env=envs.Admission(), **parts).settings.common_noise
+
+    assert is_shared()
+    for override in ("learner.common_noise=false", "env.max_episode_steps=600", "env.num_envs=16"):
+        assert not is_shared(override)
+    assert not is_shared(transform=lambda trajectory: trajectory)
+    assert not is_shared("time.gamma=0.9", "time.lam=0.9", "learner.entropy_weight=0")
+
+
+@pytest.mark.slow
 def test_frequent_restarts_end_halfway():
     sizes = "env.num_envs=1", "learner.rollout_steps=16", "log_every=1", "time.gamma=0.99"
     rows = jaxgae.train(short(192, *sizes, "learner.restarts=32"), env=Backlog()).metrics

@@ -22,6 +22,7 @@ from jaxgae.core.types import (
 )
 from jaxgae.learners.learner import Setup
 from jaxgae.learners.metrics import running_totals
+from jaxgae.learners.ppo import common_noise
 from jaxgae.learners.state import State
 from jaxgae.learners.timing import Timing
 from jaxgae.learners.trajectory import (
@@ -126,6 +127,8 @@ class Advantages:
         if self.setup.settings.critic_target == "return":
             _, target = timing.replace(trace_rate=jnp.float32(0)).gae(steps, now, following)
         state, target = self._refitted(state, timing, steps, target, valued)
+        if self.setup.settings.common_noise:
+            advantage, target = common_noise.without_luck(advantage, target, state.iteration)
         return state, Targets(
             advantage=(advantage if steps.advantage is None else steps.advantage)
             / state.units.scale,

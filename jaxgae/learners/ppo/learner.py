@@ -9,6 +9,7 @@ from jaxgae.core.types import Metrics
 from jaxgae.learners.collector import Position
 from jaxgae.learners.learner import Learner
 from jaxgae.learners.optimizer import adam
+from jaxgae.learners.ppo import common_noise
 from jaxgae.learners.ppo.advantages import Advantages
 from jaxgae.learners.ppo.loss import Loss
 from jaxgae.learners.ppo.sparse import SparseUpdate
@@ -37,7 +38,11 @@ class PPO(Learner):
 
     def collect(self, state: State) -> tuple[Position, Rollout]:
         """Step every environment T times, with actions drawn from the policy as it is."""
-        return self.setup.collector(state.weights, state.env_parameters, state.position, state.key)
+        position, groups = state.position, None
+        if self.setup.settings.common_noise:
+            groups = common_noise.groups(len(position.context.first), state.iteration)
+        collector = self.setup.collector
+        return collector(state.weights, state.env_parameters, position, state.key, groups)
 
     def learn(self, state: State, rollout: Rollout) -> tuple[State, Metrics]:
         # Time-aware GAE: A = w r + gamma ** dt (V' + lam ** dt A') - V.
