@@ -176,7 +176,7 @@ class Collector:
         return context.replace(real=context.first if self._driver.spec.fillers else None)
 
     def _draw_noise(
-        self, parameters: EnvParameters, key: Key, rows: jax.Array, groups: jax.Array | None = None
+        self, parameters: EnvParameters, key: Key, rows: jax.Array, groups: jax.Array | None
     ) -> Noise:
         """Random numbers are far cheaper in bulk than one step at a time.
 

@@ -34,8 +34,8 @@ class RuleCollector(Collector):
         super().__init__(driver, actor, steps)
         self.compiled, self._rule = False, actor.rule
 
-        def draw(parameters: EnvParameters, key: Key, rows: jax.Array) -> PyTree:
-            _, env_noise = self._draw_noise(parameters, key, rows)
+        def draw(parameters: EnvParameters, key: Key, rows: jax.Array, groups: PyTree) -> PyTree:
+            _, env_noise = self._draw_noise(parameters, key, rows, groups)
             return driver.using(parameters).draw_pool(key), env_noise
 
         def step(fixed: PyTree, index: jax.Array, position: Position, action: Action) -> PyTree:
@@ -53,9 +53,14 @@ class RuleCollector(Collector):
         self._step = Program(step, self.identity, compiler_options=options)
 
     def __call__(
-        self, given: PyTree, parameters: EnvParameters, position: Position, key: Key
+        self,
+        given: PyTree,
+        parameters: EnvParameters,
+        position: Position,
+        key: Key,
+        groups: jax.Array | None = None,
     ) -> tuple[Position, Rollout]:
-        drawn = self._draw(parameters, key, position.context.first)
+        drawn = self._draw(parameters, key, position.context.first, groups)
         fixed = *on_device((given, parameters)), *drawn
         index, rows, step = np.int32(0), [], None
         for _ in range(self._steps):
