@@ -46,6 +46,10 @@ class Call:
     interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
     results: dict[int, Result] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if callable(self.callbacks):
+            raise ConfigError("callbacks must be a list: write callbacks=[function]")
+
     @contextlib.contextmanager
     def recoverable(self, outcome: Callable[[], Any]) -> Iterator[None]:
         """Take the signals. If an exception ends the call, leave its `outcome` to `recover`."""

@@ -3,6 +3,7 @@
 They have format 2, and were made by commit 1514e4d as cases_2.py says, with "/" as the working
 directory. Their units, centring, restarts and compression were left for jaxgae to choose. A horizon
 is three decisions, since the offset of a longer one would hide how a value depends on its inputs.
+Commit df0c3e3 made common_noise, which was given that setting, counts and frequent restarts.
 
 chosen_defaults.json holds the `behaviour` of each, the mean of 2 ** 20 `draws`, and the steps and
 learning rates of a resumed copy.
@@ -85,4 +86,5 @@ CASES = {
     "ratio_limit": Case(_at_desk_after_a_call, {"env": Desk()}),
     "nnx_average": Case(_at_desk, {"env": Desk(), "network": layers}),
     "named_kinds": Case(_in_slow_yard, {"env": SlowYard()}),
+    "common_noise": Case(_at_desk, {"env": Desk()}),
 }

@@ -174,6 +174,11 @@ def test_actions_that_float32_cannot_resolve_are_refused():
         jaxgae.evaluate(lambda seen, mask: 1e9 + 5, SHORT, env=env)
 
 
+def test_a_lone_callback_is_refused_before_training():
+    with pytest.raises(jaxgae.ConfigError, match="must be a list"):
+        jaxgae.train({"env.id": "CartPole"}, callbacks=print)
+
+
 @pytest.mark.slow
 def test_a_callback_that_changes_the_environment_is_stopped():
     env = Bandit()
