@@ -35,6 +35,7 @@ from jaxgae.learners.collector import Collector, PolicyActor
 from jaxgae.learners.learner import Learner, Setup, UserLearner
 from jaxgae.learners.metrics import Constraint, Measure, Measures, Quotient, sources_of
 from jaxgae.learners.optimizer import Optimizer, adam
+from jaxgae.learners.ppo import common_noise
 from jaxgae.learners.ppo.constrained import ConstrainedPPO
 from jaxgae.learners.ppo.learner import PPO
 from jaxgae.learners.state import Hyperparameters, Settings, Start
@@ -258,9 +259,12 @@ def _setup(config: Config, parts: Parts, driver: Driver, conventions: Convention
     agent, steps = make_agent(config, driver.spec, parts, conventions), config.learner.rollout_steps
     length = (config.learner.sequence_length or steps) if agent.has_memory else 1
     measures = watched_measures(config, driver)
+    is_shared = config.learner.common_noise and driver.num_envs >= common_noise.FEWEST_ENVS
     return Setup(
         spec=driver.spec,
-        settings=config.as_record(Settings, sequence_length=length, num_envs=driver.num_envs),
+        settings=config.as_record(
+            Settings, sequence_length=length, num_envs=driver.num_envs, common_noise=is_shared
+        ),
         agent=agent,
         optimizer=Optimizer(parts.optimizer or adam),
         collector=Collector(driver, PolicyActor(agent, "sample"), steps),

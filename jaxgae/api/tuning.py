@@ -157,7 +157,7 @@ def tune(
                 }
                 signs = signs_for(root, plan, "search")
                 stack.enter_context(claimed(root, [config], parts, signs, asked))
-        runs = Trials(config, read, plan, root, call)
+        runs = Trials(Config.load(config, _surveyed(config, plan)), read, plan, root, call)
         halving = _Halving(runs, search, config, read, plan, rank_by)
         with call.recoverable(halving.outcome), work_display(progress) as show:
             halving.run(show)
@@ -193,6 +193,7 @@ class _Halving:
     ) -> None:
         self._runs, self._search, self._ranges, self._by = runs, search, ranges, rank_by
         self._seed, self._own = config.seed, _own_settings(config, plan, ranges)
+        self._surveyed = _surveyed(config, plan)
         self._modules = {"network": plan.parts.network, "model": plan.parts.model}
         # There are no more stages than leave two trials for the last.
         stages = sum(search.trials > _THINNING**k for k in range(1, len(SHARES)))
@@ -240,7 +241,7 @@ class _Halving:
             for index, failure in enumerate(runs.summaries[job]["failures"])
         }
         return Tuning(
-            settings=dict(runs.settings[ranked[0].trial]),
+            settings={**self._surveyed, **runs.settings[ranked[0].trial]},
             mean=mean,
             half_width=half_width,
             scores=scores,
@@ -380,6 +381,15 @@ def _own_settings(given: Config, plan: Plan, ranges: Mapping[str, Range]) -> Set
             return None
         found[key] = each.value(place)
     return found
+
+
+def _surveyed(given: Config, plan: Plan) -> dict[str, Any]:
+    """Return the choices that a trial would lose, if its settings spared it the survey."""
+    chosen = plan.configs[0].learner
+    is_frequent = not isinstance(chosen.restarts, bool)
+    found = {"restarts": is_frequent and chosen.restarts, "common_noise": chosen.common_noise}
+    left_out = found.keys() - given.learner.model_fields_set
+    return {f"learner.{key}": x for key, x in found.items() if x and key in left_out}
 
 
 def _stored(given: Range) -> dict[str, Any]:

@@ -82,6 +82,13 @@ def test_a_short_run_has_the_batches_of_a_full_one(script):
     assert (sizes, lengths(script).keys()) == ({(32, 256, 2)}, {128, 512})
 
 
+def test_trials_that_leave_nothing_to_the_survey_keep_what_it_chose(script):
+    ranges = {"time.gamma": [0.9], "time.lam": [0.8, 0.9], "learner.entropy_weight": [0]}
+    best = jaxgae.tune({"max_devices": 1}, ranges, env=Wage)
+    assert all(config.learner.common_noise for config, _ in script.runs)
+    assert best.settings["learner.common_noise"] is True
+
+
 def test_the_full_length_decides_and_the_configs_own_settings_reach_it(script):
     script.score = lambda clip, share: clip if share < 1 else -clip
     choices = {"learner.clip": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6]}

@@ -77,6 +77,13 @@ def test_it_finds_a_gain_that_luck_hides(unplotted):
 
 
 @pytest.mark.slow
+def test_a_run_that_goes_on_with_one_environment_still_learns(unplotted):
+    config = settings(*SHARING, "env.id=TwoState", "total_steps=2048", "eval.episodes=0")
+    result = jaxgae.resume(jaxgae.train(config), num_envs=1, total_steps=2048 + 64)
+    assert abs(result.metrics[-1]["policy_loss"]) > 1e-5
+
+
+@pytest.mark.slow
 def test_devices_do_not_change_the_result():
     config = settings(*SHARING, "env.id=Admission", "learner.max_gradient_norm=1e9")
     algorithm = jaxgae.make_algorithm(config)

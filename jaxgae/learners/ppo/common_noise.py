@@ -7,6 +7,8 @@ from jaxgae.core import collectives
 from jaxgae.core.types import PerStep
 
 _GROUP_SIZE = 4
+# One group has no other to be measured from, and one environment would cancel its own advantage.
+FEWEST_ENVS = 2 * _GROUP_SIZE
 
 
 def groups(count: int, iteration: jax.Array) -> jax.Array:
